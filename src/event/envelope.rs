@@ -1,0 +1,149 @@
+//! The members that every event has, whatever its type.
+
+use std::{borrow::Cow, collections::HashSet};
+
+use jiff::Timestamp;
+use uuid::Uuid;
+
+use super::{
+    Arrival, Catalog, Draft, Entry, Event, Processed, Refusal, Violation,
+    builtin::{Checks, Reading},
+    json::{JsonRef, ObjectWriter, Text},
+    time,
+};
+
+const MEMBERS: [&str; 5] = ["id", "timestamp", "source", "type", "payload"];
+
+/// An event that has passed validation.
+#[derive(Debug)]
+pub struct Submission<'a> {
+    pub id: Option<Uuid>,
+    timestamp: Option<Timestamp>,
+    source: Cow<'a, str>,
+    type_name: Cow<'a, str>,
+    payload: JsonRef<'a>,
+    attributes: Vec<(Text<'a>, JsonRef<'a>)>,
+    reading: Reading<'a>,
+}
+
+impl Catalog {
+    pub fn validate<'a>(&self, event: JsonRef<'a>) -> Result<Submission<'a>, Refusal> {
+        if !event.is_object() {
+            let detail = format!("must be an event object, not {}", event.sort());
+            return Err(Refusal::invalid("", detail));
+        }
+        // The id does not count, so that an event cannot pass the limit by being given one.
+        if event.get().len() > self.limits.bytes {
+            let others = event.members().filter(|(name, _)| name.decode() != "id");
+            let lengths = others.map(|(name, value)| name.quoted().len() + value.get().len() + 2);
+            self.check_size(lengths.sum::<usize>() + 1)?;
+        }
+
+        let mut violations = Vec::new();
+        let (members, attributes) = sort_members(event, &mut violations);
+        let [id, timestamp, source, type_name, payload] = members;
+        let mut check = Checks { parent: "", violations: &mut violations };
+        let id = id.and_then(|_| {
+            check.read("id", id, || "a UUID".into(), |id| Uuid::try_parse(&id.as_str()?).ok())
+        });
+        let timestamp = timestamp.and_then(|given| {
+            let instant = given.as_str().and_then(|text| time::parse(&text));
+            if instant.is_none() {
+                check.violations.push(Violation::new("/timestamp", time::WANTED_FORM));
+            }
+            instant
+        });
+        let source = check.text("source", source);
+        let type_name = check.text("type", type_name);
+        let payload = check.object("payload", payload);
+        let reading =
+            type_name.as_ref().and_then(|name| self.check_payload(name, payload, &mut violations));
+
+        match (source, type_name, payload, reading) {
+            (Some(source), Some(type_name), Some(payload), Some(reading))
+                if violations.is_empty() =>
+            {
+                Ok(Submission { id, timestamp, source, type_name, payload, attributes, reading })
+            }
+            _ => Err(violations.into()),
+        }
+    }
+}
+
+/// Parts an event into its [`MEMBERS`] and its attributes. An `attributes` object is unfolded, so
+/// that an event taken from the feed can be sent again as it is.
+fn sort_members<'a>(
+    event: JsonRef<'a>,
+    violations: &mut Vec<Violation>,
+) -> ([Option<JsonRef<'a>>; 5], Vec<(Text<'a>, JsonRef<'a>)>) {
+    let twice = |name: &str| Violation::at_member(name, "is given twice");
+    let mut members = [None; 5];
+    let mut attributes = Vec::new();
+    let mut miscased = [const { None }; 5];
+    for (name, value) in event.members() {
+        let decoded = name.decode();
+        match MEMBERS.iter().position(|known| known.eq_ignore_ascii_case(&decoded)) {
+            Some(index) if MEMBERS[index] == decoded => {
+                if members[index].replace(value).is_some() {
+                    violations.push(twice(&decoded));
+                }
+            }
+            Some(index) => {
+                miscased[index] = Some(decoded);
+                attributes.push((name, value));
+            }
+            None if decoded == "attributes" && (value.is_object() || value.is_null()) => {
+                attributes.extend(value.members());
+            }
+            None => attributes.push((name, value)),
+        }
+    }
+
+    let members = members.map(|value| value.filter(|value| !value.is_null()));
+    for ((wanted, member), miscased) in MEMBERS.iter().zip(members).zip(miscased) {
+        if let (None, Some(name)) = (member, miscased) {
+            violations.push(Violation::at_member(&name, format!("must be spelt \"{wanted}\"")));
+        }
+    }
+    if attributes.len() > 1 {
+        let mut seen = HashSet::new();
+        let mut names = attributes.iter().map(|(name, _)| name.decode());
+        violations.extend(names.find(|name| !seen.insert(name.clone())).map(|name| twice(&name)));
+    }
+    (members, attributes)
+}
+
+impl Submission<'_> {
+    /// Enriches the event, and classifies it by its type alone.
+    pub fn into_draft(self, id: Uuid, arrival: &Arrival, now: Timestamp) -> Draft {
+        let Reading { classification, tag, subject } = self.reading;
+        let subject = subject.or_else(|| {
+            self.attributes.iter().find(|(name, _)| name.decode() == "subject")?.1.as_str()
+        });
+        let tag = tag.filter(|tag| *tag != self.type_name).map(Cow::into_owned);
+        let processed = Processed {
+            received_at: arrival.at,
+            enriched_at: now,
+            classification,
+            tags: [String::from(&*self.type_name)].into_iter().chain(tag).collect(),
+            subject: subject.map(Cow::into_owned),
+            traceparent: arrival.traceparent.clone(),
+        };
+        let attributes = (!self.attributes.is_empty()).then(|| {
+            let mut object = ObjectWriter::new();
+            for (name, value) in self.attributes {
+                object.copy(name, value);
+            }
+            object.finish().view().to_owned()
+        });
+        let event = Event {
+            id,
+            timestamp: self.timestamp.unwrap_or(arrival.at),
+            source: self.source.into_owned(),
+            type_name: self.type_name.into_owned(),
+            payload: self.payload.to_owned(),
+            attributes,
+        };
+        Draft { entry: Entry::new(0, event, processed), dated_by_sender: self.timestamp.is_some() }
+    }
+}

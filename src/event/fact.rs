@@ -1,0 +1,100 @@
+//! What subscribers are told about an entry.
+
+use std::borrow::Cow;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::{
+    Classification, Entry, Seq,
+    json::{self, Json, JsonRef},
+};
+
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Fact<'a> {
+    log: Uuid,
+    #[schema(value_type = u64)]
+    seq: Seq,
+    /// The record's kind, or the event's type.
+    kind: Cow<'a, str>,
+    id: String,
+    #[schema(value_type = String, format = DateTime)]
+    occurred_at: Timestamp,
+    /// The event's payload, or the record's value: null is a tombstone.
+    #[schema(value_type = Value)]
+    payload: Cow<'a, Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    classification: Option<Classification>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<String>>)]
+    tags: Option<&'a [String]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    attributes: Option<Cow<'a, Json>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traceparent: Option<&'a str>,
+}
+
+impl<'a> Fact<'a> {
+    pub fn new(log: Uuid, entry: &'a Entry) -> Self {
+        let (raw, processed) = (&entry.raw, &entry.processed);
+        let event = Self {
+            log,
+            seq: entry.seq(),
+            kind: Cow::Borrowed(&raw.type_name),
+            id: raw.id.into(),
+            occurred_at: raw.timestamp,
+            payload: Cow::Borrowed(&raw.payload),
+            source: Some(&raw.source),
+            classification: Some(processed.classification),
+            tags: Some(&processed.tags),
+            attributes: Some(match &raw.attributes {
+                Some(attributes) => Cow::Borrowed(attributes),
+                None => Cow::Owned(JsonRef::EMPTY_OBJECT.to_owned()),
+            }),
+            traceparent: processed.traceparent.as_deref(),
+        };
+        let Some(change) = entry.record_change() else { return event };
+        Self {
+            kind: change.key.kind.into(),
+            id: change.key.id,
+            payload: Cow::Owned(change.value.unwrap_or(JsonRef::NULL).to_owned()),
+            source: None,
+            classification: None,
+            tags: None,
+            attributes: None,
+            ..event
+        }
+    }
+
+    pub fn routing_key(&self) -> String {
+        match self.classification {
+            Some(classification) => ["event", classification.as_str(), &self.kind].join("."),
+            None => Self::record_routing_key(&self.kind),
+        }
+    }
+
+    pub fn record_routing_key(kind: &str) -> String {
+        format!("{kind}.changed")
+    }
+
+    pub fn to_json(&self) -> String {
+        json::write_after("", 320 + self.payload.view().get().len(), self)
+    }
+}
+
+/// The members of a fact that every handler needs.
+#[derive(Clone, Debug, Deserialize)]
+pub struct FactHeading {
+    pub log: Uuid,
+    pub seq: Seq,
+    pub kind: String,
+    pub id: String,
+    pub classification: Option<Classification>,
+    pub traceparent: Option<String>,
+}

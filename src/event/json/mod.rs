@@ -1,0 +1,271 @@
+//! JSON that is carried as text, so that every digit and escape comes back as it was sent.
+
+mod compare;
+mod tokens;
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+pub use tokens::{Text, Token, Tokens};
+
+/// Why well-formed JSON is not taken.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unfit {
+    #[error("is nested deeper than {0} levels")]
+    TooDeep(usize),
+    #[error("holds half a surrogate pair (\\u{0:04x}), which is not text")]
+    LoneSurrogate(u16),
+}
+
+/// Well-formed JSON with no whitespace between its tokens, and only whole characters in its strings.
+#[derive(Debug)]
+pub struct Compact<'a>(Cow<'a, str>);
+
+impl<'a> Compact<'a> {
+    pub fn new(raw: &'a RawValue, max_depth: usize) -> Result<Self, Unfit> {
+        Self::from_well_formed(raw.get(), max_depth)
+    }
+
+    fn from_well_formed(text: &'a str, max_depth: usize) -> Result<Self, Unfit> {
+        let bytes = text.as_bytes();
+        let mut kept = String::new();
+        let (mut at, mut kept_to, mut depth) = (0, 0, 0_usize);
+        while let Some(byte) = bytes.get(at) {
+            match byte {
+                b'"' => {
+                    let (end, escaped) = tokens::string_end(bytes, at);
+                    if escaped {
+                        check_surrogates(&text[at..end])?;
+                    }
+                    at = end;
+                    continue;
+                }
+                b'{' | b'[' if depth == max_depth => return Err(Unfit::TooDeep(max_depth)),
+                b'{' | b'[' => depth += 1,
+                b'}' | b']' => depth -= 1,
+                b' ' | b'\t' | b'\n' | b'\r' => {
+                    kept.push_str(&text[kept_to..at]);
+                    kept_to = at + 1;
+                }
+                _ => {}
+            }
+            at += 1;
+        }
+        Ok(Self(match kept_to {
+            0 => Cow::Borrowed(text),
+            _ => Cow::Owned(kept + &text[kept_to..]),
+        }))
+    }
+
+    pub fn view(&self) -> JsonRef<'_> {
+        JsonRef(&self.0)
+    }
+}
+
+fn check_surrogates(string: &str) -> Result<(), Unfit> {
+    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
+    let mut rest = string;
+    while let Some(at) = rest.find('\\') {
+        rest = &rest[at..];
+        let length = match unit(rest) {
+            Some(0xD800..=0xDBFF) if matches!(unit(&rest[6..]), Some(0xDC00..=0xDFFF)) => 12,
+            Some(half @ 0xD800..=0xDFFF) => return Err(Unfit::LoneSurrogate(half)),
+            _ => 2,
+        };
+        rest = &rest[length..];
+    }
+    Ok(())
+}
+
+/// A borrowed value within [`Compact`] JSON.
+#[derive(Clone, Copy, Debug)]
+pub struct JsonRef<'a>(&'a str);
+
+impl<'a> JsonRef<'a> {
+    pub const NULL: JsonRef<'static> = JsonRef("null");
+    pub const EMPTY_OBJECT: JsonRef<'static> = JsonRef("{}");
+
+    pub fn get(self) -> &'a str {
+        self.0
+    }
+
+    pub fn tokens(self) -> Tokens<'a> {
+        Tokens::new(self.0)
+    }
+
+    pub fn check_depth(self, max_depth: usize) -> Result<(), Unfit> {
+        Compact::from_well_formed(self.0, max_depth).map(drop)
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0 == "null"
+    }
+
+    pub fn is_object(self) -> bool {
+        self.0.starts_with('{')
+    }
+
+    pub fn as_str(self) -> Option<Cow<'a, str>> {
+        match self.tokens().next()? {
+            Token::Text(text) => Some(text.decode()),
+            _ => None,
+        }
+    }
+
+    pub fn as_f64(self) -> Option<f64> {
+        self.0.parse().ok()
+    }
+
+    /// The members of an object, in the order written. Any other value has none.
+    pub fn members(self) -> impl Iterator<Item = (Text<'a>, JsonRef<'a>)> {
+        let mut tokens = Tokens::new(self.0.strip_prefix('{').unwrap_or_default());
+        std::iter::from_fn(move || match tokens.next()? {
+            Token::Text(name) => Some((name, JsonRef(tokens.value()))),
+            _ => None,
+        })
+    }
+
+    /// The named members, in one pass. Null counts as absent, and of repeated names the last wins.
+    pub fn pick<const N: usize>(self, names: [&str; N]) -> [Option<JsonRef<'a>>; N] {
+        let mut found = [None; N];
+        for (name, value) in self.members() {
+            let name = name.decode();
+            if let Some(index) = names.iter().position(|wanted| *wanted == name) {
+                found[index] = (!value.is_null()).then_some(value);
+            }
+        }
+        found
+    }
+
+    /// What sort of value this is, for error messages.
+    pub fn sort(self) -> &'static str {
+        match self.0.as_bytes().first() {
+            Some(b'{') => "an object",
+            Some(b'[') => "an array",
+            Some(b'"') => "a string",
+            Some(b't' | b'f') => "a boolean",
+            Some(b'n') => "null",
+            _ => "a number",
+        }
+    }
+
+    #[expect(clippy::expect_used, reason = "a JsonRef is well-formed by construction")]
+    pub fn to_owned(self) -> Json {
+        Json::parse(self.0.to_owned()).expect("well-formed JSON")
+    }
+}
+
+/// An owned JSON value, kept as the text that its sender wrote.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Json(Box<RawValue>);
+
+impl Json {
+    /// For text that was [`Compact`] when it was stored.
+    pub fn parse(text: String) -> serde_json::Result<Self> {
+        RawValue::from_string(text).map(Self)
+    }
+
+    pub fn view(&self) -> JsonRef<'_> {
+        JsonRef(self.0.get())
+    }
+}
+
+/// Writes a compact object, member by member.
+pub struct ObjectWriter(String);
+
+impl ObjectWriter {
+    pub fn new() -> Self {
+        Self(String::from('{'))
+    }
+
+    /// Adds a member whose name is spelt as in the JSON that it was read from.
+    pub fn copy(&mut self, name: Text<'_>, value: JsonRef<'_>) -> &mut Self {
+        self.push(name.quoted(), value.0)
+    }
+
+    pub fn json(&mut self, name: &str, value: JsonRef<'_>) -> &mut Self {
+        self.push(&to_string(name), value.0)
+    }
+
+    pub fn text(&mut self, name: &str, value: &str) -> &mut Self {
+        self.push(&to_string(name), &to_string(value))
+    }
+
+    fn push(&mut self, quoted_name: &str, value: &str) -> &mut Self {
+        let comma = if self.0.len() > 1 { "," } else { "" };
+        self.0.extend([comma, quoted_name, ":", value]);
+        self
+    }
+
+    pub fn finish(mut self) -> Compact<'static> {
+        self.0.push('}');
+        Compact(Cow::Owned(self.0))
+    }
+}
+
+impl Default for ObjectWriter {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Serialises one of our own types, none of which has a map with keys other than strings.
+pub fn to_string<T: Serialize + ?Sized>(value: &T) -> String {
+    write_after("", 128, value)
+}
+
+#[expect(clippy::expect_used, reason = "writing plain data to memory cannot fail")]
+pub(super) fn write_after<T: Serialize + ?Sized>(
+    prefix: &str,
+    capacity: usize,
+    value: &T,
+) -> String {
+    let mut bytes = Vec::with_capacity(capacity);
+    bytes.extend_from_slice(prefix.as_bytes());
+    serde_json::to_writer(&mut bytes, value).expect("plain data");
+    String::from_utf8(bytes).expect("JSON is UTF-8")
+}
+
+#[cfg(test)]
+pub(crate) fn compact(text: &str) -> Compact<'_> {
+    Compact::new(serde_json::from_str(text).unwrap(), 64).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unfit(text: &str, depth: usize) -> Option<Unfit> {
+        Compact::new(serde_json::from_str(text).unwrap(), depth).err()
+    }
+
+    #[test]
+    fn whitespace_goes_and_strings_stay() {
+        let json = compact("{ \"a b\" : [ 1.50 ,\r\n\t\" \\\" \\\\\" ] }");
+        assert_eq!(json.view().get(), r#"{"a b":[1.50," \" \\"]}"#);
+    }
+
+    #[test]
+    fn depth_counts_brackets_outside_strings() {
+        assert_eq!(unfit(r#"[[["[[["]],[]]"#, 3), None);
+        assert_eq!(unfit("[[[{}]]]", 3), Some(Unfit::TooDeep(3)));
+    }
+
+    #[test]
+    fn only_whole_surrogate_pairs_are_text() {
+        assert_eq!(unfit(r#""\ud83d\ude00 \\ud83d \u00e9""#, 1), None);
+        for (text, half) in [(r#""\ud83d""#, 0xD83D), (r#"{"\ude00\ud83d":1}"#, 0xDE00)] {
+            assert_eq!(unfit(text, 1), Some(Unfit::LoneSurrogate(half)));
+        }
+    }
+
+    #[test]
+    fn members_are_picked_by_their_decoded_names() {
+        let json = compact(r#"{"x":{"a":0},"\u0061":[1,{"b":"}"}],"b":2,"b":null}"#);
+        let picked = json.view().pick(["a", "b"]).map(|value| value.map(JsonRef::get));
+        assert_eq!(picked, [Some(r#"[1,{"b":"}"}]"#), None]);
+    }
+}

@@ -1,0 +1,116 @@
+//! Walks JSON that is known to be well-formed and compact, keeping the spelling of each token.
+
+use std::borrow::Cow;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Token<'a> {
+    Object,
+    Array,
+    /// Closes the innermost object or array.
+    End,
+    /// A string, or a member's name.
+    Text(Text<'a>),
+    Number(&'a str),
+    Bool(bool),
+    Null,
+}
+
+/// A JSON string as it was written.
+#[derive(Clone, Copy, Debug)]
+pub struct Text<'a> {
+    quoted: &'a str,
+    escaped: bool,
+}
+
+impl<'a> Text<'a> {
+    pub fn quoted(self) -> &'a str {
+        self.quoted
+    }
+
+    pub fn decode(self) -> Cow<'a, str> {
+        match self.escaped {
+            true => Cow::Owned(serde_json::from_str(self.quoted).unwrap_or_default()),
+            false => Cow::Borrowed(&self.quoted[1..self.quoted.len() - 1]),
+        }
+    }
+}
+
+pub struct Tokens<'a> {
+    text: &'a str,
+    at: usize,
+}
+
+impl<'a> Tokens<'a> {
+    pub(super) fn new(text: &'a str) -> Self {
+        Self { text, at: 0 }
+    }
+
+    /// Passes over the next whole value, and returns its text.
+    pub(super) fn value(&mut self) -> &'a str {
+        self.skip_separator();
+        let start = self.at;
+        let mut depth = 0;
+        for token in self.by_ref() {
+            match token {
+                Token::Object | Token::Array => depth += 1,
+                Token::End => depth -= 1,
+                _ => {}
+            }
+            if depth == 0 {
+                break;
+            }
+        }
+        &self.text[start..self.at]
+    }
+
+    fn skip_separator(&mut self) {
+        if let Some(b',' | b':') = self.text.as_bytes().get(self.at) {
+            self.at += 1;
+        }
+    }
+}
+
+impl<'a> Iterator for Tokens<'a> {
+    type Item = Token<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Token<'a>> {
+        self.skip_separator();
+        let (bytes, start) = (self.text.as_bytes(), self.at);
+        let (token, length) = match bytes.get(start)? {
+            b'{' => (Token::Object, 1),
+            b'[' => (Token::Array, 1),
+            b'}' | b']' => (Token::End, 1),
+            b't' => (Token::Bool(true), 4),
+            b'f' => (Token::Bool(false), 5),
+            b'n' => (Token::Null, 4),
+            b'"' => {
+                let (end, escaped) = string_end(bytes, start);
+                let quoted = &self.text[start..end];
+                (Token::Text(Text { quoted, escaped }), quoted.len())
+            }
+            _ => {
+                let rest = &bytes[start..];
+                let end = rest.iter().position(|byte| matches!(byte, b',' | b'}' | b']'));
+                let length = end.unwrap_or(rest.len());
+                (Token::Number(&self.text[start..start + length]), length)
+            }
+        };
+        self.at += length;
+        Some(token)
+    }
+}
+
+/// Where the string that opens at `start` ends, and whether it holds an escape.
+#[inline]
+pub(super) fn string_end(bytes: &[u8], start: usize) -> (usize, bool) {
+    let (mut at, mut escaped) = (start + 1, false);
+    while let Some(byte) = bytes.get(at) {
+        match byte {
+            b'"' => return (at + 1, escaped),
+            b'\\' => (at, escaped) = (at + 2, true),
+            _ => at += 1,
+        }
+    }
+    (bytes.len(), escaped)
+}

@@ -1,0 +1,27 @@
+//! The one definition of every event, entry and fact, and the rules that they obey. No I/O.
+
+mod builtin;
+mod catalog;
+mod entry;
+mod envelope;
+mod expression;
+mod fact;
+mod filter;
+pub mod json;
+pub mod pack;
+mod record;
+mod rules;
+mod schema;
+pub mod time;
+mod violation;
+
+pub use catalog::{Catalog, EventLimits};
+pub use entry::{Arrival, Classification, Draft, Entry, Event, Processed, Seq};
+pub use envelope::Submission;
+pub use expression::Expression;
+pub use fact::{Fact, FactHeading};
+pub use filter::Filter;
+pub use record::{RecordChange, RecordKey};
+pub use rules::{Classifier, Rule};
+pub use schema::Schema;
+pub use violation::{Refusal, Violation, excerpt};

@@ -1,0 +1,129 @@
+//! Many events in one queue message, as JSON lines.
+//!
+//! A line `[receivedAt, traceparent]` tells how the events after it arrived. Every other line is
+//! one event as its sender wrote it, with its id.
+
+use jiff::Timestamp;
+use uuid::Uuid;
+
+use super::{
+    Arrival,
+    json::{self, JsonRef},
+};
+
+pub const CONTENT_TYPE: &str = "application/vnd.throughline.pack+jsonl";
+
+/// The size that a message is filled to. One large event may take it past that.
+pub const TARGET_BYTES: usize = 1 << 20;
+
+/// A run of one request's events. Parts can be joined end to end into one message.
+#[derive(Debug)]
+pub struct Part {
+    pub lines: String,
+    /// The last event of the request's previous part, which should be stored before this one.
+    pub follows: Option<Uuid>,
+}
+
+/// Packs the events of one request.
+pub struct Writer {
+    arrival_line: String,
+    capacity: usize,
+    parts: Vec<Part>,
+    last_id: Option<Uuid>,
+}
+
+impl Writer {
+    pub fn new(arrival: &Arrival, expected_bytes: usize) -> Self {
+        Self {
+            arrival_line: json::to_string(&(arrival.at, &arrival.traceparent)) + "\n",
+            capacity: (expected_bytes + 192).min(TARGET_BYTES),
+            parts: Vec::new(),
+            last_id: None,
+        }
+    }
+
+    /// Adds a valid event. `minted` says that the event does not hold `id` itself.
+    pub fn push(&mut self, event: JsonRef<'_>, id: Uuid, minted: bool) {
+        let length = event.get().len() + 64;
+        if self.parts.last().is_none_or(|part| part.lines.len() + length > TARGET_BYTES) {
+            let mut lines = String::with_capacity(self.capacity);
+            lines.push_str(&self.arrival_line);
+            self.parts.push(Part { lines, follows: self.last_id });
+        }
+        let Some(Part { lines, .. }) = self.parts.last_mut() else { return };
+        if minted {
+            let mut buffer = Uuid::encode_buffer();
+            lines.extend([r#"{"id":""#, id.hyphenated().encode_lower(&mut buffer), "\""]);
+            for (name, value) in event.members().filter(|(name, _)| name.decode() != "id") {
+                lines.extend([",", name.quoted(), ":", value.get()]);
+            }
+            lines.push_str("}\n");
+        } else {
+            lines.extend([event.get(), "\n"]);
+        }
+        self.last_id = Some(id);
+    }
+
+    pub fn finish(self) -> Vec<Part> {
+        self.parts
+    }
+}
+
+/// The lines of a message that should be events, each with its arrival.
+pub fn read(message: &[u8], mut arrival: Arrival) -> impl Iterator<Item = (&[u8], Arrival)> {
+    let mut start = 0;
+    let ends = memchr::memchr_iter(b'\n', message).chain([message.len()]);
+    ends.filter_map(move |end| {
+        let line = &message[start..end];
+        start = end + 1;
+        if line.starts_with(b"[")
+            && let Ok((at, traceparent)) = serde_json::from_slice::<(Timestamp, _)>(line)
+        {
+            arrival = Arrival::new(at, traceparent);
+            return None;
+        }
+        (!line.is_empty()).then(|| (line, arrival.clone()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config { cases: 24, rng_seed: RngSeed::Fixed(1), ..Config::default() })]
+
+        #[test]
+        fn joined_parts_give_back_every_event_in_order_with_its_arrival(
+            requests in prop::collection::vec(
+                prop::collection::vec(prop_oneof![0..200_usize, 0..600_000_usize], 1..8), 1..4)
+        ) {
+            let (mut message, mut sent) = (String::new(), Vec::new());
+            for (second, sizes) in requests.iter().enumerate() {
+                let arrival = Arrival::new(Timestamp::from_second(second as i64).unwrap(), None);
+                let mut writer = Writer::new(&arrival, 0);
+                for size in sizes {
+                    let (id, text) = (Uuid::now_v7(), "x".repeat(*size));
+                    let event = format!(r#"{{"id":null,"text":"\n{text}"}}"#);
+                    writer.push(json::compact(&event).view(), id, true);
+                    sent.push((format!(r#"{{"id":"{id}","text":"\n{text}"}}"#), arrival.clone()));
+                }
+                let mut previous: Option<String> = None;
+                for part in writer.finish() {
+                    prop_assert!(part.lines.len() <= TARGET_BYTES);
+                    prop_assert_eq!(part.follows.map(String::from), previous);
+                    previous = part.lines.lines().last().map(|line| line[7..43].to_owned());
+                    message += &part.lines;
+                }
+            }
+            let got = read(message.as_bytes(), Arrival::now(None))
+                .map(|(line, arrival)| (String::from_utf8(line.to_vec()).unwrap(), arrival));
+            prop_assert!(got.eq(sent));
+        }
+    }
+}
