@@ -1,3 +1,5 @@
+pub mod database;
 pub mod event;
 pub mod outage;
+pub mod storage;
 pub mod supervisor;

@@ -1,0 +1,110 @@
+//! Locking, checking and migrating the file.
+
+use std::{
+    error::Error,
+    fs::{self, File, TryLockError},
+    path::Path,
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use rusqlite::{Connection, OpenFlags};
+use tokio::sync::Semaphore;
+
+use super::{Database, Writer};
+use crate::outage::OpenError;
+
+/// The format's version is the number of these that have been applied.
+const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
+const FILE_NAME: &str = "throughline.db";
+const READERS: usize = 4;
+
+impl Database {
+    /// Every commit is synced. Checkpoints are far apart, so that a page of the id index that
+    /// many commits touch is copied back once.
+    pub const WRITER_SETTINGS: &str = "
+        PRAGMA journal_mode = WAL;
+        PRAGMA synchronous = FULL;
+        PRAGMA fullfsync = ON;
+        PRAGMA cache_size = -24576;
+        PRAGMA temp_store = MEMORY;
+        PRAGMA wal_autocheckpoint = 16384;
+        PRAGMA journal_size_limit = 134217728;";
+
+    /// Opens the database in `folder` for this process alone, creating or migrating it as needed.
+    pub fn open(folder: &Path) -> Result<Self, OpenError> {
+        explain(folder, || {
+            fs::create_dir_all(folder)?;
+            let lock = File::create(folder.join("throughline.lock"))?;
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) => Err(OpenError::Taken(format!(
+                    "another Throughline is using {}. Stop it, or set DATA_DIR to another folder",
+                    folder.display()
+                )))?,
+                locked => locked?,
+            }
+
+            let path = folder.join(FILE_NAME);
+            let mut connection = Connection::open(&path)?;
+            let format = check_format(&connection, &path)?;
+            connection.execute_batch(Self::WRITER_SETTINGS)?;
+            for (applied, migration) in MIGRATIONS.iter().enumerate().skip(format) {
+                let transaction = connection.transaction()?;
+                transaction.execute_batch(migration)?;
+                transaction.pragma_update(None, "user_version", applied + 1)?;
+                transaction.commit()?;
+            }
+            Ok(Self {
+                path,
+                writer: Some(Writer::start(connection)?),
+                idle_readers: Arc::default(),
+                reader_slots: Arc::new(Semaphore::new(READERS)),
+                lock: Mutex::new(Some(lock)),
+            })
+        })
+    }
+
+    /// The database as it is at this moment, for reading, even while another process serves it.
+    pub fn snapshot(folder: &Path) -> Result<Self, OpenError> {
+        explain(folder, || {
+            let path = folder.join(FILE_NAME);
+            let connection = reader(&path)?;
+            connection.execute_batch("BEGIN")?;
+            check_format(&connection, &path)?;
+            Ok(Self {
+                path,
+                writer: None,
+                idle_readers: Arc::new(Mutex::new(vec![connection])),
+                reader_slots: Arc::new(Semaphore::new(1)),
+                lock: Mutex::new(None),
+            })
+        })
+    }
+}
+
+pub(super) fn reader(path: &Path) -> rusqlite::Result<Connection> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let connection = Connection::open_with_flags(path, flags)?;
+    connection.execute_batch("PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY")?;
+    Ok(connection)
+}
+
+fn check_format(connection: &Connection, path: &Path) -> Result<usize, Box<dyn Error>> {
+    let format = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if format > MIGRATIONS.len() {
+        return Err(OpenError::newer_format(path.display(), format, MIGRATIONS.len()).into());
+    }
+    Ok(format)
+}
+
+fn explain(
+    folder: &Path,
+    open: impl FnOnce() -> Result<Database, Box<dyn Error>>,
+) -> Result<Database, OpenError> {
+    open().map_err(|error| match error.downcast::<OpenError>() {
+        Ok(explained) => *explained,
+        Err(error) => {
+            OpenError::Refused(format!("cannot use {} as DATA_DIR: {error}", folder.display()))
+        }
+    })
+}

@@ -1,0 +1,108 @@
+//! The `audit` and `dead_letters` collections.
+
+use std::ops::RangeInclusive;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use mongodb::{
+    bson::{RawDocument, doc, rawdoc},
+    options::Hint,
+};
+use uuid::Uuid;
+
+use super::{
+    MongoStore, between, by_id,
+    document::{damaged, date, instant},
+    id_of,
+    index::binary,
+};
+use crate::{
+    event::{Seq, json},
+    storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
+};
+
+const AUDIT: &str = "audit";
+const LETTERS: &str = "dead_letters";
+
+#[async_trait]
+impl AuditStore for MongoStore {
+    async fn add_audit(&self, lines: Vec<AuditLine>) -> Result<()> {
+        let documents = lines.into_iter().map(|l| rawdoc! { "_id": l.seq as i64, "fact": l.fact });
+        self.add_missing(AUDIT, documents.collect()).await
+    }
+
+    async fn audit(
+        &self,
+        range: RangeInclusive<Seq>,
+        order: Order,
+        limit: usize,
+    ) -> Result<Vec<AuditLine>> {
+        let query = (doc! { "_id": between(range) }, by_id(order));
+        let read = |found: &RawDocument| {
+            Ok(AuditLine { seq: id_of(found)?, fact: found.get_str("fact")?.into() })
+        };
+        self.page(AUDIT, query, limit, read, |line| line.fact.len()).await
+    }
+}
+
+fn letter(found: &RawDocument) -> Result<DeadLetter> {
+    Ok(DeadLetter {
+        id: found.get_str("_id")?.parse().map_err(damaged)?,
+        queue: found.get_str("queue")?.into(),
+        reason: found.get_str("reason")?.into(),
+        error: found.get_str("error")?.into(),
+        attempts: found.get_i64("attempts")? as u32,
+        parked_at: instant(found.get_datetime("parkedAt")?)?,
+        headers: serde_json::from_str(found.get_str("headers")?)?,
+        body: Bytes::copy_from_slice(found.get_binary("body")?.bytes),
+    })
+}
+
+#[async_trait]
+impl DeadLetterStore for MongoStore {
+    async fn add_letters(&self, letters: Vec<DeadLetter>) -> Result<()> {
+        let documents = letters.into_iter().map(|letter| {
+            rawdoc! {
+                "_id": letter.id.to_string(),
+                "queue": letter.queue,
+                "reason": letter.reason,
+                "error": letter.error,
+                "attempts": i64::from(letter.attempts),
+                "parkedAt": date(letter.parked_at),
+                "headers": json::to_string(&letter.headers),
+                "body": binary(&letter.body),
+            }
+        });
+        self.add_missing(LETTERS, documents.collect()).await
+    }
+
+    async fn letters(
+        &self,
+        query: &LetterQuery,
+        order: Order,
+        limit: usize,
+    ) -> Result<Vec<DeadLetter>> {
+        let conditions = [
+            ("_id", "$eq", query.id.map(String::from)),
+            ("_id", "$gt", query.after.map(String::from)),
+            ("_id", "$lt", query.before.map(String::from)),
+            ("queue", "$eq", query.queue.clone()),
+            ("reason", "$eq", query.reason.clone()),
+        ];
+        let given = conditions
+            .into_iter()
+            .filter_map(|(field, operator, value)| Some(doc! { field: { operator: value? } }));
+        let filter = doc! { "$and": given.chain([doc! {}]).collect::<Vec<_>>() };
+        self.page(LETTERS, (filter, by_id(order)), limit, letter, DeadLetter::size).await
+    }
+
+    async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64> {
+        let ids: Vec<String> = ids.into_iter().map(String::from).collect();
+        self.remove(LETTERS, doc! { "_id": { "$in": ids } }).await
+    }
+
+    async fn count_letters(&self) -> Result<u64> {
+        let (letters, hint) = (self.collection(LETTERS), Hint::Name("_id_".into()));
+        self.run(async move { Ok(letters.count_documents(doc! {}).hint(hint).await?) }).await
+    }
+}

@@ -1,0 +1,120 @@
+//! The `audit` and `dead_letters` tables.
+
+use std::ops::RangeInclusive;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use rusqlite::{Row, params_from_iter, types::Value};
+use uuid::Uuid;
+
+use super::{SqliteStore, damaged, direction, page};
+use crate::{
+    event::{Seq, json},
+    storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
+};
+
+#[async_trait]
+impl AuditStore for SqliteStore {
+    async fn add_audit(&self, lines: Vec<AuditLine>) -> Result<()> {
+        let write = self.database.write(move |connection| {
+            let mut add = connection.prepare_cached("INSERT OR IGNORE INTO audit VALUES (?, ?)")?;
+            lines.into_iter().try_for_each(|line| add.execute((line.seq, line.fact)).map(drop))
+        });
+        Ok(write.await?)
+    }
+
+    async fn audit(
+        &self,
+        range: RangeInclusive<Seq>,
+        order: Order,
+        limit: usize,
+    ) -> Result<Vec<AuditLine>> {
+        let read = self.database.read(move |connection| {
+            let sql = format!(
+                "SELECT seq, fact FROM audit WHERE seq BETWEEN ? AND ? ORDER BY seq {}",
+                direction(order)
+            );
+            let line = |row: &Row<'_>| Ok(AuditLine { seq: row.get(0)?, fact: row.get(1)? });
+            page(connection, (&sql, range.into_inner()), limit, line, |line| line.fact.len())
+        });
+        Ok(read.await?)
+    }
+}
+
+fn letter(row: &Row<'_>) -> rusqlite::Result<DeadLetter> {
+    Ok(DeadLetter {
+        id: Uuid::from_bytes(row.get("id")?),
+        queue: row.get("queue")?,
+        reason: row.get("reason")?,
+        error: row.get("error")?,
+        attempts: row.get("attempts")?,
+        parked_at: Timestamp::from_millisecond(row.get("parked_at")?).map_err(damaged)?,
+        headers: serde_json::from_str(&row.get::<_, String>("headers")?).map_err(damaged)?,
+        body: row.get::<_, Vec<u8>>("body")?.into(),
+    })
+}
+
+#[async_trait]
+impl DeadLetterStore for SqliteStore {
+    async fn add_letters(&self, letters: Vec<DeadLetter>) -> Result<()> {
+        let write = self.database.write(move |connection| {
+            let sql = "INSERT OR IGNORE INTO dead_letters VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+            let mut add = connection.prepare_cached(sql)?;
+            for letter in letters {
+                add.execute((
+                    letter.id.as_bytes(),
+                    letter.queue,
+                    letter.reason,
+                    letter.error,
+                    letter.attempts,
+                    letter.parked_at.as_millisecond(),
+                    json::to_string(&letter.headers),
+                    &*letter.body,
+                ))?;
+            }
+            Ok(())
+        });
+        Ok(write.await?)
+    }
+
+    async fn letters(
+        &self,
+        query: &LetterQuery,
+        order: Order,
+        limit: usize,
+    ) -> Result<Vec<DeadLetter>> {
+        let blob = |id: Uuid| Value::Blob(id.into());
+        let conditions = [
+            (" AND id = ?", query.id.map(blob)),
+            (" AND id > ?", query.after.map(blob)),
+            (" AND id < ?", query.before.map(blob)),
+            (" AND queue = ?", query.queue.clone().map(Value::Text)),
+            (" AND reason = ?", query.reason.clone().map(Value::Text)),
+        ];
+        let (conditions, values): (String, Vec<_>) =
+            conditions.into_iter().filter_map(|(sql, value)| Some((sql, value?))).unzip();
+        let read = self.database.read(move |connection| {
+            let order = direction(order);
+            let sql =
+                format!("SELECT * FROM dead_letters WHERE true{conditions} ORDER BY id {order}");
+            page(connection, (&sql, params_from_iter(values)), limit, letter, DeadLetter::size)
+        });
+        Ok(read.await?)
+    }
+
+    async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64> {
+        let write = self.database.write(move |connection| {
+            let mut remove = connection.prepare_cached("DELETE FROM dead_letters WHERE id = ?")?;
+            ids.iter().map(|id| Ok(remove.execute([id.as_bytes()])? as u64)).sum()
+        });
+        Ok(write.await?)
+    }
+
+    async fn count_letters(&self) -> Result<u64> {
+        let read = self.database.read(|connection| {
+            let sql = "SELECT count(*) FROM dead_letters";
+            connection.prepare_cached(sql)?.query_row([], |row| row.get(0))
+        });
+        Ok(read.await?)
+    }
+}

@@ -1,0 +1,103 @@
+//! The `segments` and `segment_keys` tables.
+
+use std::ops::RangeInclusive;
+
+use async_trait::async_trait;
+use rusqlite::Row;
+
+use super::{SqliteStore, direction};
+use crate::{
+    event::json,
+    storage::{
+        IndexStore, Order, Result,
+        index::{Keys, Segment},
+    },
+};
+
+fn segment(row: &Row<'_>) -> rusqlite::Result<Segment> {
+    Ok(Segment { number: row.get(0)?, postings: row.get(1)? })
+}
+
+#[async_trait]
+impl IndexStore for SqliteStore {
+    async fn add_segment(&self, segment: Segment) -> Result<()> {
+        let write = self.database.write(move |connection| {
+            let sql = "INSERT OR IGNORE INTO segments VALUES (?, ?)";
+            if connection.prepare_cached(sql)?.execute((segment.number, &segment.postings))? == 0 {
+                return Ok(());
+            }
+            let mut add_key =
+                connection.prepare_cached("INSERT INTO segment_keys VALUES (?, ?)")?;
+            segment.keys().try_for_each(|key| add_key.execute((key, segment.number)).map(drop))
+        });
+        Ok(write.await?)
+    }
+
+    async fn last_segment(&self) -> Result<Option<u64>> {
+        let read = self.database.read(|connection| {
+            connection.query_row("SELECT max(number) FROM segments", [], |row| row.get(0))
+        });
+        Ok(read.await?)
+    }
+
+    async fn segments_with(
+        &self,
+        keys: &Keys,
+        numbers: RangeInclusive<u64>,
+        order: Order,
+        limit: usize,
+    ) -> Result<Vec<u64>> {
+        // One query a key, because each reads its segments in order and can stop at the limit.
+        let (condition, bounds) = match keys {
+            Keys::AnyOf(keys) => ("key = ?1", keys.iter().map(|key| (*key, *key)).collect()),
+            Keys::Between(range) => ("key BETWEEN ?1 AND ?2", vec![range.clone().into_inner()]),
+        };
+        let sql = format!(
+            "SELECT DISTINCT segment FROM segment_keys
+             WHERE {condition} AND segment BETWEEN ?3 AND ?4 ORDER BY segment {} LIMIT ?5",
+            direction(order)
+        );
+        let read = self.database.read(move |connection| {
+            let mut statement = connection.prepare_cached(&sql)?;
+            let mut found = std::collections::BTreeSet::<u64>::new();
+            for (low, high) in bounds {
+                let parameters = (low, high, numbers.start(), numbers.end(), limit);
+                for number in statement.query_map(parameters, |row| row.get(0))? {
+                    found.insert(number?);
+                }
+            }
+            Ok(found)
+        });
+        let mut found = order.arrange(read.await?.into_iter().collect());
+        found.truncate(limit);
+        Ok(found)
+    }
+
+    async fn segments(&self, numbers: Vec<u64>) -> Result<Vec<Segment>> {
+        let read = self.database.read(move |connection| {
+            let sql = "SELECT number, postings FROM segments
+                       WHERE number IN (SELECT value FROM json_each(?)) ORDER BY number";
+            connection
+                .prepare_cached(sql)?
+                .query_map([json::to_string(&numbers)], segment)?
+                .collect()
+        });
+        Ok(read.await?)
+    }
+
+    async fn remove_segments_below(&self, number: u64) -> Result<()> {
+        let write = self.database.write(move |connection| {
+            let sql = "DELETE FROM segments WHERE number < ? RETURNING number, postings";
+            let removed: rusqlite::Result<Vec<_>> =
+                connection.prepare_cached(sql)?.query_map([number], segment)?.collect();
+            let sql = "DELETE FROM segment_keys WHERE key = ? AND segment = ?";
+            let mut remove_key = connection.prepare_cached(sql)?;
+            removed?.iter().try_for_each(|segment| {
+                segment
+                    .keys()
+                    .try_for_each(|key| remove_key.execute((key, segment.number)).map(drop))
+            })
+        });
+        Ok(write.await?)
+    }
+}

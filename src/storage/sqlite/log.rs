@@ -1,0 +1,146 @@
+//! The `events` table.
+
+use std::ops::RangeInclusive;
+
+use async_trait::async_trait;
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, ffi, types::ValueRef};
+use uuid::Uuid;
+
+use super::{SqliteStore, damaged, direction, page};
+use crate::{
+    event::{Entry, RecordKey, Seq, json},
+    storage::{Clash, Inserted, LogStore, Order, RecordStore, Result, Select},
+};
+
+fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
+    Entry::from_json(row.get_ref(0).and_then(|text: ValueRef<'_>| Ok(text.as_str()?))?)
+        .map_err(damaged)
+}
+
+struct NewRow {
+    id: Uuid,
+    record: Option<RecordKey>,
+    seq: Seq,
+    json: bytestring::ByteString,
+}
+
+fn insert(connection: &Connection, rows: &[NewRow]) -> rusqlite::Result<Inserted> {
+    let mut statement = connection.prepare_cached("INSERT INTO events VALUES (?, ?, ?, ?, ?)")?;
+    for (count, row) in rows.iter().enumerate() {
+        let (kind, id) = row.record.as_ref().map(|key| (&key.kind, &key.id)).unzip();
+        let clash = match statement.execute((row.seq, row.id.as_bytes(), kind, id, &*row.json)) {
+            Ok(_) => continue,
+            Err(rusqlite::Error::SqliteFailure(error, Some(message)))
+                if error.code == ErrorCode::ConstraintViolation && !connection.is_autocommit() =>
+            {
+                match error.extended_code.get() {
+                    ffi::SQLITE_CONSTRAINT_PRIMARYKEY => Clash::Seq,
+                    ffi::SQLITE_CONSTRAINT_UNIQUE if message.ends_with(": events.id") => Clash::Id,
+                    _ => Clash::Refused(message),
+                }
+            }
+            Err(error) => return Err(error),
+        };
+        return Ok(Inserted { count, stopped_by: Some(clash) });
+    }
+    Ok(Inserted { count: rows.len(), stopped_by: None })
+}
+
+#[async_trait]
+impl LogStore for SqliteStore {
+    async fn head(&self) -> Result<Seq> {
+        let read = self.database.read(|connection| {
+            let sql = "SELECT coalesce(max(seq), 0) FROM events";
+            connection.prepare_cached(sql)?.query_row([], |row| row.get(0))
+        });
+        Ok(read.await?)
+    }
+
+    async fn insert(&self, entries: &[&Entry]) -> Result<Inserted> {
+        let rows = entries.iter().map(|entry| NewRow {
+            seq: entry.seq(),
+            id: entry.raw.id,
+            record: entry.record_change().map(|change| change.key),
+            json: entry.frame().slice_ref(entry.json()),
+        });
+        let rows: Vec<_> = rows.collect();
+        Ok(self.database.write(move |connection| insert(connection, &rows)).await?)
+    }
+
+    async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>> {
+        let sorted = format!("ORDER BY seq {}", direction(order));
+        let read = self.database.read(move |connection| match select {
+            Select::Range(range) => {
+                let sql = format!("SELECT entry FROM events WHERE seq BETWEEN ? AND ? {sorted}");
+                page(connection, (&sql, range.into_inner()), limit, entry, Entry::size)
+            }
+            Select::Seqs(seqs) => {
+                let sql = format!(
+                    "SELECT entry FROM events WHERE seq IN (SELECT value FROM json_each(?)) {sorted}"
+                );
+                page(connection, (&sql, [json::to_string(&seqs)]), limit, entry, Entry::size)
+            }
+            Select::Ids(ids) => {
+                let sql = "SELECT entry FROM events
+                           WHERE id IN (SELECT unhex(value, '-') FROM json_each(?))";
+                page(connection, (sql, [json::to_string(&ids)]), limit, entry, Entry::size)
+            }
+        });
+        Ok(read.await?)
+    }
+
+    async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()> {
+        let write = self.database.write(move |connection| {
+            let sql = "DELETE FROM events WHERE seq BETWEEN ? AND ? AND record_kind IS NULL";
+            connection.prepare_cached(sql)?.execute(range.into_inner())
+        });
+        Ok(write.await.map(drop)?)
+    }
+
+    /// There is no other node to hear from.
+    async fn watch(&self, _heard: &(dyn Fn(Seq) + Send + Sync)) {
+        std::future::pending().await
+    }
+}
+
+#[async_trait]
+impl RecordStore for SqliteStore {
+    async fn record(&self, key: &RecordKey, through: Seq) -> Result<Option<Entry>> {
+        let parameters = (key.kind.clone(), key.id.clone(), through);
+        let read = self.database.read(move |connection| {
+            let sql =
+                "SELECT entry FROM events WHERE record_kind = ? AND record_id = ? AND seq <= ?
+                       ORDER BY seq DESC LIMIT 1";
+            connection.prepare_cached(sql)?.query_row(parameters, entry).optional()
+        });
+        Ok(read.await?)
+    }
+
+    async fn record_versions(
+        &self,
+        kind: &str,
+        after: &str,
+        through: Seq,
+        limit: usize,
+    ) -> Result<Vec<(String, Seq)>> {
+        let parameters = (kind.to_owned(), after.to_owned(), through, limit);
+        let read = self.database.read(move |connection| {
+            let sql = "SELECT record_id, seq FROM events INDEXED BY events_by_record
+                       WHERE record_kind = ? AND record_id > ? AND seq <= ?
+                       ORDER BY record_id, seq DESC LIMIT ?";
+            connection.prepare_cached(sql)?.query_map(parameters, |row| row.try_into())?.collect()
+        });
+        Ok(read.await?)
+    }
+
+    async fn remove_record_versions(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()> {
+        let write = self.database.write(move |connection| {
+            let sql = "DELETE FROM events WHERE record_kind = ? AND record_id = ? AND seq <= ?";
+            let mut statement = connection.prepare_cached(sql)?;
+            versions.into_iter().try_for_each(|(key, through)| {
+                statement.execute((key.kind, key.id, through)).map(drop)
+            })
+        });
+        Ok(write.await?)
+    }
+}

@@ -1,0 +1,127 @@
+//! The small values that are kept beside the log. Each only moves forward, so nodes need no lock.
+
+use std::{collections::BTreeMap, marker::PhantomData};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use uuid::Uuid;
+
+use super::{Result, StateStore, StateValue, StoreError};
+use crate::event::{Entry, Seq, json};
+
+/// The random id by which a cursor from another log is recognised.
+pub const LOG_ID: Slot<Uuid> = Slot::new("log");
+/// The broker has confirmed every fact up to this seq.
+pub const RELAYED: Slot<Seq> = Slot::new("relayed");
+pub const TOTALS: Slot<Totals> = Slot::new("totals");
+pub const TRIMMED: Slot<Trimmed> = Slot::new("trimmed");
+/// True from the start of an import until its last line is stored.
+pub const IMPORTING: Slot<bool> = Slot::new("importing");
+/// Each subscriber's bindings as last declared, since a broker cannot be asked for them.
+pub const BINDINGS: Slot<BTreeMap<String, Vec<String>>> = Slot::new("bindings");
+
+pub struct Slot<T> {
+    pub key: &'static str,
+    value: PhantomData<fn() -> T>,
+}
+
+impl<T: Serialize + DeserializeOwned + Default> Slot<T> {
+    const fn new(key: &'static str) -> Self {
+        Self { key, value: PhantomData }
+    }
+
+    /// The default, if nothing has been saved.
+    pub async fn load(&self, store: &dyn StateStore) -> Result<T> {
+        match store.state(self.key).await?.iter().find(|stored| stored.key == self.key) {
+            Some(stored) => Ok(serde_json::from_str(&stored.value)?),
+            None => Ok(T::default()),
+        }
+    }
+
+    pub async fn save(&self, store: &dyn StateStore, version: u64, value: &T) -> Result<()> {
+        let value = json::to_string(value);
+        store.advance_state(StateValue { key: self.key.into(), version, value }).await
+    }
+}
+
+/// The version for a value of which the latest wins.
+pub fn latest() -> u64 {
+    jiff::Timestamp::now().as_microsecond().unsigned_abs()
+}
+
+/// The log's id, which the first node to ask makes.
+pub async fn log_id(store: &dyn StateStore) -> Result<Uuid> {
+    if LOG_ID.load(store).await?.is_nil() {
+        LOG_ID.save(store, 0, &Uuid::new_v4()).await?;
+    }
+    let id = Some(LOG_ID.load(store).await?).filter(|id| !id.is_nil());
+    id.ok_or_else(|| StoreError::Unavailable("the log's id is not committed yet".into()))
+}
+
+/// Running totals over every entry up to `seq`, trimmed or not.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub seq: Seq,
+    pub bytes: u64,
+    pub types: BTreeMap<String, u64>,
+    pub classifications: BTreeMap<String, u64>,
+}
+
+impl Totals {
+    /// Senders choose the names under a declared prefix, so later ones share one count.
+    const MOST_TYPES: usize = 500;
+
+    pub(super) fn count(&mut self, entry: &Entry) {
+        fn increment(counts: &mut BTreeMap<String, u64>, name: &str) {
+            match counts.get_mut(name) {
+                Some(count) => *count += 1,
+                None => {
+                    let name = if counts.len() < Totals::MOST_TYPES { name } else { "(other)" };
+                    *counts.entry(name.to_owned()).or_default() += 1;
+                }
+            }
+        }
+        self.seq = entry.seq();
+        self.bytes += entry.size() as u64;
+        increment(&mut self.types, &entry.raw.type_name);
+        increment(&mut self.classifications, entry.processed.classification.as_str());
+    }
+}
+
+/// How far retention has come.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Trimmed {
+    /// Readers are told of a gap up to this seq.
+    pub through: Seq,
+    /// The size of the entries up to `through`.
+    pub bytes: u64,
+    /// Entries above this seq may still await their removal.
+    pub removed: Seq,
+}
+
+/// The last error of the relay or of a subscriber, stored so that every node can show it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Trouble {
+    pub message: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub at: jiff::Timestamp,
+    /// False once a later delivery has gone through.
+    pub ongoing: bool,
+}
+
+impl Trouble {
+    const PREFIX: &str = "trouble:";
+    /// The relay's name. A subscriber goes by the name of its queue.
+    pub const RELAY: &str = "relay";
+
+    pub async fn load_all(store: &dyn StateStore) -> Result<BTreeMap<String, Self>> {
+        let stored = store.state(Self::PREFIX).await?.into_iter();
+        stored
+            .map(|s| Ok((s.key[Self::PREFIX.len()..].to_owned(), serde_json::from_str(&s.value)?)))
+            .collect()
+    }
+
+    pub async fn save(&self, store: &dyn StateStore, name: &str) -> Result<()> {
+        let (key, value) = ([Self::PREFIX, name].concat(), json::to_string(self));
+        store.advance_state(StateValue { key, version: latest(), value }).await
+    }
+}
