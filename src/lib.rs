@@ -1,3 +1,4 @@
+pub mod broker;
 pub mod database;
 pub mod event;
 pub mod outage;

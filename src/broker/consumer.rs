@@ -1,0 +1,94 @@
+//! What is consumed.
+
+use bytes::Bytes;
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+    stream::BoxStream,
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{BrokerError, Properties};
+
+/// When it is dropped, every delivery that was not acked goes back to its place in the queue.
+pub struct Consumer {
+    deliveries: BoxStream<'static, Result<Delivery, BrokerError>>,
+    ended: CancellationToken,
+    _end_on_drop: DropGuard,
+}
+
+impl Consumer {
+    /// `ended` is cancelled when the consumer, or one of its unsettled deliveries, is dropped.
+    pub(super) fn new(
+        deliveries: BoxStream<'static, Result<Delivery, BrokerError>>,
+        ended: CancellationToken,
+    ) -> Self {
+        let deliveries = deliveries.fuse().boxed();
+        Self { deliveries, _end_on_drop: ended.clone().drop_guard(), ended }
+    }
+
+    /// After an error, consume anew. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Delivery, BrokerError> {
+        let next = self.ended.run_until_cancelled(self.deliveries.next()).await.flatten();
+        next.unwrap_or_else(|| Err(BrokerError::Unavailable("the consumer has ended".into())))
+    }
+
+    /// The next delivery, and up to `most` in all of those that have arrived.
+    pub async fn next_batch(&mut self, most: usize) -> Result<Vec<Delivery>, BrokerError> {
+        let mut batch = vec![self.next().await?];
+        while batch.len() < most
+            && let Some(delivery) = self.next().now_or_never()
+        {
+            batch.push(delivery?);
+        }
+        Ok(batch)
+    }
+}
+
+/// Dropping it unsettled ends its consumer, which is the one way back into a queue that keeps
+/// the queue's order.
+pub struct Delivery {
+    pub properties: Properties,
+    pub body: Bytes,
+    ack: Box<dyn FnOnce() -> BoxFuture<'static, ()> + Send + Sync>,
+    unsettled: DropGuard,
+}
+
+impl Delivery {
+    pub(super) fn new(
+        properties: Properties,
+        body: Bytes,
+        consumer_ended: &CancellationToken,
+        ack: impl FnOnce() -> BoxFuture<'static, ()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            properties,
+            body,
+            ack: Box::new(ack),
+            unsettled: consumer_ended.clone().drop_guard(),
+        }
+    }
+
+    /// Call it only once the outcome is durable. An ack can be lost, and the message then comes
+    /// again.
+    pub async fn ack(self) {
+        (self.ack)().await;
+        self.unsettled.disarm();
+    }
+
+    pub async fn ack_all(deliveries: impl IntoIterator<Item = Self>) {
+        join_all(deliveries.into_iter().map(Self::ack)).await;
+    }
+
+    /// Ties a log line to this delivery.
+    pub fn span(&self, queue: &str) -> tracing::Span {
+        let properties = &self.properties;
+        tracing::error_span!(
+            "delivery",
+            queue,
+            message_id = properties.message_id.as_deref(),
+            retry_count = properties.retry_count,
+            traceparent = properties.header(Properties::TRACEPARENT),
+        )
+    }
+}

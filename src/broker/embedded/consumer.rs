@@ -1,0 +1,143 @@
+//! Reads one queue by a cursor over its rows. An ack deletes a row, so a new consumer, starting
+//! from the first row, meets exactly what the last one left unsettled.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, future, stream};
+use rusqlite::{Connection, Params};
+use tokio::{
+    sync::{OwnedMutexGuard, Semaphore},
+    time::{Instant, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{QueueSignals, Queued, now_ms};
+use crate::{
+    broker::{BrokerError, Consumer, Delivery},
+    database::Database,
+};
+
+const PAGE_BYTES: usize = 1 << 20;
+/// How late a retry may join its queue.
+const RETRY_CHECK: Duration = Duration::from_millis(200);
+
+struct Reader {
+    database: Arc<Database>,
+    queue: Arc<str>,
+    signals: Arc<QueueSignals>,
+    credit: Arc<Semaphore>,
+    ended: CancellationToken,
+    cursor: i64,
+    page: VecDeque<(i64, Queued)>,
+    next_retry_check: Instant,
+    _turn: OwnedMutexGuard<()>,
+}
+
+pub(super) async fn open(
+    database: Arc<Database>,
+    queue: &str,
+    signals: Arc<QueueSignals>,
+    prefetch: u16,
+) -> Result<Consumer, BrokerError> {
+    let turn = signals.consuming.clone().lock_owned().await;
+    // The last consumer's acks are ahead of this write.
+    database.write(|_| Ok(())).await?;
+    let ended = CancellationToken::new();
+    let reader = Reader {
+        database,
+        queue: queue.into(),
+        signals,
+        credit: Arc::new(Semaphore::new(prefetch.into())),
+        ended: ended.clone(),
+        cursor: 0,
+        page: VecDeque::new(),
+        next_retry_check: Instant::now(),
+        _turn: turn,
+    };
+    let deliveries = stream::unfold(reader, async |mut reader| Some((reader.next().await, reader)));
+    Ok(Consumer::new(deliveries.boxed(), ended))
+}
+
+impl Reader {
+    async fn next(&mut self) -> Result<Delivery, BrokerError> {
+        let credit = self.credit.clone().acquire_owned().await;
+        let (id, Queued { properties, body, .. }) = loop {
+            if let Some(row) = self.page.pop_front() {
+                break row;
+            }
+            if self.next_retry_check <= Instant::now() {
+                self.admit_due_retries().await?;
+            }
+            let (parameters, limit) =
+                ((self.queue.clone(), self.cursor), self.credit.available_permits() + 1);
+            let read = self.database.read(move |connection| {
+                let sql =
+                    "SELECT * FROM messages WHERE queue = ? AND due = 0 AND id > ? ORDER BY id";
+                read_page(connection, sql, parameters, limit)
+            });
+            self.page = read.await?.into();
+            if self.page.is_empty() {
+                let _ = timeout_at(self.next_retry_check, self.signals.published.notified()).await;
+            }
+        };
+        self.cursor = id;
+
+        let (database, ended) = (self.database.clone(), self.ended.clone());
+        let ack = move || {
+            database.submit(
+                move |connection| {
+                    connection.prepare_cached("DELETE FROM messages WHERE id = ?")?.execute([id])
+                },
+                // A row that stays behind the cursor is only met again by a new consumer.
+                move |deleted| drop(deleted.inspect_err(|_| ended.cancel())),
+            );
+            drop(credit);
+            future::ready(()).boxed()
+        };
+        let properties = serde_json::from_str(&properties).unwrap_or_default();
+        Ok(Delivery::new(properties, body, &self.ended, ack))
+    }
+
+    /// Moves the retries whose delay is over to the back of the queue.
+    async fn admit_due_retries(&mut self) -> Result<(), BrokerError> {
+        const DUE: &str = "FROM messages WHERE queue = ? AND due BETWEEN 1 AND ?";
+        self.next_retry_check = Instant::now() + RETRY_CHECK;
+        let parameters = (self.queue.clone(), now_ms());
+        let asked = parameters.clone();
+        let any = self.database.read(move |connection| {
+            connection.prepare_cached(&format!("SELECT 1 {DUE}"))?.exists(asked)
+        });
+        if any.await? {
+            let write = self.database.write(move |connection| {
+                let copy = format!(
+                    "INSERT INTO messages SELECT NULL, queue, 0, properties, body {DUE} ORDER BY due, id"
+                );
+                connection.execute(&copy, parameters.clone())?;
+                connection.execute(&format!("DELETE {DUE}"), parameters)
+            });
+            write.await?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn read_page(
+    connection: &Connection,
+    sql: &str,
+    parameters: impl Params,
+    limit: usize,
+) -> rusqlite::Result<Vec<(i64, Queued)>> {
+    let mut statement = connection.prepare_cached(sql)?;
+    let mut rows = statement.query(parameters)?;
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    while page.len() < limit
+        && bytes < PAGE_BYTES
+        && let Some(row) = rows.next()?
+    {
+        let body = row.get::<_, Vec<u8>>(4)?.into();
+        let queued = Queued { queue: row.get(1)?, due: row.get(2)?, properties: row.get(3)?, body };
+        bytes += queued.properties.len() + queued.body.len();
+        page.push((row.get(0)?, queued));
+    }
+    Ok(page)
+}

@@ -1,0 +1,74 @@
+//! What is published.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::topology::{DEAD_EXCHANGE, FACTS_EXCHANGE, WORK_EXCHANGE};
+
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub destination: Destination,
+    pub properties: Properties,
+    pub body: Bytes,
+}
+
+#[derive(Clone, Debug)]
+pub enum Destination {
+    Work,
+    /// Whoever is bound to this routing key, if anyone is.
+    Facts(String),
+    /// The dead letters, with the name of the queue that the message failed in.
+    Dead(String),
+    /// This queue, and no other.
+    Queue(String),
+    /// The back of this queue, after one of the delays that the topology gives it.
+    Delayed(String, Duration),
+}
+
+impl Destination {
+    /// The exchange and routing key. The unnamed exchange routes to the queue that the key names.
+    pub(super) fn address(&self) -> (&'static str, &str) {
+        match self {
+            Self::Work => (WORK_EXCHANGE, "events.packed"),
+            Self::Facts(key) => (FACTS_EXCHANGE, key),
+            Self::Dead(queue) => (DEAD_EXCHANGE, queue),
+            Self::Queue(queue) | Self::Delayed(queue, _) => ("", queue),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Properties {
+    pub content_type: Option<String>,
+    pub message_id: Option<String>,
+    /// How many attempts have failed: the header `x-retry-count`.
+    pub retry_count: u32,
+    pub headers: BTreeMap<String, String>,
+}
+
+impl Properties {
+    /// The W3C trace context of the request that caused the message.
+    pub const TRACEPARENT: &str = "traceparent";
+    /// When the event in the message first reached us.
+    pub const RECEIVED_AT: &str = "x-received-at";
+    /// The id for the event in the message, should it have none.
+    pub const EVENT_ID: &str = "x-event-id";
+    /// The id of an event that should be stored before those in the message.
+    pub const FOLLOWS: &str = "x-follows";
+
+    pub fn json() -> Self {
+        Self { content_type: Some("application/json".into()), ..Self::default() }
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(String::as_str)
+    }
+
+    pub fn with(mut self, name: &str, value: Option<impl ToString>) -> Self {
+        self.headers.extend(value.map(|value| (name.to_owned(), value.to_string())));
+        self
+    }
+}

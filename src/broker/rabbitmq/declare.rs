@@ -1,0 +1,94 @@
+//! Declares the topology. No setting may change a queue's arguments, since RabbitMQ refuses to
+//! declare a queue again with others.
+
+use std::time::Duration;
+
+use lapin::{
+    Channel, Connection, ExchangeKind,
+    options::{ExchangeDeclareOptions, QueueDeclareOptions},
+    types::{AMQPValue, FieldTable},
+};
+
+use super::short;
+use crate::broker::topology::{DEAD_EXCHANGE, FACTS_EXCHANGE, Queue, Topology, WORK_EXCHANGE};
+
+/// A message only expires at the head of its queue, so each delay has a queue to itself.
+pub(super) fn retry_queue(queue: &str, delay: Duration) -> String {
+    format!("{queue}.retry.{}ms", delay.as_millis())
+}
+
+pub(super) async fn all(connection: &Connection, topology: &Topology) -> lapin::Result<()> {
+    let channel = connection.create_channel().await?;
+    let branches = topology.branches.iter().map(|(exchange, _)| exchange.as_str());
+    for exchange in [WORK_EXCHANGE, DEAD_EXCHANGE, FACTS_EXCHANGE].into_iter().chain(branches) {
+        let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
+        channel.exchange_declare(short(exchange)?, ExchangeKind::Topic, durable, none()).await?;
+    }
+    for (exchange, key) in &topology.branches {
+        let (to, from) = (short(exchange)?, short(FACTS_EXCHANGE)?);
+        channel.exchange_bind(to, from, short(key)?, Default::default(), none()).await?;
+    }
+    for queue in &topology.queues {
+        with_retry_queues(&channel, queue).await?;
+        let (name, exchange) = (short(&queue.name)?, short(queue.exchange)?);
+        for key in &queue.bindings {
+            let (name, exchange) = (name.clone(), exchange.clone());
+            channel.queue_bind(name, exchange, short(key)?, Default::default(), none()).await?;
+        }
+        for key in &queue.stale_bindings {
+            channel.queue_unbind(name.clone(), exchange.clone(), short(key)?, none()).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn with_retry_queues(channel: &Channel, queue: &Queue) -> lapin::Result<()> {
+    let mut arguments = Vec::new();
+    if queue.exchange != DEAD_EXCHANGE {
+        // We never reject a delivery. This catches what an operator's policy expires.
+        arguments.extend(dead_letter_to(DEAD_EXCHANGE, &queue.name));
+    }
+    if queue.single_consumer {
+        arguments.push(("x-single-active-consumer", AMQPValue::Boolean(true)));
+    }
+    quorum_queue(channel, &queue.name, arguments).await?;
+    for delay in &queue.retry_delays {
+        let mut arguments = Vec::from(dead_letter_to("", &queue.name));
+        arguments.push(("x-message-ttl", AMQPValue::LongLongInt(delay.as_millis() as i64)));
+        quorum_queue(channel, &retry_queue(&queue.name, *delay), arguments).await?;
+    }
+    Ok(())
+}
+
+/// Without both the strategy and the overflow, RabbitMQ may drop what it dead-letters.
+fn dead_letter_to(exchange: &str, key: &str) -> [(&'static str, AMQPValue); 4] {
+    [
+        ("x-dead-letter-exchange", text(exchange)),
+        ("x-dead-letter-routing-key", text(key)),
+        ("x-dead-letter-strategy", text("at-least-once")),
+        ("x-overflow", text("reject-publish")),
+    ]
+}
+
+async fn quorum_queue(
+    channel: &Channel,
+    name: &str,
+    more: Vec<(&'static str, AMQPValue)>,
+) -> lapin::Result<()> {
+    // A lost connection counts against every prefetched message, so under any delivery limit
+    // enough reconnects would destroy healthy ones.
+    let always = [("x-queue-type", text("quorum")), ("x-delivery-limit", AMQPValue::LongInt(-1))];
+    let mut arguments = none();
+    for (key, value) in always.into_iter().chain(more) {
+        arguments.insert(key.into(), value);
+    }
+    channel.queue_declare(short(name)?, QueueDeclareOptions::durable(), arguments).await.map(drop)
+}
+
+fn text(value: &str) -> AMQPValue {
+    AMQPValue::LongString(value.into())
+}
+
+fn none() -> FieldTable {
+    FieldTable::default()
+}

@@ -1,0 +1,78 @@
+//! Publishing, with many confirms in flight.
+
+use futures_util::future::maybe_done;
+use lapin::{Channel, Confirmation, options::BasicPublishOptions};
+
+use super::{RabbitBroker, declare::retry_queue, in_time, properties, short};
+use crate::broker::{BrokerError, Destination, Message, Unconfirmed};
+
+/// What is in flight at once. Each window has its own deadline.
+const WINDOW_MESSAGES: usize = 2048;
+const WINDOW_BYTES: usize = 4 << 20;
+
+impl RabbitBroker {
+    pub(super) async fn publish_in_windows(&self, messages: &[Message]) -> Result<(), Unconfirmed> {
+        let mut confirmed = 0;
+        while confirmed < messages.len() {
+            let (rest, mut bytes) = (&messages[confirmed..], 0);
+            let fitting = rest.iter().take(WINDOW_MESSAGES).take_while(|message| {
+                bytes += message.body.len();
+                bytes <= WINDOW_BYTES
+            });
+            let window = &rest[..fitting.count().max(1)];
+            let outcome = in_time(self.publish_window(window, &mut confirmed)).await;
+            outcome.map_err(|error| Unconfirmed { confirmed, error })?;
+        }
+        Ok(())
+    }
+
+    async fn publish_window(
+        &self,
+        window: &[Message],
+        confirmed: &mut usize,
+    ) -> Result<(), BrokerError> {
+        let channel = self.publishing.borrow_channel().await?;
+        let confirmations = self.publishing.check(send(&channel, window).await)?;
+        // The client can attach a return to another pending publish, so one return voids them all.
+        if confirmations
+            .iter()
+            .any(|c| matches!(c, Confirmation::Ack(Some(_)) | Confirmation::Nack(Some(_))))
+        {
+            self.publishing.start_over();
+            return Err(BrokerError::Unavailable("a queue or a binding is missing".into()));
+        }
+        channel.give_back();
+        let acked = confirmations.iter().take_while(|confirmation| confirmation.is_ack()).count();
+        *confirmed += acked;
+        if acked == window.len() { Ok(()) } else { Err(BrokerError::Rejected) }
+    }
+}
+
+async fn send(channel: &Channel, window: &[Message]) -> lapin::Result<Vec<Confirmation>> {
+    // A publish takes its place in line when it is first polled, and is done once it is on the
+    // wire. Polling each once, in turn, keeps their order and lets them share system calls.
+    let mut started = Vec::with_capacity(window.len());
+    for Message { destination, properties, body } in window {
+        let (exchange, key) = destination.address();
+        let key = match destination {
+            Destination::Delayed(queue, delay) => short(&retry_queue(queue, *delay))?,
+            _ => short(key)?,
+        };
+        // An unroutable publish is confirmed all the same, unless it is mandatory.
+        let mandatory = !matches!(destination, Destination::Facts(_));
+        let options = BasicPublishOptions { mandatory, ..Default::default() };
+        let properties = properties::encode(properties)?;
+        let publish = channel.basic_publish(short(exchange)?, key, options, body, properties);
+        let mut publish = Box::pin(maybe_done(publish));
+        let _ = futures_util::poll!(&mut publish);
+        started.push(publish);
+    }
+    let mut confirmations = Vec::with_capacity(window.len());
+    for mut publish in started {
+        (&mut publish).await;
+        if let Some(confirm) = publish.as_mut().take_output() {
+            confirmations.push(confirm?.await?);
+        }
+    }
+    Ok(confirmations)
+}
