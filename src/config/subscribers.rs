@@ -1,0 +1,119 @@
+//! Subscribers, with their secrets resolved and their expressions compiled.
+
+use std::{sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::Deserialize;
+use url::Url;
+
+use super::{Check, RetryPolicy, Settings, is_plain_name, settings::Subscriber};
+use crate::event::Expression;
+
+const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HandlerName {
+    Log,
+    Audit,
+    Webhook,
+}
+
+#[derive(Clone)]
+pub struct SubscriberSpec {
+    pub name: String,
+    pub bindings: Vec<String>,
+    pub ordered: bool,
+    pub retry: RetryPolicy,
+    pub handler: HandlerSpec,
+}
+
+#[derive(Clone)]
+pub enum HandlerSpec {
+    Log,
+    Audit,
+    Webhook(Arc<WebhookSpec>),
+}
+
+/// It has no `Debug`: the URL is as secret as the key.
+pub struct WebhookSpec {
+    pub url: Url,
+    pub signing_key: Option<Vec<u8>>,
+    pub body: Option<Expression>,
+    pub timeout: Duration,
+}
+
+pub(super) fn specs(settings: &Settings, check: &mut Check<'_>) -> Vec<SubscriberSpec> {
+    let enabled = settings.subscribers.iter().filter(|(_, given)| given.enabled != Some(false));
+    enabled.filter_map(|(name, given)| spec(name, given, check)).collect()
+}
+
+fn spec(name: &str, given: &Subscriber, check: &mut Check<'_>) -> Option<SubscriberSpec> {
+    if !is_plain_name(name) {
+        check.fault(&["subscribers", name], "must be named by 1 to 64 letters, digits, _ and -");
+    }
+    check.take(&["subscribers", name, "bindings"], check_bindings(&given.bindings));
+    let handler = given.handler.ok_or("must be webhook, log or audit");
+    let handler = match check.take(&["subscribers", name, "handler"], handler)? {
+        HandlerName::Log => HandlerSpec::Log,
+        HandlerName::Audit => HandlerSpec::Audit,
+        HandlerName::Webhook => HandlerSpec::Webhook(Arc::new(webhook(name, given, check)?)),
+    };
+    let for_webhooks = given.url.is_some() || given.url_env.is_some() || given.body.is_some();
+    if for_webhooks && given.handler != Some(HandlerName::Webhook) {
+        check.fault(
+            &["subscribers", name, "handler"],
+            "must be webhook, since a url or a body is given",
+        );
+    }
+    Some(SubscriberSpec {
+        name: name.into(),
+        bindings: given.bindings.clone(),
+        ordered: given.ordered.unwrap_or(true),
+        retry: given.retry,
+        handler,
+    })
+}
+
+fn check_bindings(bindings: &[String]) -> Result<(), String> {
+    let whole_word = |word: &str| word.len() == 1 || !word.contains(['*', '#']);
+    let usable = |key: &&String| (1..=255).contains(&key.len()) && key.split('.').all(whole_word);
+    match bindings.iter().find(|key| !usable(key)) {
+        _ if bindings.is_empty() => {
+            Err("binds nothing. List routing keys, such as [\"*.changed\", \"event.critical.#\"]"
+                .into())
+        }
+        Some(key) => Err(format!(
+            "{key:?} must be 1 to 255 bytes, with * and # only as whole words between dots"
+        )),
+        None => Ok(()),
+    }
+}
+
+fn webhook(name: &str, given: &Subscriber, check: &mut Check<'_>) -> Option<WebhookSpec> {
+    let secret = check.secret(
+        ["subscribers", name, "secret"],
+        given.secret.as_ref(),
+        given.secret_env.as_ref(),
+    );
+    let signing_key = secret.and_then(|(setting, secret)| {
+        let key = secret.strip_prefix("whsec_").and_then(|key| BASE64_STANDARD.decode(key).ok());
+        let key = key.filter(|key| key.len() >= 16).ok_or(
+            "must be whsec_ and then at least 16 bytes in base64: `echo whsec_$(openssl rand -base64 32)` makes one",
+        );
+        check.take(&["subscribers", name, &setting], key)
+    });
+    let body = given.body.as_ref().and_then(|source| {
+        check.take(&["subscribers", name, "body"], Expression::compile(source, "fact"))
+    });
+    let url =
+        check.secret(["subscribers", name, "url"], given.url.as_ref(), given.url_env.as_ref());
+    if given.url.is_none() && given.url_env.is_none() {
+        check.fault(&["subscribers", name, "url"], "is required, or url_env");
+    }
+    let (setting, url) = url?;
+    let url = url.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"));
+    let url =
+        check.take(&["subscribers", name, &setting], url.ok_or("must be an http or https URL"))?;
+    Some(WebhookSpec { url, signing_key, body, timeout: given.timeout.unwrap_or(WEBHOOK_TIMEOUT) })
+}
