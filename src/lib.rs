@@ -1,8 +1,12 @@
 pub mod broker;
 pub mod config;
 pub mod database;
+pub mod dead_letters;
 pub mod event;
+pub mod http;
+pub mod ingestion;
 pub mod metrics;
 pub mod outage;
+pub mod processing;
 pub mod storage;
 pub mod supervisor;

@@ -1,0 +1,83 @@
+//! Moves the dead-letter queue into the store.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::{CONTENT_TYPE, DeadLetters};
+use crate::{
+    broker::{Delivery, Parking, Properties, Reason, topology::DEAD_QUEUE},
+    event::time,
+    storage::DeadLetter,
+    supervisor::Interruption,
+};
+
+const PREFETCH: u16 = 32;
+/// What a MongoDB document has room for. Only a message from another AMQP publisher is larger.
+const MOST_BODY_BYTES: usize = 15 << 20;
+
+impl DeadLetters {
+    pub async fn archive(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
+        let Some(consumer) =
+            stop.run_until_cancelled(self.broker.consume(DEAD_QUEUE, PREFETCH)).await
+        else {
+            return Ok(());
+        };
+        let mut consumer = consumer?;
+        while let Some(batch) = stop.run_until_cancelled(consumer.next_batch(PREFETCH.into())).await
+        {
+            let batch = batch?;
+            let letters: Vec<_> = batch.iter().map(letter).collect();
+            self.store.add_letters(letters.clone()).await?;
+            Delivery::ack_all(batch).await;
+            for letter in letters {
+                let known = Reason::ALL
+                    .map(Reason::as_str)
+                    .into_iter()
+                    .find(|known| *known == letter.reason);
+                self.metrics.parked(known.unwrap_or("other")).inc();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A message that RabbitMQ dead-lettered itself, under an operator's policy, has its headers and
+/// none of ours.
+fn letter(delivery: &Delivery) -> DeadLetter {
+    let properties = &delivery.properties;
+    let told = |ours, brokers| {
+        properties.header(ours).or(properties.header(brokers)).unwrap_or("unknown").to_owned()
+    };
+    let id = properties
+        .header(Parking::LETTER_ID)
+        .and_then(|id| id.parse().ok())
+        .unwrap_or_else(Uuid::now_v7);
+    let parked_at = id.get_timestamp().and_then(|made| {
+        let (seconds, nanos) = made.to_unix();
+        Timestamp::new(seconds.try_into().ok()?, nanos.try_into().ok()?).ok()
+    });
+    let kept = [Properties::TRACEPARENT, Properties::RECEIVED_AT, Properties::EVENT_ID];
+    let kept = kept.map(|name| (name, properties.header(name))).into_iter();
+    let kept = kept.chain([(CONTENT_TYPE, properties.content_type.as_deref())]);
+    let mut error =
+        properties.header(Parking::ERROR).unwrap_or("the broker dead-lettered it").to_owned();
+    if delivery.body.len() > MOST_BODY_BYTES {
+        error += &format!(" (only the first {MOST_BODY_BYTES} bytes are kept)");
+    }
+    DeadLetter {
+        id,
+        queue: told(Parking::QUEUE, "x-last-death-queue"),
+        reason: told(Parking::REASON, "x-last-death-reason"),
+        error,
+        attempts: properties
+            .header(Parking::ATTEMPTS)
+            .and_then(|count| count.parse().ok())
+            .unwrap_or(0),
+        parked_at: parked_at.unwrap_or_else(time::now),
+        headers: kept.filter_map(|(name, value)| Some((name.into(), value?.into()))).collect(),
+        body: delivery.body.slice(..delivery.body.len().min(MOST_BODY_BYTES)),
+    }
+}

@@ -1,0 +1,187 @@
+//! `/dead-letters`.
+
+use std::sync::Arc;
+
+use actix_web::{
+    HttpResponse,
+    http::{Method, StatusCode},
+};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::DeadLetters;
+use crate::{
+    config::Scope,
+    event::json::{Compact, Json},
+    http::{self, Access, Answer, Param, Problem, Request, Route},
+    storage::{DeadLetter, LetterQuery, Order},
+};
+
+const QUEUE: Param = Param::new("queue", "string", "the name of a queue");
+const REASON: Param = Param::new("reason", "string", "a reason, such as invalid");
+const AFTER: Param = Param::new("after", "string", "a letter's id, to page oldest first");
+const BEFORE: Param = Param::new("before", "string", "a letter's id, to page newest first");
+const REPLAY_PAGE: usize = 500;
+
+impl DeadLetters {
+    pub fn routes(self: &Arc<Self>) -> Vec<Route> {
+        let admin = Access::Needs(Scope::Admin);
+        vec![
+            Route::new((Method::GET, "/dead-letters"), admin, self, list)
+                .summary("List dead letters")
+                .params(&[QUEUE, REASON, AFTER, BEFORE, Param::LIMIT])
+                .answers::<LetterPage<'_>>(200),
+            Route::new((Method::POST, "/dead-letters/replay"), admin, self, replay_many)
+                .summary("Replay the dead letters of a queue or a reason")
+                .params(&[QUEUE, REASON])
+                .answers::<Replayed>(202),
+            Route::new((Method::POST, "/dead-letters/{id}/replay"), admin, self, replay_one)
+                .summary("Send a dead letter back to its queue")
+                .answers::<Replayed>(202),
+            Route::new((Method::DELETE, "/dead-letters/{id}"), admin, self, discard)
+                .summary("Discard a dead letter")
+                .answers_with(204, &[]),
+        ]
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct LetterPage<'a> {
+    data: Vec<Letter<'a>>,
+    #[schema(required)]
+    next: Option<Uuid>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Letter<'a> {
+    id: Uuid,
+    queue: &'a str,
+    reason: &'a str,
+    error: &'a str,
+    attempts: u32,
+    #[schema(value_type = String, format = DateTime)]
+    parked_at: Timestamp,
+    /// The message as JSON, or as a string if it is not JSON that any parser would take.
+    #[schema(value_type = Value)]
+    body: Body,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Body {
+    Json(Json),
+    Text(String),
+}
+
+impl<'a> From<&'a DeadLetter> for Letter<'a> {
+    fn from(letter: &'a DeadLetter) -> Self {
+        let DeadLetter { id, queue, reason, error, attempts, parked_at, body, .. } = letter;
+        let json = serde_json::from_slice(body).ok().and_then(|raw| Compact::new(raw, 100).ok());
+        let body = match json {
+            Some(json) => Body::Json(json.view().to_owned()),
+            None => Body::Text(String::from_utf8_lossy(body).into()),
+        };
+        Self { id: *id, queue, reason, error, attempts: *attempts, parked_at: *parked_at, body }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct Replayed {
+    replayed: usize,
+}
+
+fn selection(request: &Request) -> Result<LetterQuery, Problem> {
+    let query = &request.query;
+    let (queue, reason) = (query.get(QUEUE)?, query.get(REASON)?);
+    Ok(LetterQuery {
+        id: None,
+        queue,
+        reason,
+        after: query.get(AFTER)?,
+        before: query.get(BEFORE)?,
+    })
+}
+
+async fn list(this: Arc<DeadLetters>, request: Request) -> Answer {
+    let mut query = selection(&request)?;
+    let order = if query.after.is_some() { Order::OldestFirst } else { Order::NewestFirst };
+    let letters = this.store.letters(&query, order, request.query.limit()?).await?;
+    let mut next = letters.last().map(|last| last.id);
+    *(if order == Order::OldestFirst { &mut query.after } else { &mut query.before }) = next;
+    if next.is_some() && this.store.letters(&query, order, 1).await?.is_empty() {
+        next = None;
+    }
+    http::ok(&LetterPage { data: letters.iter().map(Letter::from).collect(), next })
+}
+
+fn letter_id(request: &Request) -> Result<Uuid, Problem> {
+    request.segment(1)?.parse().map_err(|_| no_letter())
+}
+
+fn no_letter() -> Problem {
+    Problem::not_found("there is no such dead letter")
+}
+
+async fn replay_one(this: Arc<DeadLetters>, request: Request) -> Answer {
+    let query = LetterQuery { id: Some(letter_id(&request)?), ..LetterQuery::default() };
+    let letter =
+        this.store.letters(&query, Order::OldestFirst, 1).await?.pop().ok_or_else(no_letter)?;
+    if !this.queues.contains(&letter.queue) {
+        let detail = format!("its queue, {}, is not in the configuration", letter.queue);
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
+    }
+    this.replay(vec![letter]).await?;
+    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed: 1 }))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Choice {
+    queue: Option<String>,
+    reason: Option<String>,
+}
+
+async fn replay_many(this: Arc<DeadLetters>, request: Request) -> Answer {
+    let mut query = selection(&request)?;
+    // To pass over a choice that is made in the body would replay more than was asked for.
+    let body = request
+        .body
+        .to_bytes_limited(4096)
+        .await
+        .map_err(Problem::too_large)?
+        .map_err(Problem::bad_request)?;
+    if !body.is_empty() {
+        let choice: Choice = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
+        (query.queue, query.reason) =
+            (query.queue.or(choice.queue), query.reason.or(choice.reason));
+    }
+    if query.queue.is_none() && query.reason.is_none() {
+        return Err(Problem::bad_request("say which letters to replay, with queue or reason"));
+    }
+
+    // A letter that fails again is parked under a later id, and is not met a second time.
+    let newest = this.store.letters(&query, Order::NewestFirst, 1).await?.pop();
+    query.before = Some(
+        newest.map_or(Uuid::nil(), |newest| Uuid::from_u128(newest.id.as_u128().saturating_add(1))),
+    );
+    let mut replayed = 0;
+    loop {
+        let mut letters = this.store.letters(&query, Order::OldestFirst, REPLAY_PAGE).await?;
+        let Some(last) = letters.last() else { break };
+        query.after = Some(last.id);
+        letters.retain(|letter| this.queues.contains(&letter.queue));
+        replayed += letters.len();
+        this.replay(letters).await?;
+    }
+    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed }))
+}
+
+async fn discard(this: Arc<DeadLetters>, request: Request) -> Answer {
+    match this.store.remove_letters(vec![letter_id(&request)?]).await? {
+        0 => Err(no_letter()),
+        _ => Ok(HttpResponse::NoContent().finish()),
+    }
+}

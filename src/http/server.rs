@@ -1,0 +1,148 @@
+//! Serves the routes, and drains them when the node stops.
+
+use std::{net::TcpListener, pin::pin, sync::Arc, time::Duration};
+
+use actix_cors::Cors;
+use actix_web::{
+    App, HttpRequest, HttpResponse, HttpServer, Resource,
+    dev::Service,
+    http::{Method, StatusCode, header},
+    middleware::Condition,
+    web,
+};
+use futures_util::{TryFutureExt, future};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{Access, Answer, Problem, Query, Request, Route, access::Gate, openapi};
+use crate::{config::Config, supervisor::Interruption};
+
+pub struct Server {
+    listener: TcpListener,
+    gate: Gate,
+    routes: Vec<Route>,
+    stopping: CancellationToken,
+    in_flight: TaskTracker,
+    /// The requests' share of the drain deadline. The consumers need the rest.
+    drain: Duration,
+}
+
+impl Server {
+    pub fn new(
+        listener: TcpListener,
+        config: &Config,
+        mut routes: Vec<Route>,
+        stopping: CancellationToken,
+    ) -> Self {
+        routes.push(openapi::route(&routes));
+        Self {
+            listener,
+            gate: Gate::new(&config.keys, config.settings.http.allowed_origins.clone()),
+            routes,
+            stopping,
+            in_flight: TaskTracker::new(),
+            drain: config.settings.lifecycle.drain / 2,
+        }
+    }
+
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
+        let this = self.clone();
+        let server = HttpServer::new(move || {
+            let gatekeeper = this.clone();
+            App::new()
+                .configure(|app| this.resources().into_iter().for_each(|r| _ = app.service(r)))
+                .default_service(web::to(async || {
+                    Problem::not_found("there is no such route").response()
+                }))
+                .wrap(Condition::new(!this.gate.allowed_origins.is_empty(), this.cors()))
+                .wrap_fn(move |request, next| match gatekeeper.gate.check_site(request.head()) {
+                    Ok(()) => {
+                        future::Either::Left(next.call(request).map_ok(|r| r.map_into_boxed_body()))
+                    }
+                    Err(problem) => {
+                        future::Either::Right(future::ok(request.into_response(problem.response())))
+                    }
+                })
+        })
+        .disable_signals()
+        .tcp_nodelay(true)
+        // Longer than proxies and clients keep an idle connection, so that they close it first.
+        .keep_alive(Duration::from_secs(120))
+        .shutdown_timeout(1)
+        .listen(self.listener.try_clone()?)?
+        .run();
+
+        let (handle, mut server) = (server.handle(), pin!(server));
+        // The port stays open meanwhile, so that senders are told to come back and `/readyz` why.
+        let drained = async {
+            stop.cancelled().await;
+            self.in_flight.close();
+            let _ = tokio::time::timeout(self.drain, self.in_flight.wait()).await;
+        };
+        tokio::select! {
+            ended = &mut server => return Ok(ended?),
+            () = drained => {}
+        }
+        Ok(tokio::join!(server, handle.stop(true)).0?)
+    }
+
+    fn cors(&self) -> Cors {
+        let origins = self.gate.allowed_origins.iter();
+        origins
+            .fold(Cors::default(), |cors, origin| cors.allowed_origin(origin))
+            .allow_any_method()
+            .allow_any_header()
+            .expose_headers([header::ETAG, header::RETRY_AFTER])
+            .max_age(3600)
+    }
+
+    fn resources(self: &Arc<Self>) -> Vec<Resource> {
+        let mut paths: Vec<_> = self.routes.iter().map(|route| route.path).collect();
+        // A fixed segment sorts before a `{parameter}`, and so is matched first.
+        paths.sort_unstable();
+        paths.dedup();
+        let resource = |path: &'static str| {
+            let this = self.clone();
+            web::resource(path).to(move |http: HttpRequest, body: web::Payload| {
+                let this = this.clone();
+                async move { this.answer(path, http, body).await.unwrap_or_else(|p| p.response()) }
+            })
+        };
+        paths.into_iter().map(resource).collect()
+    }
+
+    async fn answer(&self, path: &str, http: HttpRequest, body: web::Payload) -> Answer {
+        let at_path = self.routes.iter().filter(|route| route.path == path);
+        let method = if http.method() == Method::HEAD { &Method::GET } else { http.method() };
+        let Some(route) = at_path.clone().find(|route| route.method == method) else {
+            return Ok(not_allowed(at_path.map(|route| route.method.as_str()).collect()));
+        };
+        let _in_flight = self.in_flight.token();
+        let query = match route.access {
+            // A probe or a page may carry a query that is not for us.
+            Access::Public => "",
+            Access::Needs(_) if self.stopping.is_cancelled() => {
+                let mut refusal = Problem::unavailable("this node is stopping").response();
+                refusal.head_mut().set_connection_type(actix_web::http::ConnectionType::Close);
+                return Ok(refusal);
+            }
+            Access::Needs(scope) => {
+                self.gate.check_key(http.head(), scope)?;
+                http.query_string()
+            }
+        };
+        let query = Query::parse(query, &route.params)?;
+        let (stopping, in_flight) = (self.stopping.clone(), self.in_flight.clone());
+        (route.handler)(Request { http, body, query, stopping, in_flight }).await
+    }
+}
+
+fn not_allowed(methods: Vec<&str>) -> HttpResponse {
+    let methods = methods.join(", ");
+    let problem =
+        Problem::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {methods}"));
+    let mut response = problem.response();
+    if let Ok(methods) = methods.try_into() {
+        response.headers_mut().insert(header::ALLOW, methods);
+    }
+    response
+}

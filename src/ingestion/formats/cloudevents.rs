@@ -1,0 +1,135 @@
+//! CloudEvents 1.0. A binary one is first written as a structured one, so both map alike.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::percent_decode;
+use uuid::Uuid;
+
+use super::{Intake, Stop, body};
+use crate::{
+    event::{
+        Refusal, Violation,
+        json::{JsonRef, ObjectWriter},
+    },
+    http::{Problem, Request},
+};
+
+/// Part of the contract with senders: another namespace would make their retries new events.
+const NAMESPACE: Uuid = uuid::uuid!("c2b7e0a4-51f8-4d36-9a1e-7d40f6c8b593");
+/// These become members of the event. The rest, `id` among them, become its attributes.
+const MAPPED: [&str; 5] = ["source", "type", "time", "data", "data_base64"];
+
+pub(super) fn offer(intake: &mut Intake<'_>, sent: JsonRef<'_>) -> Result<(), Stop> {
+    let id = match identity(sent) {
+        Ok(id) => id,
+        Err(refusal) => return intake.reject(sent.get().as_bytes(), refusal),
+    };
+    let [source, type_name, time, data, bytes] = sent.pick(MAPPED);
+    let mut event = ObjectWriter::new();
+    event.text("id", &id.to_string());
+    for (name, value) in [("timestamp", time), ("source", source), ("type", type_name)] {
+        event.json(name, value.unwrap_or(JsonRef::NULL));
+    }
+    let mut wrapper = ObjectWriter::new();
+    for (name, value) in [("data", data), ("data_base64", bytes)] {
+        value.map(|value| wrapper.json(name, value));
+    }
+    let (wrapper, object) =
+        (wrapper.finish(), data.filter(|data| data.is_object() && bytes.is_none()));
+    event.json("payload", object.unwrap_or(wrapper.view()));
+
+    let mut attributes = ObjectWriter::new();
+    for (name, value) in sent.members().filter(|(name, _)| !MAPPED.contains(&&*name.decode())) {
+        attributes.copy(name, value);
+    }
+    event.json("attributes", attributes.finish().view());
+    intake.offer_mapped(event.finish().view(), |Violation { pointer, .. }| {
+        let payload =
+            if object.is_some() || !pointer.starts_with("/payload/data") { "/data" } else { "" };
+        for (ours, theirs) in [("/timestamp", "/time"), ("/payload", payload)] {
+            if pointer.starts_with(ours) {
+                pointer.replace_range(..ours.len(), theirs);
+            }
+        }
+    })
+}
+
+/// A CloudEvent is unique by its source and its id together.
+fn identity(sent: JsonRef<'_>) -> Result<Uuid, Refusal> {
+    let texts = sent
+        .pick(["specversion", "source", "id"])
+        .map(|value| value?.as_str().filter(|t| !t.is_empty()));
+    let required = "is required, and must be a string that is not empty";
+    match texts {
+        [version, ..] if version.as_deref() != Some("1.0") => {
+            Err(Refusal::invalid("/specversion", "must be \"1.0\""))
+        }
+        [_, None, _] => Err(Refusal::invalid("/source", required)),
+        [_, _, None] => Err(Refusal::invalid("/id", required)),
+        [_, Some(source), Some(id)] => {
+            Ok(Uuid::new_v5(&NAMESPACE, format!("{}:{source}{id}", source.len()).as_bytes()))
+        }
+    }
+}
+
+/// The attributes of an event whose data is the request's body.
+pub(in crate::ingestion) struct Binary {
+    attributes: Vec<(String, String)>,
+    media_type: String,
+}
+
+impl Binary {
+    pub fn of(request: &Request) -> Result<Self, Problem> {
+        let mut attributes = Vec::new();
+        for (header, value) in request.http.headers() {
+            let name = match header.as_str().strip_prefix("ce-") {
+                Some("datacontenttype") if request.header("content-type").is_some() => continue,
+                Some("data" | "data_base64") => {
+                    Err(Problem::bad_request("in binary mode, the data is the body"))?
+                }
+                Some(name) => name,
+                None => continue,
+            };
+            // Some SDKs do not encode, and then a `%` that starts no character is only a `%`.
+            let decoded = percent_decode(value.as_bytes()).decode_utf8();
+            let text = decoded.or_else(|_| str::from_utf8(value.as_bytes()).map(Into::into));
+            let text =
+                text.map_err(|_| Problem::bad_request(format!("{header} is not valid UTF-8")))?;
+            attributes.push((name.to_owned(), text.into_owned()));
+        }
+        attributes.extend(
+            request.header("content-type").map(|given| ("datacontenttype".into(), given.into())),
+        );
+        attributes.sort();
+        Ok(Self { attributes, media_type: body::media_type(request) })
+    }
+
+    pub(super) fn read(&self, data: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop> {
+        let mut sent = ObjectWriter::new();
+        for (name, value) in &self.attributes {
+            sent.text(name, value);
+        }
+        let declared_json = self.media_type.ends_with("json");
+        let maybe_json =
+            declared_json || matches!(&*self.media_type, "" | "application/x-www-form-urlencoded");
+        let is_text =
+            maybe_json || self.media_type.starts_with("text/") || self.media_type.ends_with("xml");
+        match body::text(data) {
+            _ if data.is_empty() => &mut sent,
+            Err(problem) if declared_json => return Err(problem.into()),
+            Ok(text) if is_text => match serde_json::from_str(&text) {
+                Ok(json) if maybe_json => {
+                    return intake.with_compact(json, |intake, data| {
+                        sent.json("data", data);
+                        offer(intake, sent.finish().view())
+                    });
+                }
+                Err(error) if declared_json => {
+                    Err(Problem::bad_request(format!("the body is not JSON: {error}")))?
+                }
+                _ => sent.text("data", &text),
+            },
+            _ => sent.text("data_base64", &BASE64_STANDARD.encode(data)),
+        };
+        offer(intake, sent.finish().view())
+    }
+}

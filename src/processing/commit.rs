@@ -1,0 +1,117 @@
+//! Appends prepared deliveries, and settles them.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::{
+    Worker,
+    prepare::{Original, Prepared},
+};
+use crate::{
+    broker::{Delivery, Destination, Message, Parking, Properties, Reason, topology::WORK_QUEUE},
+    metrics::Stage,
+    outage::Outage,
+    storage::{Batch, Outcome},
+    supervisor::Interruption,
+};
+
+/// How long a part of a large request waits for the part before it, which another node holds.
+/// It is bounded because that part may have been sent to be retried.
+const PREDECESSOR_WAIT: Duration = Duration::from_secs(5);
+const PREDECESSOR_POLL: Duration = Duration::from_millis(10);
+
+impl Worker {
+    pub(super) async fn commit(
+        &self,
+        gathered: Vec<Prepared>,
+        stop: &CancellationToken,
+    ) -> Result<(), Interruption> {
+        let mut run: Vec<Prepared> = Vec::with_capacity(gathered.len());
+        for prepared in gathered {
+            let follows = prepared.delivery.properties.header(Properties::FOLLOWS);
+            let previous = run.last().and_then(|previous| previous.originals.last()?.id);
+            if let Some(id) =
+                follows.and_then(|id| id.parse().ok()).filter(|id| previous != Some(*id))
+            {
+                self.append(std::mem::take(&mut run), stop).await?;
+                self.wait_until_stored(id).await;
+            }
+            run.push(prepared);
+        }
+        self.append(run, stop).await
+    }
+
+    async fn wait_until_stored(&self, id: Uuid) {
+        let give_up = Instant::now() + PREDECESSOR_WAIT;
+        while matches!(self.log.find(id).await, Ok(None)) && Instant::now() < give_up {
+            sleep(PREDECESSOR_POLL).await;
+        }
+    }
+
+    async fn append(
+        &self,
+        mut run: Vec<Prepared>,
+        stop: &CancellationToken,
+    ) -> Result<(), Interruption> {
+        let mut batch =
+            Batch::new(run.iter_mut().flat_map(|prepared| std::mem::take(&mut prepared.drafts)));
+        let (mut outage, mut started) = (Outage::new("worker"), Instant::now());
+        // The deliveries stay in hand through an outage, which is no fault of theirs.
+        while let Err(error) = self.appender.append(&mut batch).await {
+            stop.run_until_cancelled(outage.pause(&error)).await.ok_or(error)?;
+            started = Instant::now();
+        }
+        self.metrics.took(Stage::Append, started.elapsed());
+
+        let (mut outcomes, mut onward) = (batch.into_outcomes(), Vec::new());
+        for Prepared { delivery, originals, parked, .. } in &mut run {
+            onward.append(parked);
+            for (original, outcome) in originals.iter().zip(&mut outcomes) {
+                onward.extend(self.follow_up(original, outcome, delivery));
+            }
+        }
+        self.broker.publish(&onward).await?;
+        Delivery::ack_all(run.into_iter().map(|prepared| prepared.delivery)).await;
+        Ok(())
+    }
+
+    /// The message that retries or parks an event, unless it is in the log.
+    fn follow_up(
+        &self,
+        original: &Original,
+        outcome: Outcome,
+        delivery: &Delivery,
+    ) -> Option<Message> {
+        let attempts = delivery.properties.retry_count + 1;
+        let (reason, error) = match outcome {
+            Outcome::Stored(seq) | Outcome::Duplicate(seq) => {
+                let duplicate = matches!(outcome, Outcome::Duplicate(_));
+                (if duplicate { &self.metrics.duplicate } else { &self.metrics.stored }).inc();
+                if tracing::enabled!(tracing::Level::DEBUG) {
+                    original.span(delivery).in_scope(|| tracing::debug!(seq, duplicate, "stored"));
+                }
+                return None;
+            }
+            Outcome::Conflict(seq) => {
+                (Reason::IdConflict, format!("the id is stored at seq {seq} with other content"))
+            }
+            Outcome::Refused(error) => (Reason::RetriesExhausted, error),
+        };
+        let Some(delay) = self.retry.delay_after(attempts).filter(|_| reason != Reason::IdConflict)
+        else {
+            return Some(original.park(&Parking { reason, error, attempts }, delivery));
+        };
+        self.metrics.retried.inc();
+        original
+            .span(delivery)
+            .in_scope(|| tracing::warn!(error, attempts, ?delay, "will be retried"));
+        Some(Message {
+            destination: Destination::Delayed(WORK_QUEUE.into(), delay),
+            properties: Properties { retry_count: attempts, ..original.properties() },
+            body: original.text.clone(),
+        })
+    }
+}

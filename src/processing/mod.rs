@@ -1,0 +1,69 @@
+//! The consumer: it classifies deliveries while the last batch commits, appends many of them in
+//! one commit, and acks each only once every event in it has a durable outcome.
+
+mod commit;
+mod prepare;
+
+use std::sync::Arc;
+
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    broker::{Broker, topology::WORK_QUEUE},
+    config::RetryPolicy,
+    event::{Catalog, Classifier},
+    metrics::Metrics,
+    storage::{Appender, LogStore},
+    supervisor::Interruption,
+};
+
+/// The most that is classified ahead of the commit in flight, in bytes of messages.
+const AHEAD_BYTES: u32 = 2 << 20;
+
+pub struct Worker {
+    pub broker: Arc<dyn Broker>,
+    pub log: Arc<dyn LogStore>,
+    pub appender: Arc<Appender>,
+    pub catalog: Arc<Catalog>,
+    pub classifier: Arc<Classifier>,
+    pub metrics: Arc<Metrics>,
+    pub prefetch: u16,
+    pub retry: RetryPolicy,
+}
+
+impl Worker {
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
+        let Some(consumer) =
+            stop.run_until_cancelled(self.broker.consume(WORK_QUEUE, self.prefetch)).await
+        else {
+            return Ok(());
+        };
+        let mut consumer = consumer?;
+        let ahead = Semaphore::new(AHEAD_BYTES as usize);
+        let (ready, mut gathered) = mpsc::channel(self.prefetch.into());
+
+        let preparing = async {
+            let ready = ready;
+            while let Some(delivery) = stop.run_until_cancelled(consumer.next()).await {
+                let delivery = delivery?;
+                let weight = delivery.body.len().min(AHEAD_BYTES as usize) as u32;
+                let room = ahead.acquire_many(weight).await?;
+                ready
+                    .send((self.prepare(delivery), room))
+                    .await
+                    .map_err(|_| "the commit has ended")?;
+            }
+            Ok::<_, Interruption>(())
+        };
+        let committing = async {
+            let mut taken = Vec::new();
+            while gathered.recv_many(&mut taken, usize::MAX).await > 0 {
+                let batch = taken.drain(..).map(|(prepared, _room)| prepared).collect();
+                self.commit(batch, &stop).await?;
+            }
+            Ok::<_, Interruption>(())
+        };
+        tokio::try_join!(preparing, committing).map(drop)
+    }
+}

@@ -1,0 +1,121 @@
+//! From a delivery to classified events. No I/O.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use uuid::Uuid;
+
+use super::Worker;
+use crate::{
+    broker::{Delivery, Message, Parking, Properties, Reason, topology::WORK_QUEUE},
+    event::{Arrival, Draft, Refusal, excerpt, pack, time},
+    metrics::Stage,
+};
+
+pub(super) struct Prepared {
+    pub delivery: Delivery,
+    pub drafts: Vec<Draft>,
+    /// One for each draft.
+    pub originals: Vec<Original>,
+    /// What can never be stored, on its way to the dead letters.
+    pub parked: Vec<Message>,
+}
+
+/// An event as it came, in case it has to be retried or parked alone.
+pub(super) struct Original {
+    pub id: Option<Uuid>,
+    pub text: Bytes,
+    pub arrival: Arrival,
+}
+
+impl Original {
+    pub fn properties(&self) -> Properties {
+        Properties { message_id: self.id.map(String::from), ..Properties::json() }
+            .with(Properties::EVENT_ID, self.id)
+            .with(Properties::RECEIVED_AT, Some(self.arrival.at))
+            .with(Properties::TRACEPARENT, self.arrival.traceparent.as_ref())
+    }
+
+    pub fn park(&self, parking: &Parking, delivery: &Delivery) -> Message {
+        self.span(delivery).in_scope(|| parking.log(None));
+        parking.message(WORK_QUEUE, self.properties(), self.text.clone())
+    }
+
+    /// Ties a log line to this event, and to the delivery that it came in.
+    pub fn span(&self, delivery: &Delivery) -> tracing::Span {
+        let (id, traceparent) = (self.id.map(String::from), self.arrival.traceparent.as_deref());
+        tracing::error_span!(parent: delivery.span(WORK_QUEUE), "event", id, traceparent)
+    }
+}
+
+impl Worker {
+    pub(super) fn prepare(&self, delivery: Delivery) -> Prepared {
+        let (properties, body, now) = (&delivery.properties, &delivery.body, time::now());
+        let received_at = properties.header(Properties::RECEIVED_AT).and_then(time::parse);
+        let arrival =
+            Arrival::new(received_at.unwrap_or(now), properties.header(Properties::TRACEPARENT));
+        let (events, fallback_id) = match properties.content_type.as_deref() {
+            Some(pack::CONTENT_TYPE) => (pack::read(body, arrival).collect(), None),
+            _ => (vec![(&body[..], arrival)], properties.header(Properties::EVENT_ID)),
+        };
+        let fallback_id = fallback_id.and_then(|id| id.parse().ok());
+        if let Some((_, arrival)) = events.first() {
+            self.metrics.since(Stage::Queue, arrival.at);
+        }
+
+        let attempts = properties.retry_count + 1;
+        let (mut drafts, mut originals) =
+            (Vec::with_capacity(events.len()), Vec::with_capacity(events.len()));
+        let mut parked = Vec::new();
+        for (text, arrival) in events {
+            let mut original = Original { id: fallback_id, text: body.slice_ref(text), arrival };
+            // A panic must cost one event, not stop the queue at it for ever.
+            let parking =
+                match catch_unwind(AssertUnwindSafe(|| self.classify(&original, &delivery, now))) {
+                    Ok(Ok(draft)) => {
+                        original.id = Some(draft.entry.raw.id);
+                        drafts.push(draft);
+                        originals.push(original);
+                        continue;
+                    }
+                    Ok(Err(refusal)) => {
+                        Parking { reason: Reason::Invalid, error: refusal.to_string(), attempts }
+                    }
+                    Err(panic) => Parking {
+                        reason: Reason::Defect,
+                        error: Parking::describe_panic(&*panic),
+                        attempts,
+                    },
+                };
+            parked.push(original.park(&parking, &delivery));
+        }
+        Prepared { delivery, drafts, originals, parked }
+    }
+
+    fn classify(
+        &self,
+        original: &Original,
+        delivery: &Delivery,
+        now: Timestamp,
+    ) -> Result<Draft, Refusal> {
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&original.text);
+        if malformed {
+            return Err(Refusal::invalid("", "is not valid text"));
+        }
+        let json = self.catalog.compact(serde_json::from_str(&text)?)?;
+        let submission = self.catalog.validate(json.view())?;
+        let id = submission.id.or(original.id).ok_or_else(|| {
+            Refusal::invalid("/id", "is required over AMQP, where a message can be delivered twice")
+        })?;
+        let mut draft = submission.into_draft(id, &original.arrival, now);
+        self.classifier.apply(&mut draft.entry, |rule, cause| {
+            if self.metrics.rule_failed(rule) == 0 {
+                let _delivery = delivery.span(WORK_QUEUE).entered();
+                let cause = &*excerpt(&cause, 300);
+                tracing::warn!(rule, %id, cause, "a rule failed on an event; further failures are only counted");
+            }
+        });
+        Ok(draft)
+    }
+}
