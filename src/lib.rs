@@ -1,4 +1,10 @@
+//! Throughline's parts. The product is the binary: this library exists for its tests and
+//! benchmarks, and is not a stable interface. `docs/architecture.md` is the map.
+
+pub mod app;
+pub mod broadcast;
 pub mod broker;
+pub mod cli;
 pub mod config;
 pub mod database;
 pub mod dead_letters;
@@ -6,6 +12,7 @@ pub mod event;
 pub mod http;
 pub mod ingestion;
 pub mod metrics;
+pub mod observation;
 pub mod outage;
 pub mod processing;
 pub mod storage;

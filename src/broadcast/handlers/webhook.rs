@@ -1,0 +1,104 @@
+//! The `webhook` handler: one POST for each fact, signed as Standard Webhooks describes.
+
+use std::{
+    error::Error,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use aws_lc_rs::hmac;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use reqwest::{Client, Response, header, redirect};
+
+use super::{Failure, Handler, Received};
+use crate::config::WebhookSpec;
+
+const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
+
+pub struct Webhook {
+    spec: Arc<WebhookSpec>,
+    client: Client,
+}
+
+impl Webhook {
+    pub fn new(spec: Arc<WebhookSpec>) -> reqwest::Result<Self> {
+        let client = Client::builder()
+            .user_agent(concat!("throughline/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .timeout(spec.timeout)
+            .build()?;
+        Ok(Self { spec, client })
+    }
+
+    async fn post(&self, Received { heading, json }: &Received) -> Result<(), Failure> {
+        let body = match &self.spec.body {
+            Some(body) => body
+                .render(json.view())
+                .map_err(|e| Failure::Invalid(format!("its body expression failed: {e}")))?,
+            None => json.view().get().to_owned(),
+        };
+        let id = format!("{}_{}", heading.log, heading.seq);
+        let timestamp = jiff::Timestamp::now().as_second();
+        let mut request = (self.client.post(self.spec.url.clone()))
+            .header(header::CONTENT_TYPE, "application/json")
+            .header("webhook-id", &id)
+            .header("webhook-timestamp", timestamp);
+        if let Some(key) = &self.spec.signing_key {
+            request = request.header("webhook-signature", signature(key, &id, timestamp, &body));
+        }
+        if let Some(traceparent) =
+            heading.traceparent.as_ref().and_then(|t| header::HeaderValue::try_from(t).ok())
+        {
+            request = request.header("traceparent", traceparent);
+        }
+
+        let mut response =
+            request.body(body).send().await.map_err(|error| self.unreachable(error))?;
+        let (cause, retry_after) =
+            (format!("the receiver answered {}", response.status()), retry_after(&response));
+        // Reading a short answer to its end lets the connection be used again.
+        if response.content_length().is_some_and(|length| length <= 4096) {
+            while let Ok(Some(_)) = response.chunk().await {}
+        }
+        match response.status().as_u16() {
+            200..300 => Ok(()),
+            429 | 502 | 503 | 504 => Err(Failure::Away { cause, retry_after }),
+            _ => Err(Failure::Failed { cause, retry_after }),
+        }
+    }
+
+    /// Tells the root cause alone, and takes even the host out of that: the URL is a secret.
+    fn unreachable(&self, error: reqwest::Error) -> Failure {
+        let error = error.without_url();
+        let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+        let root = causes.last().map(ToString::to_string).unwrap_or_default();
+        let root = root.replace(self.spec.url.host_str().unwrap_or("<host>"), "<host>");
+        Failure::Away { cause: format!("the receiver is unreachable: {root}"), retry_after: None }
+    }
+}
+
+#[async_trait]
+impl Handler for Webhook {
+    async fn handle(&self, facts: &[Received]) -> Result<(), Failure> {
+        for fact in facts {
+            self.post(fact).await?;
+        }
+        Ok(())
+    }
+}
+
+fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, key);
+    let tag = hmac::sign(&key, format!("{id}.{timestamp}.{body}").as_bytes());
+    format!("v1,{}", BASE64_STANDARD.encode(tag))
+}
+
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?.trim();
+    let wait = match text.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?,
+    };
+    Some(wait.min(LONGEST_RETRY_AFTER))
+}

@@ -1,0 +1,3 @@
+pub(super) fn routes() -> Vec<crate::http::Route> {
+    Vec::new()
+}

@@ -1,0 +1,70 @@
+//! Everything that reads: the live feed, the history, records, stats, health and the dashboard.
+
+mod dashboard;
+mod feed;
+mod health;
+mod history;
+mod params;
+mod prometheus;
+mod records;
+mod sse;
+mod stats;
+mod websocket;
+
+use std::{sync::Arc, time::Duration};
+
+use bytestring::ByteString;
+use tokio::sync::watch;
+
+use crate::{
+    broker::Broker,
+    config::Scope,
+    event::Catalog,
+    http::{Access, Route},
+    metrics::Metrics,
+    storage::{Store, Tail, index::Index},
+};
+
+const READ: Access = Access::Needs(Scope::Read);
+
+pub struct Observation {
+    pub store: Arc<dyn Store>,
+    pub tail: Arc<Tail>,
+    pub index: Arc<Index>,
+    pub broker: Arc<dyn Broker>,
+    pub catalog: Arc<Catalog>,
+    pub metrics: Arc<Metrics>,
+    pub subscribers: Vec<String>,
+    /// The backlog at which senders are refused, from which the queue's status follows.
+    pub most_backlog: u64,
+    pub heartbeat: Duration,
+    pub pulse: Pulse,
+}
+
+/// What is sampled every second, once for all clients.
+#[derive(Default)]
+pub struct Pulse {
+    stats_frame: watch::Sender<ByteString>,
+    rate: watch::Sender<Option<f64>>,
+}
+
+impl Observation {
+    pub fn routes(self: &Arc<Self>) -> Vec<Route> {
+        let streams = vec![
+            websocket::route(self),
+            sse::route(self),
+            stats::route(self),
+            prometheus::route(self),
+        ];
+        [
+            history::routes(self),
+            records::routes(self),
+            streams,
+            health::routes(self),
+            dashboard::routes(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
+    }
+}

@@ -1,0 +1,75 @@
+//! `GET /metrics`: this node's counters, and the pipeline's gauges as they are at the scrape.
+
+use std::sync::Arc;
+
+use actix_web::{HttpResponse, http::Method};
+use prometheus_client::{
+    encoding::text::{encode, encode_registry},
+    metrics::{
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
+    registry::Registry,
+};
+
+use super::{Observation, READ, stats::Stats};
+use crate::{
+    http::{Answer, Problem, Request, Route},
+    metrics::Labels,
+};
+
+const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(super) fn route(this: &Arc<Observation>) -> Route {
+    Route::new((Method::GET, "/metrics"), READ, this, serve)
+        .summary("Metrics for Prometheus")
+        .answers_with(200, &["application/openmetrics-text"])
+}
+
+async fn serve(this: Arc<Observation>, _: Request) -> Answer {
+    let (gauges, mut text) = (gauges(&this.stats().await, this.most_backlog), String::new());
+    encode_registry(&mut text, this.metrics.registry())
+        .and_then(|()| encode(&mut text, &gauges))
+        .map_err(Problem::unavailable)?;
+    Ok(HttpResponse::Ok().content_type(MEDIA_TYPE).body(text))
+}
+
+/// A gauge that cannot be read is left out.
+fn gauges(stats: &Stats, most_backlog: u64) -> Registry {
+    let mut registry = Registry::with_prefix("throughline");
+    let count = |count: Option<u64>| count.map(|count| count as f64);
+    let flag = |flag: bool| Some(f64::from(u8::from(flag)));
+    for (name, help, value) in [
+        ("store_up", "Whether this node can read the store", flag(stats.head.is_some())),
+        ("broker_up", "Whether this node can reach the broker", flag(stats.queue_depth.is_some())),
+        ("log_head", "The last seq", count(stats.head)),
+        ("queue_depth", "Messages in the work queue", count(stats.queue_depth)),
+        ("queue_limit", "The depth at which senders are refused", count(Some(most_backlog))),
+        ("dead_letters", "Dead letters that are kept now", count(stats.failed_count)),
+        ("outbox_lag", "Entries that are not yet relayed", count(stats.outbox_lag)),
+        (
+            "outbox_stalled",
+            "Whether the broker rejects the next fact",
+            flag(stats.outbox_error.is_some()),
+        ),
+        (
+            "feed_lag_seconds",
+            "How long the newest entry took to reach this node's feed",
+            count(stats.change_stream_lag_ms).map(|ms| ms / 1000.0),
+        ),
+    ] {
+        if let Some(value) = value {
+            registry.register(name, help, ConstGauge::new(value));
+        }
+    }
+
+    let [backlogs, failing]: [Family<Labels<1>, Gauge>; 2] = Default::default();
+    for (name, subscriber) in &stats.subscribers {
+        let labels = [("subscriber", name.clone())];
+        subscriber.backlog.map(|backlog| backlogs.get_or_create(&labels).set(backlog as i64));
+        subscriber.failing.map(|flag| failing.get_or_create(&labels).set(flag.into()));
+    }
+    registry.register("subscriber_backlog", "Facts in a subscriber's queue", backlogs);
+    registry.register("subscriber_failing", "Whether its last attempt failed", failing);
+    registry
+}

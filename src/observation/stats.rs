@@ -1,0 +1,166 @@
+//! `GET /stats`, and the feed's `stats` frame.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use actix_web::http::Method;
+use futures_util::future::join_all;
+use serde::Serialize;
+use tokio::time::{Instant, MissedTickBehavior, timeout};
+use utoipa::ToSchema;
+
+use super::{Observation, READ, feed::frame_text};
+use crate::{
+    broker::topology::{WORK_QUEUE, subscriber_queue},
+    http::{self, Answer, Request, Route},
+    storage::state::{self, Trouble},
+    supervisor::Interruption,
+};
+
+/// A figure that takes longer is given as null.
+const PATIENCE: Duration = Duration::from_secs(2);
+const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+/// The rate is the mean over this many samples.
+const RATE_SAMPLES: usize = 3;
+
+/// A figure that cannot be read is null, never 0.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Stats {
+    pub head: Option<u64>,
+    /// Every entry so far, trimmed or not.
+    total_processed: Option<u64>,
+    /// The dead letters that are kept now.
+    pub failed_count: Option<u64>,
+    /// In messages, each of which can hold many events.
+    pub queue_depth: Option<u64>,
+    queue_depth_status: Option<Status>,
+    processing_rate_per_sec: Option<f64>,
+    pub change_stream_lag_ms: Option<u64>,
+    event_type_distribution: Option<BTreeMap<String, u64>>,
+    classification_distribution: Option<BTreeMap<String, u64>>,
+    /// The entries that are not yet relayed.
+    pub outbox_lag: Option<u64>,
+    /// Why the relay is stalled, while it is.
+    pub outbox_error: Option<String>,
+    pub subscribers: BTreeMap<String, SubscriberStats>,
+    /// On this node.
+    feed_clients: i64,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warning,
+    Critical,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct SubscriberStats {
+    pub backlog: Option<u64>,
+    last_error: Option<String>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    last_error_at: Option<jiff::Timestamp>,
+    /// Nothing has gone through since the last error.
+    pub failing: Option<bool>,
+}
+
+pub(super) fn route(this: &Arc<Observation>) -> Route {
+    Route::new((Method::GET, "/stats"), READ, this, serve)
+        .summary("Totals, rates and backlogs")
+        .answers::<Stats>(200)
+}
+
+async fn serve(this: Arc<Observation>, _: Request) -> Answer {
+    http::ok(&this.stats().await)
+}
+
+async fn figure<T, E>(reading: impl Future<Output = Result<T, E>>) -> Option<T> {
+    timeout(PATIENCE, reading).await.ok()?.ok()
+}
+
+impl Observation {
+    pub(super) async fn stats(&self) -> Stats {
+        let store = &*self.store;
+        let log = async {
+            let (head, relayed) =
+                tokio::join!(figure(self.tail.fresh_head()), figure(state::RELAYED.load(store)));
+            let totals = timeout(PATIENCE, self.index.totals_through(head?)).await.ok().flatten();
+            Some((totals.as_ref().map_or(head?, |totals| totals.seq), relayed, totals))
+        };
+        let queues: Vec<_> = self.subscribers.iter().map(|name| subscriber_queue(name)).collect();
+        let (log, failed_count, troubles, queue_depth, backlogs) = tokio::join!(
+            log,
+            figure(store.count_letters()),
+            figure(Trouble::load_all(store)),
+            figure(self.broker.depth(WORK_QUEUE)),
+            join_all(queues.iter().map(|queue| figure(self.broker.depth(queue)))),
+        );
+
+        let (head, relayed, totals) =
+            log.map_or((None, None, None), |(head, r, t)| (Some(head), r, t));
+        let (types, classifications) = totals.map(|t| (t.types, t.classifications)).unzip();
+        let trouble = |name: &str| troubles.as_ref()?.get(name);
+        let subscribers =
+            self.subscribers.iter().zip(&queues).zip(backlogs).map(|((name, queue), backlog)| {
+                let last = trouble(queue);
+                let stats = SubscriberStats {
+                    backlog,
+                    last_error: last.map(|last| last.message.clone()),
+                    last_error_at: last.map(|last| last.at),
+                    failing: troubles.as_ref().map(|_| last.is_some_and(|last| last.ongoing)),
+                };
+                (name.clone(), stats)
+            });
+        Stats {
+            head,
+            total_processed: head,
+            failed_count,
+            queue_depth,
+            queue_depth_status: queue_depth.map(|depth| self.status(depth)),
+            processing_rate_per_sec: head.and(*self.pulse.rate.borrow()),
+            change_stream_lag_ms: head.map(|_| self.tail.lag_ms()),
+            event_type_distribution: types,
+            classification_distribution: classifications,
+            outbox_lag: head.zip(relayed).map(|(head, relayed)| head.saturating_sub(relayed)),
+            outbox_error: trouble(Trouble::RELAY)
+                .filter(|last| last.ongoing)
+                .map(|last| last.message.clone()),
+            subscribers: subscribers.collect(),
+            feed_clients: self.metrics.feed_clients.get(),
+        }
+    }
+
+    fn status(&self, depth: u64) -> Status {
+        match depth {
+            _ if depth >= self.most_backlog.div_ceil(2) => Status::Critical,
+            _ if depth >= self.most_backlog.div_ceil(50) => Status::Warning,
+            _ => Status::Ok,
+        }
+    }
+
+    /// Keeps the rate, and makes the feed's `stats` frame while anyone listens.
+    pub async fn sample(self: Arc<Self>) -> Result<(), Interruption> {
+        let mut ticks = tokio::time::interval(SAMPLE_EVERY);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut heads = VecDeque::new();
+        loop {
+            ticks.tick().await;
+            let (now, head) = (Instant::now(), self.tail.head());
+            let rate = heads.front().map_or(0.0, |(then, was): &(Instant, u64)| {
+                (head - was) as f64 / (now - *then).as_secs_f64()
+            });
+            self.pulse.rate.send_replace(Some((rate * 10.0).round() / 10.0));
+            heads.push_back((now, head));
+            heads.drain(..heads.len().saturating_sub(RATE_SAMPLES));
+            if self.pulse.stats_frame.receiver_count() > 0 {
+                self.pulse.stats_frame.send_replace(frame_text("stats", &self.stats().await));
+            }
+        }
+    }
+}
