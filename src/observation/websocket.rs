@@ -107,7 +107,9 @@ async fn listen(
         };
         match timeout(silence, next).await {
             Err(_) => {
-                return Some((CloseCode::Again, "no heartbeat came back: resume with after").into());
+                return Some(
+                    (CloseCode::Again, "no heartbeat came back: resume with after").into(),
+                );
             }
             Ok(None) => return None,
             Ok(Some(Err(_))) => return Some(CloseCode::Protocol.into()),
