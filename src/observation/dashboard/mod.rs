@@ -21,7 +21,38 @@ macro_rules! assets {
 }
 
 const PAGE: (&str, &str) = ("/", include_str!("assets/index.html"));
-const ASSETS: &[(&str, &str)] = assets![];
+const ASSETS: &[(&str, &str)] = assets![
+    "api.js",
+    "base.css",
+    "chart.js",
+    "dead-letters.js",
+    "detail.js",
+    "dialogs.js",
+    "dom.js",
+    "empty-state.js",
+    "event-list.js",
+    "event-row.js",
+    "feed.js",
+    "filter-bar.js",
+    "filter.js",
+    "format.js",
+    "health.js",
+    "json-text.js",
+    "json-view.js",
+    "layout.css",
+    "letter-item.js",
+    "lists.css",
+    "logo.svg",
+    "main.js",
+    "overview.css",
+    "overview.js",
+    "pipeline.js",
+    "rows.js",
+    "samples.js",
+    "status.js",
+    "theme.js",
+    "timeline.js",
+];
 
 pub(super) fn routes() -> Vec<Route> {
     let route = |&(path, text): &(&'static str, &'static str)| {

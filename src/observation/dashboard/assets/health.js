@@ -1,0 +1,69 @@
+// One answer to "does the pipeline keep up?", and the tone of each stage behind it.
+
+/** @import { Stats } from './samples.js' */
+import { count, counted, duration } from './format.js';
+
+/** @typedef {'ok' | 'warning' | 'critical' | 'unknown'} Tone */
+/** @typedef {{tone: Tone, title: string, detail: string}} Verdict */
+
+const SLOW_FEED_MS = 2_000;
+// A busy relay is always a batch behind, so its backlog is judged by how long it takes to clear.
+const SLOW_RELAY_SECONDS = 5;
+const SMALL_RELAY_BACKLOG = 1_000;
+
+/**
+ * @param {Stats | null} stats
+ * @returns {Tone}
+ */
+export function feedTone(stats) {
+  if (stats?.changeStreamLagMs == null) return 'unknown';
+  return stats.changeStreamLagMs > SLOW_FEED_MS ? 'warning' : 'ok';
+}
+
+/**
+ * @param {Stats | null} stats
+ * @param {number | null} relayRate
+ * @returns {Tone}
+ */
+export function relayTone(stats, relayRate) {
+  if (stats?.outboxError) return 'critical';
+  if (stats?.outboxLag == null) return 'unknown';
+  const pace = relayRate ?? stats.processingRatePerSec ?? 0;
+  return stats.outboxLag > Math.max(SMALL_RELAY_BACKLOG, pace * SLOW_RELAY_SECONDS) ? 'warning' : 'ok';
+}
+
+/**
+ * The worst thing that is known.
+ * @param {Stats | null} stats
+ * @param {number | null} relayRate
+ * @returns {Verdict}
+ */
+export function verdict(stats, relayRate) {
+  /** @type {(tone: Tone, title: string, detail: string) => Verdict} */
+  const say = (tone, title, detail) => ({ tone, title, detail });
+  if (!stats) return say('unknown', 'State unknown', 'No figures are arriving.');
+
+  const { head, queueDepth, queueDepthStatus, outboxError, outboxLag } = stats;
+  if (head === null) return say('critical', 'Store not answering', 'The log cannot be read.');
+  if (queueDepth === null) {
+    return say('critical', 'Broker not answering', 'The work queue cannot be read.');
+  }
+  const waiting = `The work queue holds ${counted(queueDepth, 'message')}.`;
+  if (queueDepthStatus === 'critical') return say('critical', 'Falling behind', waiting);
+  if (outboxError) return say('critical', 'Relay stalled', outboxError);
+  if (queueDepthStatus === 'warning') return say('warning', 'Backlog building', waiting);
+
+  const failing = Object.entries(stats.subscribers).filter(([, one]) => one.failing);
+  if (failing.length > 0) {
+    const names = failing.map(([name]) => name).join(', ');
+    return say('warning', `${counted(failing.length, 'subscriber')} failing`, names);
+  }
+  if (relayTone(stats, relayRate) === 'warning') {
+    return say('warning', 'Relay behind', `${count(outboxLag)} entries are not yet relayed.`);
+  }
+  if (feedTone(stats) === 'warning') {
+    return say('warning', 'Feed behind', `It lags by ${duration(stats.changeStreamLagMs)}.`);
+  }
+  if (outboxLag === null) return say('unknown', 'State unknown', 'The relay’s place cannot be read.');
+  return say('ok', 'Keeping up', 'No stage is falling behind.');
+}

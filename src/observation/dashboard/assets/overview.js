@@ -1,0 +1,116 @@
+// Everything that is drawn from stats frames.
+
+/** @import { Filter } from './filter.js' */
+/** @import { Stats, Subscriber } from './samples.js' */
+import { Chart } from './chart.js';
+import { KeyedChildren, button, byId, el, setText } from './dom.js';
+import { UNKNOWN, clock, count, duration, rate } from './format.js';
+import { drawPipeline } from './pipeline.js';
+import { Samples } from './samples.js';
+
+const MOST_TYPES = 8;
+
+/** @param {[string, Subscriber]} subscriber */
+function subscriberItem([name, { backlog, failing, lastError, lastErrorAt }]) {
+  const [tone, state] = failing
+    ? ['critical', 'failing']
+    : failing === null || backlog === null
+      ? [UNKNOWN, UNKNOWN]
+      : ['ok', 'healthy'];
+  const item = el(
+    'li',
+    { 'data-tone': tone },
+    el('span', { class: 'subscriber-name' }, name),
+    el('span', { class: 'muted' }, `backlog ${count(backlog)}`),
+    el('span', { class: 'badge' }, state),
+  );
+  if (lastError !== null) {
+    const when = lastErrorAt === null ? '' : ` at ${clock(lastErrorAt)}`;
+    item.append(el('p', {}, `Last error${when}: ${lastError}`));
+  }
+  return item;
+}
+
+export class Overview {
+  #filter;
+  #samples = new Samples();
+  #types = new KeyedChildren(byId('types'));
+  #subscribers = new KeyedChildren(byId('subscribers'));
+  /** @type {Stats | null} */
+  #stats = null;
+  #charts = [
+    new Chart(byId('rate-chart'), {
+      series: [
+        { measure: 'critical', tone: 'critical', label: 'critical' },
+        { measure: 'warning', tone: 'warning', label: 'warning' },
+        { measure: 'normal', tone: 'normal', label: 'normal' },
+      ],
+      format: rate,
+      lowestTop: 4,
+    }),
+    new Chart(byId('lag-chart'), {
+      series: [{ measure: 'feedLag', tone: 'normal' }],
+      format: duration,
+      lowestTop: 20,
+    }),
+    new Chart(byId('outbox-chart'), {
+      series: [{ measure: 'outboxLag', tone: 'normal' }],
+      format: count,
+      lowestTop: 10,
+    }),
+  ];
+
+  /** @param {Filter} filter */
+  constructor(filter) {
+    this.#filter = filter;
+    document.addEventListener('visibilitychange', () => this.#draw());
+    this.#draw();
+  }
+
+  /** @param {Stats | null} stats Null while none arrive: an old figure must not pass for a new one. */
+  update(stats) {
+    this.#stats = stats;
+    this.#samples.add(stats, performance.now());
+    this.#draw();
+  }
+
+  #draw() {
+    // The verdict is in the tab's title, which shows while the page does not.
+    drawPipeline(this.#stats, this.#samples.relayRate);
+    if (document.hidden) return;
+    for (const chart of this.#charts) chart.draw(this.#samples.all);
+    this.#drawTypes(this.#stats?.eventTypeDistribution ?? null);
+
+    const subscribers = Object.entries(this.#stats?.subscribers ?? {});
+    subscribers.sort(([, a], [, b]) => Number(b.failing) - Number(a.failing));
+    // Keyed by content, so that an error which stays the same can be selected and copied.
+    const keys = subscribers.map((subscriber) => JSON.stringify(subscriber));
+    this.#subscribers.show(keys, (key) => subscriberItem(JSON.parse(key)));
+    const none = subscribers.length === 0 ? 'None is configured.' : '';
+    setText(byId('subscribers-note'), this.#stats ? none : UNKNOWN);
+  }
+
+  /** @param {Record<string, number> | null} totals */
+  #drawTypes(totals) {
+    const ranked = Object.entries(totals ?? {}).sort(([, a], [, b]) => b - a);
+    const shown = ranked.slice(0, MOST_TYPES);
+    const names = shown.map(([name]) => name);
+    const nodes = this.#types.show(names, (name) =>
+      button(
+        { class: 'type-total', title: `Filter by the type ${name}` },
+        () => this.#filter.toggle('type', name),
+        el('span', {}, name),
+        el('span', { class: 'bar' }),
+        el('b'),
+      ),
+    );
+    for (const [index, node] of nodes.entries()) {
+      const total = shown[index]?.[1] ?? 0;
+      node.style.setProperty('--share', String(total / (shown[0]?.[1] || 1)));
+      setText(node.lastChild ?? node, count(total));
+    }
+    const rest = ranked.slice(MOST_TYPES).reduce((sum, [, total]) => sum + total, 0);
+    const note = ranked.length === 0 ? 'Nothing yet.' : rest > 0 ? `${count(rest)} of other types` : '';
+    setText(byId('types-note'), totals ? note : UNKNOWN);
+  }
+}

@@ -1,0 +1,61 @@
+// The picture of the stages, and the verdict above it.
+
+/** @import { Figure } from './format.js' */
+/** @import { Stats } from './samples.js' */
+import { byId, setText } from './dom.js';
+import { UNKNOWN, count, duration, rate } from './format.js';
+import { feedTone, relayTone, verdict } from './health.js';
+
+/**
+ * @param {string} id
+ * @param {string} text
+ */
+function figure(id, text) {
+  const node = byId(id);
+  setText(node, text);
+  node.classList.toggle('unknown', text === UNKNOWN);
+}
+
+/**
+ * @param {string} id
+ * @param {string} tone
+ * @param {Figure} flow The rate on the link that leads to the stage.
+ */
+function stage(id, tone, flow) {
+  const node = byId(id);
+  node.dataset.tone = tone;
+  node.classList.toggle('flowing', Boolean(flow));
+}
+
+/**
+ * @param {Stats | null} stats
+ * @param {number | null} relayRate
+ */
+export function drawPipeline(stats, relayRate) {
+  const [accepted, stored] = [stats?.acceptedRatePerSec, stats?.processingRatePerSec];
+  figure('accepted-rate', rate(accepted));
+  figure('queue-depth', count(stats?.queueDepth));
+  figure('processing-rate', rate(stored));
+  figure('failed-count', count(stats?.failedCount));
+  figure('log-head', count(stats?.head));
+  figure('storage-rate', rate(stored));
+  figure('feed-lag', duration(stats?.changeStreamLagMs));
+  figure('feed-clients', count(stats?.feedClients));
+  figure('relay-rate', rate(relayRate));
+  figure('outbox-lag', count(stats?.outboxLag));
+  byId('failed-count').classList.toggle('attention', Boolean(stats?.failedCount));
+
+  const queue = stats?.queueDepthStatus ?? 'unknown';
+  stage('ingestion', stats?.queueDepth == null ? 'unknown' : 'ok', null);
+  stage('queue', queue, accepted ?? stored);
+  stage('processing', stored == null ? 'unknown' : queue, stored);
+  stage('storage', stats?.head == null ? 'unknown' : 'ok', stored);
+  stage('observation', feedTone(stats), stored);
+  stage('relay', relayTone(stats, relayRate), relayRate);
+
+  const { tone, title, detail } = verdict(stats, relayRate);
+  byId('verdict').dataset.tone = tone;
+  setText(byId('verdict-title'), title);
+  setText(byId('verdict-detail'), detail);
+  document.title = tone === 'warning' || tone === 'critical' ? `${title} · Throughline` : 'Throughline';
+}

@@ -1,0 +1,161 @@
+// Joins the feed and the history into one list. The live stretch always follows the feed; while
+// the reader holds the list still, they are shown a copy that only history can extend.
+
+/** @import { Api } from './api.js' */
+/** @import { Gap, Row } from './rows.js' */
+import { reason } from './format.js';
+import { pageItems } from './json-text.js';
+import { MOST_CHARS, MOST_ROWS, Stretch, gapRow } from './rows.js';
+
+const PAGE_ROWS = 100;
+
+export class Timeline {
+  /** Entries that have arrived since the list was held. */
+  unseen = 0;
+  started = false;
+  loading = false;
+  /** @type {string | null} Why history could not be read. Nothing more is read until it is cleared. */
+  error = null;
+  onchange = () => {};
+
+  #api;
+  #filter = new URLSearchParams();
+  #log = '';
+  #live = new Stretch();
+  /** @type {Stretch | null} */
+  #held = null;
+  /** @type {Row[]} */
+  #arrivals = [];
+  #arrivedChars = 0;
+  #generation = 0;
+
+  /** @param {Api} api */
+  constructor(api) {
+    this.#api = api;
+  }
+
+  get shown() {
+    this.#settle();
+    return this.#held ?? this.#live;
+  }
+
+  /** Whether the top of the list is somewhere in history. */
+  get awayFromLive() {
+    return this.#held !== null && this.#held.newer !== null;
+  }
+
+  /** @param {boolean} still */
+  hold(still) {
+    if (still === (this.#held !== null)) return;
+    // Arrivals stay out of the copy: it is what the reader was last shown.
+    this.unseen = still ? this.#arrivals.length : 0;
+    this.#held = still ? this.#live.copy() : null;
+  }
+
+  /** @param {URLSearchParams} filter */
+  reset(filter) {
+    this.#filter = filter;
+    this.#generation++;
+    this.#live = new Stretch();
+    this.#held = null;
+    this.#arrivals = [];
+    this.#arrivedChars = this.unseen = 0;
+    this.started = this.loading = false;
+    this.error = null;
+    this.onchange();
+  }
+
+  /**
+   * @param {string} log
+   * @param {number} head
+   */
+  start(log, head) {
+    this.reset(this.#filter);
+    this.#log = log;
+    this.#live.older = head > 0 ? head + 1 : null;
+    this.started = true;
+  }
+
+  /** @param {Row} row */
+  add(row) {
+    this.#arrivals.push(row);
+    this.#arrivedChars += row.text.length;
+    if (this.#held && !row.gap) this.unseen++;
+    // A hidden tab draws nothing, so the bound cannot wait for the next frame.
+    if (this.#arrivals.length >= MOST_ROWS || this.#arrivedChars >= MOST_CHARS) this.#settle();
+    this.onchange();
+  }
+
+  /**
+   * @param {Gap} gap
+   * @param {string} log
+   */
+  addGap(gap, log) {
+    if (gap.reason === 'unknown_cursor') this.start(log, 0);
+    this.add(gapRow(gap));
+  }
+
+  clearError() {
+    this.error = null;
+    this.onchange();
+  }
+
+  #settle() {
+    if (this.#arrivals.length === 0) return;
+    this.#live.addNewer(this.#arrivals);
+    this.#arrivals = [];
+    this.#arrivedChars = 0;
+  }
+
+  /**
+   * Reads one page of history at an end of what is shown, if there is one.
+   * @param {'older' | 'newer'} end
+   */
+  async extend(end) {
+    const [cursor, generation] = [this.shown[end], this.#generation];
+    if (cursor === null || this.loading || this.error) return;
+    this.loading = true;
+    const page = await this.#read(end, cursor).catch(reason);
+    if (generation !== this.#generation) return;
+    this.loading = false;
+    this.onchange();
+    if (typeof page === 'string') {
+      this.error = page;
+      return;
+    }
+
+    // The page only fits where the end has not moved meanwhile.
+    const stretch = this.shown;
+    if (stretch[end] !== cursor) return;
+    stretch[end] = page.next;
+    if (end === 'newer') stretch.addNewer([...page.gaps, ...page.rows]);
+    else if (this.#held) stretch.addOlder([...page.rows, ...page.gaps]);
+    else {
+      // The live stretch must keep its newest rows, so what does not fit goes from its old end.
+      const rows = [...stretch.rows, ...page.rows, ...page.gaps].reverse();
+      stretch.rows = [];
+      stretch.addNewer(rows);
+    }
+  }
+
+  /**
+   * @param {'older' | 'newer'} end
+   * @param {number} cursor
+   */
+  async #read(end, cursor) {
+    const query = new URLSearchParams(this.#filter);
+    query.set(end === 'older' ? 'before' : 'after', String(cursor));
+    query.set('limit', String(PAGE_ROWS));
+    query.set('log', this.#log);
+    const text = await this.#api.request('GET', 'events', { query });
+    /** @type {{data: {seq: number}[], next: number | null, gap?: Gap}} */
+    const { data, next, gap } = JSON.parse(text);
+    if (gap?.reason === 'unknown_cursor') throw new Error('the server has another log now');
+    const texts = pageItems(text);
+    return {
+      rows: data.map(({ seq }, index) => ({ seq, text: texts[index] ?? '' })),
+      gaps: gap ? [gapRow(gap)] : [],
+      next: gap && end === 'older' ? null : next,
+    };
+  }
+}
