@@ -25,6 +25,7 @@ const ASSETS: &[(&str, &str)] = assets![
     "api.js",
     "base.css",
     "chart.js",
+    "chevron.svg",
     "dead-letters.js",
     "detail.js",
     "dialogs.js",

@@ -3,7 +3,7 @@
 /** @import { Figure } from './format.js' */
 /** @import { Measure, Sample } from './samples.js' */
 import { el, setText, svg } from './dom.js';
-import { duration } from './format.js';
+import { UNKNOWN, duration } from './format.js';
 
 /** @typedef {{measure: Measure, tone: string, label?: string}} Series */
 
@@ -73,7 +73,10 @@ export class Chart {
     const plot = svg(
       'svg',
       { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: 'none' },
-      svg('path', { class: 'chart-grid', d: `M0 0H${SIZE}M0 ${SIZE / 2}H${SIZE}M0 ${SIZE}H${SIZE}` }),
+      svg('path', {
+        class: 'chart-grid',
+        d: `M0 0H${SIZE}M0 ${SIZE / 2}H${SIZE}M0 ${SIZE}H${SIZE}`,
+      }),
       ...this.#layers.toReversed().flatMap(({ area, line }) => [area, line]),
       this.#cursor,
     );
@@ -104,7 +107,9 @@ export class Chart {
     /** @type {(run: Sample[], layers: number) => string} */
     const edge = (run, layers) => {
       const under = this.#layers.slice(0, layers);
-      return run.map((one) => `${x(one)} ${(SIZE * (1 - sum(one, under) / top)).toFixed(2)}`).join('L');
+      return run
+        .map((one) => `${x(one)} ${(SIZE * (1 - sum(one, under) / top)).toFixed(2)}`)
+        .join('L');
     };
 
     const pointed = this.#pointer === null ? null : end - (1 - this.#pointer) * span;
@@ -117,6 +122,7 @@ export class Chart {
       area.setAttribute('d', areas.join(''));
       line.setAttribute('d', lined.map((run) => `M${edge(run, index + 1)}`).join(''));
       setText(value, this.#format(read?.[measure]));
+      value.classList.toggle(UNKNOWN, read?.[measure] == null);
     }
 
     const marked = pointed === null ? undefined : read;

@@ -41,7 +41,13 @@ export function eventRow({ seq, text, gap }) {
   const { classification, subject } = processed;
   return el(
     'div',
-    { class: 'row', role: 'option', id: `seq-${seq}`, 'data-seq': seq, 'data-tone': classification },
+    {
+      class: 'row',
+      role: 'option',
+      id: `seq-${seq}`,
+      'data-seq': seq,
+      'data-tone': classification,
+    },
     el('span', { class: 'seq' }, String(seq)),
     el('span', { class: 'time' }, clock(raw.timestamp)),
     el('span', { class: 'level' }, el('span', { class: 'badge' }, classification)),

@@ -1,6 +1,6 @@
 // One answer to "does the pipeline keep up?", and the tone of each stage behind it.
 
-/** @import { Stats } from './samples.js' */
+/** @import { Stats, Subscriber } from './samples.js' */
 import { count, counted, duration } from './format.js';
 
 /** @typedef {'ok' | 'warning' | 'critical' | 'unknown'} Tone */
@@ -9,7 +9,7 @@ import { count, counted, duration } from './format.js';
 const SLOW_FEED_MS = 2_000;
 // A busy relay is always a batch behind, so its backlog is judged by how long it takes to clear.
 const SLOW_RELAY_SECONDS = 5;
-const SMALL_RELAY_BACKLOG = 1_000;
+const SMALL_BACKLOG = 1_000;
 
 /**
  * @param {Stats | null} stats
@@ -29,7 +29,18 @@ export function relayTone(stats, relayRate) {
   if (stats?.outboxError) return 'critical';
   if (stats?.outboxLag == null) return 'unknown';
   const pace = relayRate ?? stats.processingRatePerSec ?? 0;
-  return stats.outboxLag > Math.max(SMALL_RELAY_BACKLOG, pace * SLOW_RELAY_SECONDS) ? 'warning' : 'ok';
+  return stats.outboxLag > Math.max(SMALL_BACKLOG, pace * SLOW_RELAY_SECONDS) ? 'warning' : 'ok';
+}
+
+/**
+ * @param {Subscriber} subscriber
+ * @returns {{tone: Tone, state: string}}
+ */
+export function subscriberState({ failing, backlog }) {
+  if (failing) return { tone: 'critical', state: 'failing' };
+  if (failing === null || backlog === null) return { tone: 'unknown', state: 'unknown' };
+  if (backlog > SMALL_BACKLOG) return { tone: 'warning', state: 'behind' };
+  return { tone: 'ok', state: 'healthy' };
 }
 
 /**
@@ -53,10 +64,12 @@ export function verdict(stats, relayRate) {
   if (outboxError) return say('critical', 'Relay stalled', outboxError);
   if (queueDepthStatus === 'warning') return say('warning', 'Backlog building', waiting);
 
-  const failing = Object.entries(stats.subscribers).filter(([, one]) => one.failing);
-  if (failing.length > 0) {
-    const names = failing.map(([name]) => name).join(', ');
-    return say('warning', `${counted(failing.length, 'subscriber')} failing`, names);
+  for (const state of ['failing', 'behind']) {
+    const names = Object.entries(stats.subscribers)
+      .filter(([, subscriber]) => subscriberState(subscriber).state === state)
+      .map(([name]) => name);
+    const title = `${counted(names.length, 'subscriber')} ${state}`;
+    if (names.length > 0) return say('warning', title, names.join(', '));
   }
   if (relayTone(stats, relayRate) === 'warning') {
     return say('warning', 'Relay behind', `${count(outboxLag)} entries are not yet relayed.`);
@@ -64,6 +77,7 @@ export function verdict(stats, relayRate) {
   if (feedTone(stats) === 'warning') {
     return say('warning', 'Feed behind', `It lags by ${duration(stats.changeStreamLagMs)}.`);
   }
-  if (outboxLag === null) return say('unknown', 'State unknown', 'The relay’s place cannot be read.');
+  if (outboxLag === null)
+    return say('unknown', 'State unknown', 'The relay’s place cannot be read.');
   return say('ok', 'Keeping up', 'No stage is falling behind.');
 }

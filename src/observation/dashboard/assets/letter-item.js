@@ -15,8 +15,10 @@ import { jsonView } from './json-view.js';
 
 /** @type {Record<string, string>} */
 export const ADVICE = {
-  invalid: 'It cannot work as it is. Declare its type or mend its schema, then replay it.',
-  id_conflict: 'Its id is stored with other content. A replay parks it again; send it with a new id.',
+  invalid:
+    'Declare its type or mend its schema, then replay it. If the sender was wrong, discard it.',
+  id_conflict:
+    'Its id is stored with other content. A replay parks it again; send it with a new id.',
   retries_exhausted: 'Every attempt failed. Replay it once the cause is mended.',
   defect: 'Handling it panicked. Replay it after an upgrade, and report the error.',
 };
@@ -38,11 +40,19 @@ export function letterItem(text, { replay, discard }) {
     el('span', { class: 'muted' }, counted(attempts, 'attempt')),
     el('time', { class: 'muted', datetime: parkedAt, title: parkedAt }, clock(parkedAt)),
   );
-  const summary = el('summary', {}, icon('chevron'), about, el('span', { class: 'letter-error' }, error));
+  const summary = el(
+    'summary',
+    {},
+    icon('chevron'),
+    about,
+    el('span', { class: 'letter-error' }, error),
+  );
   const details = el('details', {}, summary);
   const fill = () => {
     const advice = el('p', { class: 'muted' }, ADVICE[reason] ?? '');
-    details.append(el('div', { class: 'letter-body' }, advice, jsonView('Body', member(text, 'body') ?? 'null')));
+    details.append(
+      el('div', { class: 'letter-body' }, advice, jsonView('Body', member(text, 'body') ?? 'null')),
+    );
   };
   details.addEventListener('toggle', fill, { once: true });
   const buttons = el(

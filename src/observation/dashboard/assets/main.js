@@ -73,7 +73,8 @@ function showView() {
 /** @param {KeyboardEvent} event */
 function onShortcut(event) {
   const typing = event.target instanceof Element && event.target.closest('input, select, dialog');
-  if (typing || event.ctrlKey || event.metaKey || event.altKey || byId('events-view').hidden) return;
+  if (typing || event.ctrlKey || event.metaKey || event.altKey || byId('events-view').hidden)
+    return;
   if (event.key === '/') filterBar.focus();
   else if (event.key === 'p') list.togglePause();
   else if (event.key === 'Escape') detail.close();

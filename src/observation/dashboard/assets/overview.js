@@ -5,18 +5,16 @@
 import { Chart } from './chart.js';
 import { KeyedChildren, button, byId, el, setText } from './dom.js';
 import { UNKNOWN, clock, count, duration, rate } from './format.js';
+import { subscriberState } from './health.js';
 import { drawPipeline } from './pipeline.js';
 import { Samples } from './samples.js';
 
 const MOST_TYPES = 8;
 
 /** @param {[string, Subscriber]} subscriber */
-function subscriberItem([name, { backlog, failing, lastError, lastErrorAt }]) {
-  const [tone, state] = failing
-    ? ['critical', 'failing']
-    : failing === null || backlog === null
-      ? [UNKNOWN, UNKNOWN]
-      : ['ok', 'healthy'];
+function subscriberItem([name, subscriber]) {
+  const { backlog, lastError, lastErrorAt } = subscriber;
+  const { tone, state } = subscriberState(subscriber);
   const item = el(
     'li',
     { 'data-tone': tone },
@@ -110,7 +108,8 @@ export class Overview {
       setText(node.lastChild ?? node, count(total));
     }
     const rest = ranked.slice(MOST_TYPES).reduce((sum, [, total]) => sum + total, 0);
-    const note = ranked.length === 0 ? 'Nothing yet.' : rest > 0 ? `${count(rest)} of other types` : '';
+    const note =
+      ranked.length === 0 ? 'Nothing yet.' : rest > 0 ? `${count(rest)} of other types` : '';
     setText(byId('types-note'), totals ? note : UNKNOWN);
   }
 }

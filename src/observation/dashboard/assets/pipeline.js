@@ -35,6 +35,7 @@ export function drawPipeline(stats, relayRate) {
   const [accepted, stored] = [stats?.acceptedRatePerSec, stats?.processingRatePerSec];
   figure('accepted-rate', rate(accepted));
   figure('queue-depth', count(stats?.queueDepth));
+  setText(byId('queue-unit'), stats?.queueDepth === 1 ? 'message' : 'messages');
   figure('processing-rate', rate(stored));
   figure('failed-count', count(stats?.failedCount));
   figure('log-head', count(stats?.head));
@@ -57,5 +58,6 @@ export function drawPipeline(stats, relayRate) {
   byId('verdict').dataset.tone = tone;
   setText(byId('verdict-title'), title);
   setText(byId('verdict-detail'), detail);
-  document.title = tone === 'warning' || tone === 'critical' ? `${title} · Throughline` : 'Throughline';
+  document.title =
+    tone === 'warning' || tone === 'critical' ? `${title} · Throughline` : 'Throughline';
 }

@@ -21,8 +21,9 @@ import { count } from './format.js';
 
 export const MOST_ROWS = 2_000;
 export const MOST_CHARS = 8_000_000;
-/** More than a screen holds, so that the largest events cannot evict the rows in view. */
-const FEWEST_ROWS = 60;
+export const PAGE_ROWS = 50;
+/** A tall screen and a page of history, so that large events cannot evict the rows in view. */
+const FEWEST_ROWS = 100 + PAGE_ROWS;
 
 /**
  * @param {Gap} gap

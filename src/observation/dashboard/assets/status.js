@@ -10,7 +10,11 @@ import { describeGap } from './rows.js';
 const STATES = {
   connecting: ['unknown', 'Connecting', ''],
   live: ['ok', 'Live', ''],
-  reconnecting: ['warning', 'Reconnecting', 'No connection. The feed will resume where it stopped.'],
+  reconnecting: [
+    'warning',
+    'Reconnecting',
+    'No connection. The feed will resume where it stopped.',
+  ],
   locked: ['warning', 'Key needed', 'This server needs a key with the read scope.'],
   refused: ['critical', 'Filter refused', 'The server refuses this filter:'],
 };

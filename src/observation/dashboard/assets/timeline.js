@@ -5,9 +5,7 @@
 /** @import { Gap, Row } from './rows.js' */
 import { reason } from './format.js';
 import { pageItems } from './json-text.js';
-import { MOST_CHARS, MOST_ROWS, Stretch, gapRow } from './rows.js';
-
-const PAGE_ROWS = 100;
+import { MOST_CHARS, MOST_ROWS, PAGE_ROWS, Stretch, gapRow } from './rows.js';
 
 export class Timeline {
   /** Entries that have arrived since the list was held. */
