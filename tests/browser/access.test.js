@@ -1,0 +1,118 @@
+import assert from 'node:assert/strict';
+import { once } from 'node:events';
+import { createServer } from 'node:http';
+import { test } from 'node:test';
+
+import { hasRows, hasText, isLive, useBrowser } from './support/browser.js';
+import { DEADLINE_MS, Server, appEvent } from './support/server.js';
+
+const open = useBrowser();
+
+const API_KEY = 'admin-key-for-browser-tests';
+const READ_KEY = 'read-key-for-browser-tests';
+
+async function enterKey(page, key) {
+  await page.getByRole('textbox', { name: 'API key' }).fill(key);
+  await page.getByRole('button', { name: 'Connect' }).click();
+}
+
+/** A blank page on an origin of its own, standing for a user's web app. */
+async function webApp(t) {
+  const site = createServer((_, response) => {
+    response
+      .writeHead(200, { 'content-type': 'text/html' })
+      .end('<!doctype html><title>App</title>');
+  });
+  await once(site.listen(0, '127.0.0.1'), 'listening');
+  t.after(() => site.close().closeAllConnections());
+  return `http://127.0.0.1:${site.address().port}`;
+}
+
+function postFrom(page, server, event) {
+  const post = ([url, key, body]) => {
+    const headers = { authorization: `Bearer ${key}`, 'content-type': 'application/json' };
+    return fetch(`${url}/events?wait=true`, { method: 'POST', headers, body }).then(
+      async (response) => (await response.json()).seq,
+      () => 'blocked',
+    );
+  };
+  return page.evaluate(post, [server.url, API_KEY, JSON.stringify(event)]);
+}
+
+function firstActionFrom(page, server) {
+  const listen = ([url, key, deadline]) =>
+    new Promise((resolve) => {
+      const socket = new WebSocket(`${url.replace('http', 'ws')}/ws?after=0`, [
+        'throughline',
+        `key.${key}`,
+      ]);
+      socket.onmessage = (message) => {
+        const { type, data } = JSON.parse(message.data);
+        if (type === 'event') resolve(data.raw.payload.action);
+      };
+      socket.onerror = () => resolve('blocked');
+      setTimeout(resolve, deadline, 'silent');
+    });
+  return page.evaluate(listen, [server.url, API_KEY, DEADLINE_MS]);
+}
+
+test('the key is asked for, checked, and kept in the tab and out of URLs', async (t) => {
+  const server = await Server.for(t, { env: { API_KEY } });
+  const page = await open(t, server.url);
+  const urls = [];
+  page.on('request', (request) => urls.push(request.url()));
+  page.on('websocket', (socket) => urls.push(socket.url()));
+
+  await enterKey(page, 'not-the-key-of-this-server');
+  await hasText(page, '#key-error', 'Not accepted: this key is not known.');
+  await enterKey(page, API_KEY);
+  await page.locator('#no-events').waitFor();
+  assert.match(await page.locator('#example').textContent(), /Authorization: Bearer \$API_KEY/);
+
+  await page.reload();
+  await isLive(page);
+  await server.post(appEvent('hello'));
+  await hasRows(page, [1]);
+  const stored = await page.evaluate(() => [sessionStorage, localStorage].map(Object.values));
+  assert.deepEqual(stored, [[API_KEY], []]);
+  assert.ok(urls.some((url) => url.startsWith('ws:')));
+  assert.deepEqual(
+    [...urls, page.url()].filter((url) => url.includes(API_KEY)),
+    [],
+  );
+
+  await page.getByRole('button', { name: 'Change the key' }).click();
+  await page.getByRole('button', { name: 'Forget the key' }).click();
+  await hasText(page, '#connection-label', 'Key needed');
+  await hasRows(page, []);
+});
+
+test('a key without the admin scope is told why it sees no dead letters', async (t) => {
+  const config = '[keys.viewer]\nkey_env = "READ_KEY"\nscopes = ["read"]';
+  const server = await Server.for(t, { config, env: { API_KEY, READ_KEY } });
+  const page = await open(t, server.url);
+  await enterKey(page, READ_KEY);
+  await isLive(page);
+  await page.locator('#letters-tab').click();
+  await page.getByText('Dead letters need the admin scope').waitFor();
+
+  await page.getByRole('button', { name: 'Use another key' }).click();
+  await enterKey(page, API_KEY);
+  await page.locator('#letters-none').waitFor();
+  assert.equal(await page.locator('#letters-denied').isVisible(), false);
+});
+
+test('a web app on a listed origin can post and listen, and one on another cannot', async (t) => {
+  const [listed, unlisted] = [await webApp(t), await webApp(t)];
+  const config = `[http]\nallowed_origins = ["${listed}"]`;
+  const server = await Server.for(t, { config, env: { API_KEY } });
+
+  const friend = await open(t, listed);
+  assert.equal(await postFrom(friend, server, appEvent('listed')), 1);
+  assert.equal(await firstActionFrom(friend, server), 'listed');
+
+  const stranger = await open(t, unlisted);
+  assert.equal(await postFrom(stranger, server, appEvent('unlisted')), 'blocked');
+  assert.equal(await firstActionFrom(stranger, server), 'blocked');
+  assert.equal((await server.post(appEvent('next'))).seq, 2);
+});
