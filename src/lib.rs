@@ -2,6 +2,7 @@
 //! benchmarks, and is not a stable interface. `docs/architecture.md` is the map.
 
 pub mod app;
+pub mod backup;
 pub mod broadcast;
 pub mod broker;
 pub mod cli;

@@ -12,6 +12,8 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use crate::broker::Reason;
+
 pub type Labels<const N: usize> = [(&'static str, String); N];
 
 /// The steps of an event's way, each with a latency histogram.
@@ -65,7 +67,7 @@ impl Default for Metrics {
             Histogram::new(exponential_buckets(0.00025, 2.0, 18))
         });
         r.register("stage_seconds", "How long each stage takes", stages.clone());
-        Self {
+        let metrics = Self {
             accepted: add(r, "events_accepted", "Events queued and answered with 2xx"),
             rejected: add(r, "events_rejected", "Events that failed validation at the door"),
             duplicate: add(r, "events_duplicate", "Events that were in the log already"),
@@ -79,7 +81,10 @@ impl Default for Metrics {
             restarts: add(r, "task_restarts", "Tasks that died and were started again"),
             stages: STAGES.map(|stage| stages.get_or_create(&[("stage", stage.into())]).clone()),
             registry,
-        }
+        };
+        // A series that first appears at 1 shows no increase, and so raises no alert.
+        Reason::ALL.iter().for_each(|reason| drop(metrics.parked(reason.as_str())));
+        metrics
     }
 }
 
@@ -112,7 +117,7 @@ impl Metrics {
         self.deliveries.get_or_create(&labels).inc_by(facts as u64);
     }
 
-    pub fn restarted(&self, task: &str) {
-        self.restarts.get_or_create(&[("task", task.into())]).inc();
+    pub fn restarts(&self, task: &str) -> Counter {
+        self.restarts.get_or_create(&[("task", task.into())]).clone()
     }
 }

@@ -55,6 +55,10 @@ impl Supervisor {
         self.overdue.clone()
     }
 
+    pub fn tasks(&self) -> impl Iterator<Item = &str> {
+        self.stages.iter().flat_map(|stage| &stage.tasks).map(|(name, _)| name.as_str())
+    }
+
     /// Tasks spawned from here on have ended before the earlier ones are told to stop.
     pub fn next_stage(&mut self) {
         self.stages.push(Stage::default());

@@ -11,7 +11,7 @@ use crate::{
         rabbitmq::{Addresses, RabbitBroker},
         topology::{Queue, Topology},
     },
-    config::{self, Config},
+    config::{self, Config, Secret},
     database::Database,
     event::Fact,
     outage::{OpenError, Outage},
@@ -90,29 +90,32 @@ impl Backend {
     }
 }
 
-pub(super) async fn open_broker(
+pub async fn open_broker(
     config: &Config,
     database: Option<Arc<Database>>,
     topology: Topology,
 ) -> Result<Arc<dyn Broker>, OpenError> {
-    Ok(match (database, &config.backend) {
-        (Some(database), _) => Arc::new(EmbeddedBroker::new(database, topology)),
-        (None, config::Backend::Services { amqp_urls, amqp_ca, .. }) => {
-            let urls: Vec<_> = amqp_urls.iter().map(|url| url.expose().to_owned()).collect();
-            let addresses = Addresses::parse(&urls, amqp_ca.clone())?;
-            Arc::new(
-                patiently(config, || RabbitBroker::open(addresses.clone(), topology.clone()))
-                    .await?,
-            )
+    if let Some(database) = database {
+        return Ok(Arc::new(EmbeddedBroker::new(database, topology)));
+    }
+    let addresses = amqp_addresses(config)?;
+    Ok(Arc::new(
+        patiently(config, || RabbitBroker::open(addresses.clone(), topology.clone())).await?,
+    ))
+}
+
+/// There are none on the embedded back end.
+pub fn amqp_addresses(config: &Config) -> Result<Addresses, OpenError> {
+    match &config.backend {
+        config::Backend::Services { amqp_urls, amqp_ca, .. } => {
+            Addresses::parse(amqp_urls.iter().map(Secret::expose), amqp_ca.clone())
         }
-        (None, config::Backend::Embedded { .. }) => {
-            return Err(OpenError::Refused("the embedded broker needs the embedded store".into()));
-        }
-    })
+        config::Backend::Embedded { .. } => Addresses::parse([], None),
+    }
 }
 
 /// `declared` holds the bindings that each subscriber had before.
-pub(super) fn topology(config: &Config, declared: &BTreeMap<String, Vec<String>>) -> Topology {
+pub fn topology(config: &Config, declared: &BTreeMap<String, Vec<String>>) -> Topology {
     let mut topology = Topology::new(config.settings.worker.retry.delays());
     topology.queues.extend(config.subscribers.iter().map(|spec| {
         let earlier = declared.get(&spec.name).into_iter().flatten();

@@ -20,7 +20,7 @@ use crate::{
     outage::OpenError,
     supervisor::{CrashLoop, Supervisor},
 };
-pub use backend::{Backend, Purpose, open_store};
+pub use backend::{Backend, Purpose, amqp_addresses, open_broker, open_store, topology};
 
 /// How long the store, and then the broker, are given to close.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(400);
@@ -60,10 +60,16 @@ impl App {
 
         let metrics = Arc::new(Metrics::default());
         let counter = metrics.clone();
-        let mut supervisor = Supervisor::new(shutdown.clone(), move |task| counter.restarted(task));
-        let planes =
-            planes::Planes { config, backend: &backend, metrics, supervisor: &mut supervisor };
+        let mut supervisor =
+            Supervisor::new(shutdown.clone(), move |task| _ = counter.restarts(task).inc());
+        let planes = planes::Planes {
+            config,
+            backend: &backend,
+            metrics: metrics.clone(),
+            supervisor: &mut supervisor,
+        };
         planes.spawn(handlers, listener, shutdown)?;
+        supervisor.tasks().for_each(|task| drop(metrics.restarts(task)));
         Ok(Self { address, supervisor, backend, drain: config.settings.lifecycle.drain })
     }
 

@@ -10,7 +10,8 @@ const DEFECT: u8 = 70;
 /// Trying again will not help until someone changes something.
 const MISCONFIGURED: u8 = 78;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub(super) struct Failure {
     code: u8,
     message: String,
@@ -21,12 +22,15 @@ impl Failure {
         Self { code: FAILED, message: message.to_string() }
     }
 
-    pub fn defect(message: impl Display) -> Self {
-        Self { code: DEFECT, ..Self::new(message) }
+    /// Ends a command early, with nothing wrong.
+    pub fn silent_success() -> Self {
+        Self { code: 0, message: String::new() }
     }
 
     pub fn report(self) -> ExitCode {
-        eprintln!("throughline: {}", self.message);
+        if self.code != 0 {
+            eprintln!("throughline: {self}");
+        }
         self.code.into()
     }
 }
@@ -55,7 +59,7 @@ impl From<StartError> for Failure {
 
 impl From<CrashLoop> for Failure {
     fn from(error: CrashLoop) -> Self {
-        Self::defect(error)
+        Self { code: DEFECT, ..Self::new(error) }
     }
 }
 

@@ -1,13 +1,23 @@
 //! Arguments, signals and exit codes.
 
+mod backup;
+mod check;
+mod client;
+mod dead_letters;
+mod demo;
 mod exit;
+mod input;
+mod output;
+mod send;
 mod serve;
+mod tail;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
 use crate::config::{Config, Environment};
+use client::Remote;
 use exit::Failure;
 
 /// A self-hosted event pipeline. With no command, it serves.
@@ -17,24 +27,58 @@ struct Arguments {
     /// A TOML file of settings. The environment overrides it
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check the configuration, and try sample events on it, without touching any service
+    Check {
+        /// Events as JSON or JSON lines, or - for standard input
+        samples: Option<PathBuf>,
+    },
+    /// Send a file of events, of any size
+    Send(send::Send),
+    /// Follow the feed
+    Tail(tail::Tail),
+    /// Send sample traffic
+    Demo(demo::Demo),
+    /// List, replay or discard dead letters
+    DeadLetters(dead_letters::DeadLetters),
+    /// Write a backup of everything to standard output
+    Export,
+    /// Read a backup into an empty store
+    Import(backup::Import),
+    /// Exit with 0 if a node is ready, and with 1 if not
+    Health(Remote),
 }
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    match run(arguments) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(),
-    }
+    let outcome = tokio::runtime::Builder::new_multi_thread().enable_all().build().map(|runtime| {
+        let outcome = runtime.block_on(run(arguments));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.map_err(Failure::from).flatten().map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
 
-fn run(arguments: Arguments) -> Result<(), Failure> {
-    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        Some((name.into_string().ok()?, value.into_string().ok()?))
+async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failure> {
+    let text = |(name, value): (OsString, OsString)| {
+        Some((name.into_string().ok()?, value.to_string_lossy().into()))
     };
     let environment: Environment = std::env::vars_os().filter_map(text).collect();
-    let config = || Config::load(arguments.config.as_deref(), &environment);
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async { serve::run(config()?).await });
-    runtime.shutdown_background();
-    outcome
+    let config = || Config::load(file.as_deref(), &environment);
+    match command {
+        None => serve::run(config()?).await,
+        Some(Command::Check { samples }) => check::run(&config()?, samples.as_deref()),
+        Some(Command::Export) => backup::export(&config()?).await,
+        Some(Command::Import(import)) => import.run(&config()?).await,
+        Some(Command::Send(send)) => send.run().await,
+        Some(Command::Tail(tail)) => tail.run().await,
+        Some(Command::Demo(demo)) => demo.run().await,
+        Some(Command::DeadLetters(letters)) => letters.run().await,
+        Some(Command::Health(remote)) => remote.connect()?.check_ready().await,
+    }
 }

@@ -45,7 +45,8 @@ pub struct Observation {
 #[derive(Default)]
 pub struct Pulse {
     stats_frame: watch::Sender<ByteString>,
-    rate: watch::Sender<Option<f64>>,
+    /// Events accepted, and entries appended, per second.
+    rates: watch::Sender<[f64; 2]>,
 }
 
 impl Observation {

@@ -23,7 +23,7 @@ use crate::{
 /// A figure that takes longer is given as null.
 const PATIENCE: Duration = Duration::from_secs(2);
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
-/// The rate is the mean over this many samples.
+/// A rate is the mean over this many samples.
 const RATE_SAMPLES: usize = 3;
 
 /// A figure that cannot be read is null, never 0.
@@ -38,6 +38,8 @@ pub(super) struct Stats {
     /// In messages, each of which can hold many events.
     pub queue_depth: Option<u64>,
     queue_depth_status: Option<Status>,
+    /// On this node.
+    accepted_rate_per_sec: f64,
     processing_rate_per_sec: Option<f64>,
     pub change_stream_lag_ms: Option<u64>,
     event_type_distribution: Option<BTreeMap<String, u64>>,
@@ -105,6 +107,7 @@ impl Observation {
         let (head, relayed, totals) =
             log.map_or((None, None, None), |(head, r, t)| (Some(head), r, t));
         let (types, classifications) = totals.map(|t| (t.types, t.classifications)).unzip();
+        let [accepted, appended] = *self.pulse.rates.borrow();
         let trouble = |name: &str| troubles.as_ref()?.get(name);
         let subscribers =
             self.subscribers.iter().zip(&queues).zip(backlogs).map(|((name, queue), backlog)| {
@@ -123,7 +126,8 @@ impl Observation {
             failed_count,
             queue_depth,
             queue_depth_status: queue_depth.map(|depth| self.status(depth)),
-            processing_rate_per_sec: head.and(*self.pulse.rate.borrow()),
+            accepted_rate_per_sec: accepted,
+            processing_rate_per_sec: head.map(|_| appended),
             change_stream_lag_ms: head.map(|_| self.tail.lag_ms()),
             event_type_distribution: types,
             classification_distribution: classifications,
@@ -144,20 +148,24 @@ impl Observation {
         }
     }
 
-    /// Keeps the rate, and makes the feed's `stats` frame while anyone listens.
+    /// Keeps the rates, and makes the feed's `stats` frame while anyone listens.
     pub async fn sample(self: Arc<Self>) -> Result<(), Interruption> {
         let mut ticks = tokio::time::interval(SAMPLE_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut heads = VecDeque::new();
+        let mut samples: VecDeque<(Instant, [u64; 2])> = VecDeque::new();
         loop {
             ticks.tick().await;
-            let (now, head) = (Instant::now(), self.tail.head());
-            let rate = heads.front().map_or(0.0, |(then, was): &(Instant, u64)| {
-                (head - was) as f64 / (now - *then).as_secs_f64()
-            });
-            self.pulse.rate.send_replace(Some((rate * 10.0).round() / 10.0));
-            heads.push_back((now, head));
-            heads.drain(..heads.len().saturating_sub(RATE_SAMPLES));
+            let (now, counts) = (Instant::now(), [self.metrics.accepted.get(), self.tail.head()]);
+            if let Some((then, earlier)) = samples.front() {
+                let rate = |index: usize| {
+                    (counts[index] - earlier[index]) as f64 / (now - *then).as_secs_f64()
+                };
+                self.pulse
+                    .rates
+                    .send_replace([0, 1].map(|index| (rate(index) * 10.0).round() / 10.0));
+            }
+            samples.push_back((now, counts));
+            samples.drain(..samples.len().saturating_sub(RATE_SAMPLES));
             if self.pulse.stats_frame.receiver_count() > 0 {
                 self.pulse.stats_frame.send_replace(frame_text("stats", &self.stats().await));
             }

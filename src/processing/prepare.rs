@@ -45,7 +45,7 @@ impl Original {
     /// Ties a log line to this event, and to the delivery that it came in.
     pub fn span(&self, delivery: &Delivery) -> tracing::Span {
         let (id, traceparent) = (self.id.map(String::from), self.arrival.traceparent.as_deref());
-        tracing::error_span!(parent: delivery.span(WORK_QUEUE), "event", id, traceparent)
+        delivery.span(WORK_QUEUE).in_scope(|| tracing::error_span!("event", id, traceparent))
     }
 }
 

@@ -83,7 +83,7 @@ impl Retention {
             due.push(entry);
         }
         // The mark moves first: a reader that finds an entry missing must find out why.
-        self.save(mark).await?;
+        mark.save(store).await?;
         self.tail.forget_through(mark.through);
         self.remove(mark, &due).await?;
         Ok(true)
@@ -107,11 +107,6 @@ impl Retention {
         }
         self.store.remove_events(mark.removed + 1..=mark.through).await?;
         self.store.remove_segments_below(Segment::holding(mark.through + 1)).await?;
-        self.save(Trimmed { removed: mark.through, ..mark }).await
-    }
-
-    async fn save(&self, mark: Trimmed) -> Result<()> {
-        let version = mark.through * 2 + u64::from(mark.removed == mark.through);
-        state::TRIMMED.save(&*self.store, version, &mark).await
+        Trimmed { removed: mark.through, ..mark }.save(&*self.store).await
     }
 }

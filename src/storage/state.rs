@@ -98,6 +98,12 @@ pub struct Trimmed {
     pub removed: Seq,
 }
 
+impl Trimmed {
+    pub async fn save(&self, store: &dyn StateStore) -> Result<()> {
+        TRIMMED.save(store, self.through * 2 + u64::from(self.removed == self.through), self).await
+    }
+}
+
 /// The last error of the relay or of a subscriber, stored so that every node can show it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Trouble {

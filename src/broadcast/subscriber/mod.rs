@@ -91,8 +91,12 @@ impl Subscriber {
                     in_flight.push(self.deliver(next?, release));
                 }
                 Some(left) = in_flight.next() => unsettled.extend(left?),
-                else => return Ok(()),
+                else => break,
             }
         }
+        if !unsettled.is_empty() {
+            tracing::debug!(queue = self.queue, "a subscriber gave its deliveries back");
+        }
+        Ok(())
     }
 }

@@ -47,8 +47,11 @@ pub struct Addresses {
 
 impl Addresses {
     /// The error never repeats an address, which may hold a password.
-    pub fn parse(urls: &[String], ca: Option<String>) -> Result<Self, OpenError> {
-        let uris = urls.iter().zip(1..).map(|(url, position)| {
+    pub fn parse<'a>(
+        urls: impl IntoIterator<Item = &'a str>,
+        ca: Option<String>,
+    ) -> Result<Self, OpenError> {
+        let uris = urls.into_iter().zip(1..).map(|(url, position)| {
             let mut uri: AMQPUri = url.parse().map_err(|_| {
                 OpenError::Refused(format!("address {position} of AMQP_URL is not an AMQP URL"))
             })?;
@@ -76,7 +79,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(purpose: &'static str, addresses: Addresses, topology: Topology) -> Self {
+    pub fn new(purpose: &'static str, addresses: Addresses, topology: Option<Topology>) -> Self {
         Self {
             dialer: Arc::new(Dialer { purpose, addresses, topology, turn: AtomicUsize::new(0) }),
             attempt: Mutex::new(None),
@@ -182,7 +185,8 @@ impl Deref for Borrowed<'_> {
 struct Dialer {
     purpose: &'static str,
     addresses: Addresses,
-    topology: Topology,
+    /// Declared on each new connection.
+    topology: Option<Topology>,
     /// Each attempt begins at the address after the last one tried.
     turn: AtomicUsize,
 }
@@ -211,8 +215,11 @@ impl Dialer {
         );
         let connection =
             timeout(CONNECT_DEADLINE, connecting).await.map_err(std::io::Error::from)??;
-        let declaring = timeout(DECLARE_DEADLINE, declare::all(&connection, &self.topology));
-        declaring.await.map_err(std::io::Error::from)??;
+        if let Some(topology) = &self.topology {
+            timeout(DECLARE_DEADLINE, declare::all(&connection, topology))
+                .await
+                .map_err(std::io::Error::from)??;
+        }
         Ok(connection)
     }
 }

@@ -1,5 +1,6 @@
 //! The broker on RabbitMQ, with quorum queues and publisher confirms.
 
+mod census;
 mod consume;
 mod declare;
 mod link;
@@ -23,6 +24,7 @@ use lapin::{
 
 use super::{Broker, BrokerError, Consumer, Message, Unconfirmed, topology::Topology};
 use crate::outage::OpenError;
+pub use census::{QueueCount, census};
 pub use link::Addresses;
 use link::Link;
 
@@ -54,13 +56,22 @@ async fn in_time<T>(work: impl Future<Output = Result<T, BrokerError>>) -> Resul
     tokio::time::timeout(DEADLINE, work).await.unwrap_or_else(|_| Err(silent()))
 }
 
+async fn look_at(link: &Link, queue: &str) -> Result<lapin::Queue, BrokerError> {
+    let channel = link.borrow_channel().await?;
+    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+    let found =
+        link.check(channel.queue_declare(short(queue)?, passive, FieldTable::default()).await)?;
+    channel.give_back();
+    Ok(found)
+}
+
 impl RabbitBroker {
     /// Connects, and declares the topology.
     pub async fn open(addresses: Addresses, topology: Topology) -> Result<Self, OpenError> {
         let in_hand = topology.queues.iter().map(|q| (q.name.clone(), Arc::default())).collect();
         let broker = Self {
-            publishing: Link::new("publishing", addresses.clone(), topology.clone()),
-            consuming: Link::new("consuming", addresses, topology),
+            publishing: Link::new("publishing", addresses.clone(), Some(topology.clone())),
+            consuming: Link::new("consuming", addresses, Some(topology)),
             in_hand,
         };
         broker.consuming.connection().await?;
@@ -80,15 +91,8 @@ impl Broker for RabbitBroker {
     }
 
     async fn depth(&self, queue: &str) -> Result<u64, BrokerError> {
-        in_time(async {
-            let channel = self.consuming.borrow_channel().await?;
-            let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-            let found = channel.queue_declare(short(queue)?, passive, FieldTable::default()).await;
-            let ready = self.consuming.check(found)?.message_count();
-            channel.give_back();
-            Ok(u64::from(ready) + self.in_hand.get(queue).map_or(0, |count| count.load(Relaxed)))
-        })
-        .await
+        let ready = u64::from(in_time(look_at(&self.consuming, queue)).await?.message_count());
+        Ok(ready + self.in_hand.get(queue).map_or(0, |count| count.load(Relaxed)))
     }
 
     async fn ready(&self) -> Result<(), BrokerError> {

@@ -77,15 +77,20 @@ fn is_followed(text: &str, at: usize) -> bool {
     !matches!(text[at..].trim_start_matches([' ', '\t', '\r']).chars().next(), None | Some('\n'))
 }
 
-fn opens_an_array(text: &str) -> bool {
+/// A line such as `[INFO] up` does not.
+pub fn opens_an_array(text: &str) -> bool {
     text.trim_start().strip_prefix('[').is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
+}
+
+/// Whether a pretty-printer could have broken a value after this line.
+pub fn is_open(line: &str) -> bool {
+    line.trim_end().ends_with(['{', '[', ','])
 }
 
 /// Whether `line` carries on the pretty-printed value that `opening` begins.
 pub fn continues(opening: &str, line: &str) -> bool {
     let indent = |line: &str| line.len() - line.trim_start().len();
-    let opened = opening.trim_end().ends_with(['{', '[', ',']);
-    opened
+    is_open(opening)
         && (indent(line) > indent(opening)
             || line.trim_start().starts_with(['}', ']', '"'])
             || line.trim().is_empty())

@@ -80,24 +80,9 @@ impl Search<'_> {
                 let list = self.store.segments_with(keys, numbers.clone(), self.order, SEGMENTS);
                 lists.push(list.await?);
             }
-            let mut shared = lists[0].clone();
-            shared.retain(|number| lists.iter().all(|list| list.contains(number)));
+            let shared;
+            (shared, numbers) = leapfrog(&lists, &numbers, self.order);
             self.visit(conditions, &shared).await?;
-
-            // A list that was cut short says nothing of what lies past its end, and no list has
-            // anything before its start.
-            let ends = lists.iter().filter(|list| list.len() == SEGMENTS).filter_map(|l| l.last());
-            let starts = lists.iter().filter_map(|list| list.first().copied());
-            numbers = match (self.order, ends.clone().min(), ends.max()) {
-                _ if lists.iter().any(Vec::is_empty) => break,
-                (Order::OldestFirst, Some(end), _) => {
-                    starts.fold(end + 1, u64::max)..=*numbers.end()
-                }
-                (Order::NewestFirst, _, Some(end @ 1..)) => {
-                    *numbers.start()..=starts.fold(end - 1, u64::min)
-                }
-                _ => break,
-            };
         }
         Ok(())
     }
@@ -154,5 +139,61 @@ impl Search<'_> {
             self.found.entries.push(entry);
         }
         Ok(cut_at)
+    }
+}
+
+/// From each condition's next segments within `numbers`: those that all of them share, and the
+/// numbers that are still to be searched.
+fn leapfrog(
+    lists: &[Vec<u64>],
+    numbers: &RangeInclusive<u64>,
+    order: Order,
+) -> (Vec<u64>, RangeInclusive<u64>) {
+    let mut shared = lists.first().cloned().unwrap_or_default();
+    shared.retain(|number| lists.iter().all(|list| list.contains(number)));
+    // A list that was cut short says nothing of what lies past its end, and no list has anything
+    // before its start.
+    let ends = lists.iter().filter(|list| list.len() == SEGMENTS).filter_map(|list| list.last());
+    let starts = lists.iter().filter_map(|list| list.first().copied());
+    let rest = match (order, ends.clone().min(), ends.max()) {
+        _ if lists.iter().any(Vec::is_empty) => None,
+        (Order::OldestFirst, Some(end), _) => Some(starts.fold(end + 1, u64::max)..=*numbers.end()),
+        (Order::NewestFirst, _, Some(end @ 1..)) => {
+            Some(*numbers.start()..=starts.fold(end - 1, u64::min))
+        }
+        _ => None,
+    };
+    (shared, rest.unwrap_or(RangeInclusive::new(1, 0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{
+        collection::{btree_set, vec},
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config { cases: 200, rng_seed: RngSeed::Fixed(1), ..Config::default() })]
+
+        #[test]
+        fn leapfrogging_meets_each_shared_segment_once(
+            sets in vec(btree_set(0..300_u64, 0..200), 1..4),
+            order in prop::sample::select(&[Order::OldestFirst, Order::NewestFirst][..]),
+        ) {
+            let (mut numbers, mut met) = (0..=299, Vec::new());
+            while !numbers.is_empty() {
+                let within = sets.iter().map(|set| order.arrange(set.range(numbers.clone()).copied().collect()));
+                let lists: Vec<Vec<_>> = within.map(|all| all.into_iter().take(SEGMENTS).collect()).collect();
+                let (shared, rest) = leapfrog(&lists, &numbers, order);
+                met.extend(shared);
+                numbers = rest;
+            }
+            let in_all = (0..300).filter(|number| sets.iter().all(|set| set.contains(number)));
+            prop_assert_eq!(met, order.arrange(in_all.collect()));
+        }
     }
 }

@@ -1,0 +1,196 @@
+//! Reads a backup into an empty store, which refuses to serve until the last line is in.
+
+use std::{io::BufRead, mem::take};
+
+use bytes::Bytes;
+use serde::Deserialize;
+use uuid::Uuid;
+
+use super::{BackupError, Body, FORMAT, Header, Line};
+use crate::{
+    broker::{
+        Broker, Destination, Message, Parking, Reason,
+        topology::{Topology, WORK_QUEUE},
+    },
+    event::Entry,
+    outage::OpenError,
+    storage::{AuditLine, DeadLetter, Order, Store, state},
+};
+
+pub const NOT_EMPTY: &str = "the store has data, and was left as it is. Import into an empty one";
+const BATCH_BYTES: usize = 1 << 20;
+
+/// Reads the first line, so that what is no backup is refused before a store is touched.
+pub fn read_header(input: &mut dyn BufRead) -> Result<Header, BackupError> {
+    #[derive(Deserialize)]
+    struct First<T> {
+        header: T,
+    }
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: usize,
+    }
+    let mut line = String::new();
+    std::io::Read::take(input, 1 << 20)
+        .read_line(&mut line)
+        .map_err(|e| format!("this is not a backup: {e}"))?;
+    let no_backup =
+        |error| format!("this is not a backup that `throughline export` wrote: {error}");
+    let format = serde_json::from_str::<First<Versioned>>(&line).map_err(no_backup)?.header.format;
+    if format > FORMAT {
+        return Err(OpenError::newer_format("the backup", format, FORMAT).into());
+    }
+    Ok(serde_json::from_str::<First<Header>>(&line).map_err(no_backup)?.header)
+}
+
+pub struct Import<'a> {
+    pub store: &'a dyn Store,
+    pub broker: &'a dyn Broker,
+    pub topology: &'a Topology,
+    pub header: Header,
+    /// The id that the log gets: the header's, or a new one.
+    pub log: Uuid,
+}
+
+#[derive(Default)]
+struct Batch {
+    entries: Vec<Entry>,
+    audit: Vec<AuditLine>,
+    letters: Vec<DeadLetter>,
+    messages: Vec<Message>,
+    bytes: usize,
+}
+
+impl Import<'_> {
+    pub async fn run(&self, input: &mut dyn BufRead) -> Result<(), BackupError> {
+        let (store, header) = (self.store, &self.header);
+        self.check_empty().await?;
+        state::IMPORTING.save(store, 1, &true).await?;
+        self.copy(input).await.map_err(|error| {
+            format!(
+                "{error}. The store is not whole and will not serve: remove it, and import again"
+            )
+        })?;
+        state::LOG_ID.save(store, 1, &self.log).await?;
+        state::RELAYED.save(store, header.relayed, &header.relayed).await?;
+        state::TOTALS.save(store, header.totals.seq, &header.totals).await?;
+        header.trimmed.save(store).await?;
+        Ok(state::IMPORTING.save(store, 2, &false).await?)
+    }
+
+    async fn check_empty(&self) -> Result<(), BackupError> {
+        let store = self.store;
+        let used = store.head().await? > 0
+            || store.count_letters().await? > 0
+            || !store.audit(0..=i64::MAX as u64, Order::OldestFirst, 1).await?.is_empty()
+            || !store.state(state::IMPORTING.key).await?.is_empty();
+        match used {
+            true => Err(NOT_EMPTY.into()),
+            false => Ok(()),
+        }
+    }
+
+    async fn copy(&self, input: &mut dyn BufRead) -> Result<(), BackupError> {
+        let (mut batch, mut reached) = (Batch::default(), self.header.trimmed.through);
+        let mut lines = input.lines().zip(2_u64..);
+        while let Some((text, number)) = lines.next() {
+            let text = text?;
+            let at_line = |cause: &dyn std::fmt::Display| format!("line {number} {cause}");
+            let line = serde_json::from_str(&text)
+                .map_err(|e| at_line(&format!("is cut short or damaged: {e}")))?;
+            match line {
+                Line::Entry(entry) => {
+                    if entry.seq() > self.header.trimmed.through {
+                        reached += 1;
+                        if entry.seq() != reached {
+                            return Err(at_line(&format!("should be entry {reached}")).into());
+                        }
+                    }
+                    batch.entries.push(entry);
+                }
+                Line::Audit { seq, fact } => {
+                    batch.audit.push(AuditLine { seq, fact: fact.view().get().into() })
+                }
+                Line::DeadLetter {
+                    id,
+                    queue,
+                    reason,
+                    error,
+                    attempts,
+                    parked_at,
+                    headers,
+                    body,
+                } => {
+                    let body = self.body(&queue, body)?;
+                    batch.letters.push(DeadLetter {
+                        id,
+                        queue,
+                        reason,
+                        error,
+                        attempts,
+                        parked_at,
+                        headers,
+                        body,
+                    });
+                }
+                Line::Message { queue, properties, body } => {
+                    let body = self.body(&queue, body)?;
+                    let error =
+                        "its subscriber was not configured when the backup was imported".into();
+                    batch.messages.push(
+                        match self.topology.queues.iter().any(|known| known.name == queue) {
+                            true => {
+                                Message { destination: Destination::Queue(queue), properties, body }
+                            }
+                            false => Parking { reason: Reason::Invalid, error, attempts: 0 }
+                                .message(&queue, properties, body),
+                        },
+                    );
+                }
+                Line::End { lines: counted }
+                    if counted + 1 == number && reached == self.header.head =>
+                {
+                    if lines.any(|(rest, _)| !rest.is_ok_and(|rest| rest.trim().is_empty())) {
+                        return Err(at_line(&"ends the backup, but more follows").into());
+                    }
+                    return self.write(batch).await;
+                }
+                Line::End { .. } => return Err("lines of the backup are missing".into()),
+                Line::Header(_) => return Err(at_line(&"begins another backup").into()),
+            }
+            batch.bytes += text.len();
+            if batch.bytes > BATCH_BYTES {
+                self.write(take(&mut batch)).await?;
+            }
+        }
+        Err("the backup is cut short".into())
+    }
+
+    /// A fact that has yet to be delivered names the log by its new id.
+    fn body(&self, queue: &str, body: Body) -> Result<Bytes, BackupError> {
+        let naming = |log: Uuid| format!(r#""log":"{log}""#);
+        match body {
+            Body::Text(fact) if queue != WORK_QUEUE => {
+                Ok(fact.replacen(&naming(self.header.log), &naming(self.log), 1).into())
+            }
+            body => body.into_bytes(),
+        }
+    }
+
+    async fn write(&self, batch: Batch) -> Result<(), BackupError> {
+        let entries: Vec<_> = batch.entries.iter().collect();
+        if !entries.is_empty() {
+            let inserted = self.store.insert(&entries).await?;
+            if let Some(clash) = inserted.stopped_by {
+                return Err(format!(
+                    "entry {} was not taken: {clash:?}",
+                    entries[inserted.count].seq()
+                )
+                .into());
+            }
+        }
+        self.store.add_audit(batch.audit).await?;
+        self.store.add_letters(batch.letters).await?;
+        Ok(self.broker.publish(&batch.messages).await?)
+    }
+}

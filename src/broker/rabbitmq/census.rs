@@ -1,0 +1,33 @@
+//! Counts what waits in the queues, without declaring any.
+
+use super::{Addresses, Link, declare::retry_queue, look_at};
+use crate::broker::{BrokerError, topology::Topology};
+
+pub struct QueueCount {
+    pub name: String,
+    /// What consumers hold unsettled is not among these.
+    pub ready: u32,
+    pub consumers: u32,
+}
+
+/// Each queue of the topology, its delay queues included.
+pub async fn census(
+    addresses: Addresses,
+    topology: &Topology,
+) -> Result<Vec<QueueCount>, BrokerError> {
+    let link = Link::new("census", addresses, None);
+    let mut counts = Vec::new();
+    for queue in &topology.queues {
+        let delayed = queue.retry_delays.iter().map(|delay| retry_queue(&queue.name, *delay));
+        for name in delayed.chain([queue.name.clone()]) {
+            let found = look_at(&link, &name).await?;
+            counts.push(QueueCount {
+                name,
+                ready: found.message_count(),
+                consumers: found.consumer_count(),
+            });
+        }
+    }
+    link.close().await;
+    Ok(counts)
+}

@@ -1,0 +1,169 @@
+//! Talking to a running node.
+
+use std::{error::Error, time::Duration};
+
+use reqwest::{Method, RequestBuilder, StatusCode, header};
+use serde::{Deserialize, de::DeserializeOwned};
+use tokio::time::{Instant, sleep};
+use url::Url;
+
+use super::{Failure, output::printable};
+use crate::{event::Violation, outage::doubling};
+
+/// How long a sender goes on trying while the node is away or full.
+const PATIENCE: Duration = Duration::from_mins(10);
+
+#[derive(clap::Args)]
+pub(super) struct Remote {
+    /// The node to talk to [default: http://127.0.0.1:$PORT]
+    #[arg(long, global = true, env = "THROUGHLINE_URL")]
+    url: Option<Url>,
+    /// A key, where the node has any
+    #[arg(long, global = true, env = "API_KEY", hide_env_values = true)]
+    key: Option<String>,
+}
+
+impl Remote {
+    pub fn connect(self) -> Result<Client, Failure> {
+        let port = ["THROUGHLINE__HTTP__PORT", "PORT"]
+            .iter()
+            .find_map(|name| std::env::var(name).ok()?.parse().ok());
+        let local = format!("http://127.0.0.1:{}", port.unwrap_or(3000_u16));
+        let mut http = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(5))
+            .read_timeout(Duration::from_secs(60));
+        if self.url.is_none() {
+            http = http.no_proxy();
+        }
+        let base = self.url.map_or_else(|| local.parse(), Ok).map_err(Failure::new)?;
+        if !matches!(base.scheme(), "http" | "https") {
+            return Err(Failure::new("--url must begin with http:// or https://"));
+        }
+        Ok(Client {
+            http: http.build()?,
+            base,
+            key: self.key.filter(|key| !key.is_empty()),
+            reached: false,
+        })
+    }
+}
+
+pub(super) struct Client {
+    http: reqwest::Client,
+    base: Url,
+    key: Option<String>,
+    /// Until the node has answered once, a failure to connect is more likely a wrong address.
+    reached: bool,
+}
+
+/// What a node says when it refuses.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Told {
+    pub detail: String,
+    pub errors: Vec<Violation>,
+}
+
+impl From<reqwest::Error> for Failure {
+    fn from(error: reqwest::Error) -> Self {
+        let at = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
+        let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+        Self::new(format!(
+            "no answer from {at}: {}",
+            causes.last().map(ToString::to_string).unwrap_or_default()
+        ))
+    }
+}
+
+pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+    serde_json::from_slice(body)
+        .map_err(|e| Failure::new(format!("the answer is not Throughline's: {e}")))
+}
+
+pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Failure {
+    let hint = if status == StatusCode::UNAUTHORIZED { ". Pass --key, or set API_KEY" } else { "" };
+    Failure::new(format!(
+        "{status}: {}{hint}",
+        printable(&parse::<Told>(body).unwrap_or_default().detail)
+    ))
+}
+
+/// The body of a 2xx answer. Any other is a failure.
+pub(super) async fn fetch(request: RequestBuilder) -> Result<bytes::Bytes, Failure> {
+    let response = request.send().await?;
+    let (status, body) = (response.status(), response.bytes().await?);
+    if status.is_success() { Ok(body) } else { Err(refusal(status, &body)) }
+}
+
+impl Client {
+    pub fn request(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &[(&str, String)],
+    ) -> RequestBuilder {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(path);
+        }
+        if !query.is_empty() {
+            url.query_pairs_mut().extend_pairs(query);
+        }
+        self.key.iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth)
+    }
+
+    pub async fn check_ready(&self) -> Result<(), Failure> {
+        fetch(self.request(Method::GET, &["readyz"], &[])).await.map(drop)
+    }
+
+    /// Posts events until the node gives an answer that is final. Every try carries the same
+    /// Idempotency-Key, so none makes a duplicate.
+    pub async fn post_events(
+        &mut self,
+        body: String,
+        mut waiting: impl FnMut(&str),
+    ) -> Result<(StatusCode, bytes::Bytes), Failure> {
+        let (key, body) = (uuid::Uuid::new_v4().to_string(), bytes::Bytes::from(body));
+        let (give_up, mut pauses) = (
+            Instant::now() + PATIENCE,
+            doubling(Duration::from_millis(250), Duration::from_secs(5)),
+        );
+        loop {
+            let request = self
+                .request(Method::POST, &["events"], &[])
+                .header(header::CONTENT_TYPE, "application/json");
+            let answer = async {
+                let response =
+                    request.header("idempotency-key", &key).body(body.clone()).send().await?;
+                let retry_after = response
+                    .headers()
+                    .get(header::RETRY_AFTER)
+                    .and_then(|value| value.to_str().ok()?.parse().ok());
+                Ok::<_, reqwest::Error>((
+                    response.status(),
+                    retry_after.map(Duration::from_secs),
+                    response.bytes().await?,
+                ))
+            };
+            let (failure, retry_after) = match answer.await {
+                Err(error) if !self.reached && (error.is_connect() || error.is_builder()) => {
+                    return Err(error.into());
+                }
+                Err(error) => (error.into(), None),
+                Ok((status, retry_after, body)) => {
+                    self.reached = true;
+                    if !status.is_server_error() && !matches!(status.as_u16(), 408 | 429) {
+                        return Ok((status, body));
+                    }
+                    (refusal(status, &body), retry_after)
+                }
+            };
+            if Instant::now() > give_up {
+                return Err(failure);
+            }
+            waiting(&format!("waiting: {failure}"));
+            sleep(retry_after.or(pauses.next()).unwrap_or_default().min(Duration::from_secs(60)))
+                .await;
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! `throughline dead-letters`.
+
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use uuid::Uuid;
+
+use super::{
+    Failure, Remote,
+    client::{Client, fetch, parse},
+    output::{self, printable},
+};
+use crate::event::excerpt;
+
+const PATH: &str = "dead-letters";
+
+#[derive(clap::Args)]
+pub(super) struct DeadLetters {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List them, newest first: as a table on a terminal, and as JSON lines in a pipe
+    List(Choice),
+    /// Send some back to their queues
+    #[command(arg_required_else_help = true)]
+    Replay {
+        /// The letters' ids
+        #[arg(conflicts_with_all = ["queue", "reason"], required_unless_present_any = ["queue", "reason"])]
+        ids: Vec<Uuid>,
+        #[command(flatten)]
+        choice: Choice,
+    },
+    /// Remove some for good
+    Discard {
+        /// The letters' ids
+        #[arg(required = true)]
+        ids: Vec<Uuid>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Choice {
+    /// Those that failed in this queue, such as events.work or subscriber.NAME
+    #[arg(long)]
+    queue: Option<String>,
+    /// Those with this reason: invalid, id_conflict, retries_exhausted or defect
+    #[arg(long)]
+    reason: Option<String>,
+}
+
+impl Choice {
+    fn query(self) -> Vec<(&'static str, String)> {
+        let given = [("queue", self.queue), ("reason", self.reason)];
+        given.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+}
+
+#[derive(Deserialize)]
+struct Page {
+    data: Vec<Box<RawValue>>,
+    next: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Letter {
+    id: Uuid,
+    parked_at: jiff::Timestamp,
+    queue: String,
+    reason: String,
+    error: String,
+}
+
+#[derive(Deserialize)]
+struct Replayed {
+    replayed: usize,
+}
+
+impl DeadLetters {
+    pub async fn run(self) -> Result<(), Failure> {
+        let client = self.remote.connect()?;
+        match self.action {
+            Action::List(choice) => list(&client, choice.query()).await,
+            Action::Replay { ids, choice } if ids.is_empty() => {
+                let answer =
+                    fetch(client.request(Method::POST, &[PATH, "replay"], &choice.query())).await?;
+                output::line(format_args!("{} replayed", parse::<Replayed>(&answer)?.replayed))
+            }
+            Action::Replay { ids, .. } => {
+                each(&client, &ids, Method::POST, &["replay"], "replayed").await
+            }
+            Action::Discard { ids } => each(&client, &ids, Method::DELETE, &[], "discarded").await,
+        }
+    }
+}
+
+async fn each(
+    client: &Client,
+    ids: &[Uuid],
+    method: Method,
+    suffix: &[&str],
+    done: &str,
+) -> Result<(), Failure> {
+    for id in ids.iter().map(Uuid::to_string) {
+        let request = client.request(method.clone(), &[&[PATH, &id], suffix].concat(), &[]);
+        fetch(request).await.map_err(|failure| Failure::new(format!("{id}: {failure}")))?;
+        output::line(format_args!("{id} {done}"))?;
+    }
+    Ok(())
+}
+
+async fn list(client: &Client, choice: Vec<(&str, String)>) -> Result<(), Failure> {
+    let (mut query, readable) = (choice.clone(), output::is_terminal());
+    loop {
+        let page: Page = parse(&fetch(client.request(Method::GET, &[PATH], &query)).await?)?;
+        if readable && page.data.is_empty() && query == choice {
+            return output::line("No dead letters.");
+        }
+        for letter in page.data {
+            if !readable {
+                output::line(letter)?;
+                continue;
+            }
+            let Letter { id, parked_at, queue, reason, error } = parse(letter.get().as_bytes())?;
+            let row = format!(
+                "{id}  {parked_at:.0}  {queue:<24}  {reason:<17}  {}",
+                excerpt(&error, 100)
+            );
+            output::line(printable(&row))?;
+        }
+        let Some(next) = page.next else { return Ok(()) };
+        query = [choice.as_slice(), &[("before", next)]].concat();
+    }
+}

@@ -1,0 +1,40 @@
+//! What commands print.
+
+use std::{
+    fmt::Display,
+    io::{self, IsTerminal, Write},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::Failure;
+
+/// Prints a line. A reader that has had enough, as `head` has, ends the command without a fault.
+pub(super) fn line(text: impl Display) -> Result<(), Failure> {
+    writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Failure::silent_success(),
+        _ => error.into(),
+    })
+}
+
+pub(super) fn is_terminal() -> bool {
+    io::stdout().is_terminal()
+}
+
+/// Keeps senders' text from steering the terminal.
+pub(super) fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
+/// A bar on standard error, if that is a terminal, of bytes or else of entries.
+pub(super) fn progress(length: Option<u64>, bytes: bool) -> ProgressBar {
+    let template = match (bytes, length) {
+        (true, None) => "{spinner} {bytes} {msg}",
+        (true, Some(_)) => "{bar:30} {bytes}/{total_bytes}, {eta} left {msg}",
+        (false, _) => "{bar:30} {human_pos}/{human_len} entries, {eta} left",
+    };
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    length.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style)
+}

@@ -1,0 +1,152 @@
+//! `throughline send`.
+
+use std::{path::PathBuf, sync::Arc};
+
+use indicatif::ProgressBar;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::{
+    runtime::Handle,
+    sync::{Semaphore, mpsc},
+};
+
+use super::{
+    Failure, Remote,
+    client::{Client, Told, parse, refusal},
+    input::{self, Item},
+    output::{self, printable},
+};
+use crate::event::{Refusal, Violation};
+
+const BATCH_EVENTS: usize = 1000;
+const BATCH_BYTES: usize = 1 << 20;
+
+#[derive(clap::Args)]
+pub(super) struct Send {
+    /// Events as JSON lines, a JSON array or objects in a row; - for standard input
+    file: PathBuf,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(Deserialize)]
+struct Receipt {
+    accepted: usize,
+    rejected: Vec<Rejection>,
+}
+
+#[derive(Deserialize)]
+struct Rejection {
+    index: usize,
+    errors: Vec<Violation>,
+}
+
+type Numbered = (usize, Box<RawValue>);
+
+impl Send {
+    pub async fn run(self) -> Result<(), Failure> {
+        let (input, progress) = input::open(&self.file)?;
+        let mut sender =
+            Sender { client: self.remote.connect()?, progress, accepted: 0, rejected: 0 };
+        let (read, mut items) = mpsc::channel(BATCH_EVENTS);
+        let (runtime, ahead) = (Handle::current(), Arc::new(Semaphore::new(2 * BATCH_BYTES)));
+        let reading = tokio::task::spawn_blocking(move || {
+            input::each_event(input, |item| {
+                let bytes = item.json.as_ref().map_or(0, |json| json.get().len()).min(BATCH_BYTES);
+                let room = runtime.block_on(ahead.clone().acquire_many_owned(bytes as u32));
+                read.blocking_send((item, room)).is_ok()
+            })
+        });
+
+        // A batch is whatever has been read, so a slow pipe is passed on as it comes.
+        while let Some(first) = items.recv().await {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            for (Item { line, json }, _room) in
+                [first].into_iter().chain(std::iter::from_fn(|| items.try_recv().ok()))
+            {
+                match json {
+                    Ok(json) => {
+                        bytes += json.get().len();
+                        batch.push((line, json));
+                    }
+                    Err(refusal) => sender.reject(line, &refusal),
+                }
+                if batch.len() == BATCH_EVENTS || bytes >= BATCH_BYTES {
+                    break;
+                }
+            }
+            sender.send(&batch).await?;
+        }
+
+        sender.progress.finish_and_clear();
+        output::line(format_args!("{} accepted, {} rejected", sender.accepted, sender.rejected))?;
+        reading.await.map_err(Failure::new)??;
+        if sender.rejected == 0 { Ok(()) } else { Err(Failure::new("some events were rejected")) }
+    }
+}
+
+struct Sender {
+    client: Client,
+    progress: ProgressBar,
+    accepted: usize,
+    rejected: usize,
+}
+
+impl Sender {
+    async fn send(&mut self, batch: &[Numbered]) -> Result<(), Failure> {
+        let Some((first_line, _)) = batch.first() else { return Ok(()) };
+        let stopped = |failure| {
+            Failure::new(format!("{failure}. Everything before line {first_line} was sent"))
+        };
+        let body =
+            format!("[{}]", batch.iter().map(|(_, json)| json.get()).collect::<Vec<_>>().join(","));
+        let progress = &self.progress;
+        let (status, body) = self
+            .client
+            .post_events(body, |why| progress.set_message(why.to_owned()))
+            .await
+            .map_err(stopped)?;
+        let rejected = match status.as_u16() {
+            200..300 => {
+                let receipt: Receipt = parse(&body)?;
+                self.accepted += receipt.accepted;
+                receipt.rejected
+            }
+            // The node's limits may be lower than our batch.
+            413 if batch.len() > 1 => {
+                let (front, back) = batch.split_at(batch.len() / 2);
+                Box::pin(self.send(front)).await?;
+                return Box::pin(self.send(back)).await;
+            }
+            413 | 422 => by_index(parse(&body)?, batch.len()),
+            _ => return Err(stopped(refusal(status, &body))),
+        };
+        for Rejection { index, errors } in rejected {
+            self.reject(batch.get(index).map_or(*first_line, |(line, _)| *line), &errors.into());
+        }
+        self.progress.set_message(format!("({} accepted)", self.accepted));
+        Ok(())
+    }
+
+    fn reject(&mut self, line: usize, why: &Refusal) {
+        self.rejected += 1;
+        self.progress.suspend(|| eprintln!("line {line}: {}", printable(&why.to_string())));
+    }
+}
+
+/// When a whole batch is refused, each pointer begins with its event's index.
+fn by_index(told: Told, events: usize) -> Vec<Rejection> {
+    let mut rejected: Vec<_> =
+        (0..events).map(|index| Rejection { index, errors: Vec::new() }).collect();
+    for Violation { pointer, detail } in told.errors {
+        let index = pointer.split('/').nth(1).unwrap_or_default();
+        if let Some(rejection) = index.parse().ok().and_then(|index: usize| rejected.get_mut(index))
+        {
+            rejection.errors.push(Violation::new(&pointer[index.len() + 1..], detail));
+        }
+    }
+    for rejection in rejected.iter_mut().filter(|rejection| rejection.errors.is_empty()) {
+        rejection.errors.push(Violation::new("", format!("is refused: {}", told.detail)));
+    }
+    rejected
+}

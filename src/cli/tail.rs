@@ -1,0 +1,150 @@
+//! `throughline tail`.
+
+use std::time::Duration;
+
+use reqwest::{Method, Response};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::{
+    Failure, Remote,
+    client::{parse, refusal},
+    output::{self, printable},
+};
+use crate::event::{Classification, Entry, excerpt};
+
+/// A `stats` frame comes every few seconds at the latest.
+const SILENCE: Duration = Duration::from_secs(15);
+const PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub(super) struct Tail {
+    /// Start after this seq; 0 for the whole log [default: from now on]
+    #[arg(long, value_name = "SEQ")]
+    after: Option<u64>,
+    /// Only events of this type. Repeat any filter for "any of"
+    #[arg(long = "type", value_name = "TYPE")]
+    types: Vec<String>,
+    /// Only events from this source
+    #[arg(long)]
+    source: Vec<String>,
+    /// Only events about this subject
+    #[arg(long)]
+    subject: Vec<String>,
+    /// Only normal, warning or critical events
+    #[arg(long)]
+    classification: Vec<String>,
+    /// Only events with this tag
+    #[arg(long)]
+    tag: Vec<String>,
+    /// Only events of this RFC 3339 time or later
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only events from before this time
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(Deserialize)]
+struct Frame<'a> {
+    #[serde(rename = "type")]
+    kind: &'a str,
+    #[serde(borrow)]
+    data: &'a RawValue,
+}
+
+impl Tail {
+    pub async fn run(self) -> Result<(), Failure> {
+        let client = self.remote.connect()?;
+        let given = [
+            ("after", Vec::from_iter(self.after.map(|seq| seq.to_string()))),
+            ("type", self.types),
+            ("source", self.source),
+            ("subject", self.subject),
+            ("classification", self.classification),
+            ("tag", self.tag),
+            ("since", Vec::from_iter(self.since)),
+            ("until", Vec::from_iter(self.until)),
+        ];
+        let query: Vec<_> = given
+            .into_iter()
+            .flat_map(|(name, values)| values.into_iter().map(move |v| (name, v)))
+            .collect();
+
+        let (mut last_id, mut reached) = (String::new(), false);
+        loop {
+            match client
+                .request(Method::GET, &["sse"], &query)
+                .header("last-event-id", &last_id)
+                .send()
+                .await
+            {
+                Ok(response) if response.status().is_success() => {
+                    follow(response, &mut last_id).await?;
+                    eprintln!("throughline: the feed has ended; resuming");
+                }
+                Ok(response) if response.status().is_server_error() => {}
+                Ok(response) => return Err(refusal(response.status(), &response.bytes().await?)),
+                Err(error) if !reached => return Err(error.into()),
+                Err(_) => {}
+            }
+            reached = true;
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
+
+/// Prints frames until the stream ends. An id only counts once its frame is printed.
+async fn follow(mut response: Response, last_id: &mut String) -> Result<(), Failure> {
+    let (mut pending, mut id, readable) = (Vec::new(), None, output::is_terminal());
+    while let Ok(Ok(Some(chunk))) = tokio::time::timeout(SILENCE, response.chunk()).await {
+        let whole = memchr::memrchr(b'\n', &chunk).map_or(0, |end| pending.len() + end + 1);
+        pending.extend_from_slice(&chunk);
+        for line in str::from_utf8(&pending[..whole]).map_err(Failure::new)?.lines() {
+            if let Some(next) = line.strip_prefix("id: ") {
+                id = Some(next.to_owned());
+            } else if let Some(frame) = line.strip_prefix("data: ") {
+                print(frame, readable)?;
+                *last_id = id.take().unwrap_or_else(|| std::mem::take(last_id));
+            }
+        }
+        pending.drain(..whole);
+    }
+    Ok(())
+}
+
+fn print(frame: &str, readable: bool) -> Result<(), Failure> {
+    let Frame { kind, data } = serde_json::from_str(frame).map_err(Failure::new)?;
+    match kind {
+        "event" if readable => output::line(describe(&parse(data.get().as_bytes())?)),
+        "event" => output::line(data),
+        "gap" => {
+            eprintln!("throughline: a gap in the feed: {data}");
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn describe(entry: &Entry) -> String {
+    let (raw, classification) = (&entry.raw, entry.processed.classification);
+    let colour = match classification {
+        _ if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) => ["", ""],
+        Classification::Normal => ["\x1b[2m", "\x1b[0m"],
+        Classification::Warning => ["\x1b[33m", "\x1b[0m"],
+        Classification::Critical => ["\x1b[1;31m", "\x1b[0m"],
+    };
+    format!(
+        "{:>7}  {:.3}  {}{:<8}{}  {:<10}  {:<14}  {}",
+        entry.seq(),
+        raw.timestamp,
+        colour[0],
+        classification.as_str(),
+        colour[1],
+        printable(&raw.type_name),
+        printable(&excerpt(&raw.source, 40)),
+        printable(&excerpt(raw.payload.view().get(), 200)),
+    )
+}
