@@ -133,7 +133,6 @@ fn explain(kind: &Kind) -> String {
             "u32" | "u64" | "usize" => "must be a whole number that is not negative".into(),
             "a duration" => "must be a duration, such as \"500ms\", \"30s\" or \"7d\"".into(),
             "a sequence" => "must be a list, such as [\"a\", \"b\"]".into(),
-            "parsable string" => "must be a size, such as \"512KiB\" or \"10GB\"".into(),
             _ if wanted.starts_with("struct") => "must be a table".into(),
             _ => format!("must be {wanted}"),
         },

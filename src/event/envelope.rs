@@ -13,6 +13,8 @@ use super::{
 };
 
 const MEMBERS: [&str; 5] = ["id", "timestamp", "source", "type", "payload"];
+/// The JSON parser refuses an object that begins with this member, as `attributes` could.
+const RESERVED_NAME: &str = "$serde_json::private::RawValue";
 
 /// An event that has passed validation.
 #[derive(Debug)]
@@ -104,6 +106,9 @@ fn sort_members<'a>(
         if let (None, Some(name)) = (member, miscased) {
             violations.push(Violation::at_member(&name, format!("must be spelt \"{wanted}\"")));
         }
+    }
+    if attributes.iter().any(|(name, _)| name.decode() == RESERVED_NAME) {
+        violations.push(Violation::at_member(RESERVED_NAME, "is a reserved name"));
     }
     if attributes.len() > 1 {
         let mut seen = HashSet::new();

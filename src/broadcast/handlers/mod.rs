@@ -33,7 +33,7 @@ pub enum Failure {
 #[derive(Clone, Copy)]
 pub struct Manner {
     /// The most facts in one call.
-    pub batch: u16,
+    pub batch: usize,
     /// The most that pass between two probes of an outage.
     pub longest_pause: Duration,
     /// A call that has begun is not dropped at the drain deadline.

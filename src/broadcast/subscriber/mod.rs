@@ -20,8 +20,10 @@ use crate::{
 };
 use pace::Pace;
 
+/// Enough that a handler never waits for the broker.
+const PREFETCH: u16 = 32;
 /// The deliveries in flight at once, when order does not matter.
-const CONCURRENCY: u16 = 16;
+const CONCURRENCY: usize = 16;
 
 /// What all subscribers share.
 #[derive(Clone)]
@@ -53,9 +55,8 @@ impl Subscriber {
     }
 
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
-        let prefetch = if self.spec.ordered { self.handler.manner().batch } else { CONCURRENCY };
         while let Some(consumer) =
-            stop.run_until_cancelled(self.around.broker.consume(&self.queue, prefetch)).await
+            stop.run_until_cancelled(self.around.broker.consume(&self.queue, PREFETCH)).await
         {
             self.reporter.took_over().await;
             // No attempt begins after the release. Whatever is unsettled then goes back.
@@ -66,7 +67,7 @@ impl Subscriber {
                 std::future::pending().await
             };
             tokio::select! {
-                ended = self.drain(consumer?, prefetch, &release) => ended?,
+                ended = self.drain(consumer?, &release) => ended?,
                 () = timer => {}
             }
         }
@@ -76,11 +77,11 @@ impl Subscriber {
     async fn drain(
         &self,
         mut consumer: Consumer,
-        prefetch: u16,
+
         release: &CancellationToken,
     ) -> Result<(), Interruption> {
         let (batch, at_once) =
-            if self.spec.ordered { (prefetch.into(), 1) } else { (1, prefetch.into()) };
+            if self.spec.ordered { (self.handler.manner().batch, 1) } else { (1, CONCURRENCY) };
         let mut in_flight = FuturesUnordered::new();
         // Dropping one would end the consumer under the attempts that are still in flight.
         let mut unsettled: Vec<Delivery> = Vec::new();

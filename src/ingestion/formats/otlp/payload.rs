@@ -10,7 +10,10 @@ use opentelemetry_proto::tonic::{
 use serde::{Serialize, Serializer};
 
 use super::{Fingerprint, Intake, Stop};
-use crate::{event::json::JsonRef, http::Problem, ingestion::formats::log_record::LogRecord};
+use crate::{
+    event::json::{self, JsonRef},
+    ingestion::formats::log_record::LogRecord,
+};
 
 /// Each name stands for four severity numbers, from 1 on.
 const SEVERITIES: [&str; 6] = ["trace", "debug", "info", "warn", "error", "fatal"];
@@ -63,8 +66,12 @@ impl Origin {
             },
         };
         let time = instant(record.time_unix_nano).or(payload.observed_time);
-        let payload = serde_json::value::to_raw_value(&payload).map_err(Problem::bad_request)?;
-        intake.with_compact(&payload, |intake, payload| {
+        let text = json::to_string(&payload);
+        let payload = match serde_json::from_str(&text) {
+            Ok(payload) => payload,
+            Err(error) => return intake.reject(text.as_bytes(), error.into()),
+        };
+        intake.with_compact(payload, |intake, payload| {
             LogRecord { source: &self.source, time, payload, attributes: JsonRef::EMPTY_OBJECT }
                 .offer(request, intake)
         })

@@ -1,0 +1,85 @@
+//! `cargo bench --bench pipeline [-- WORD…]`: see `docs/performance.md`.
+//!
+//! The words choose measures by name, and `embedded` or `services` one back end. `RUNS` sets how
+//! many runs each median is of.
+#![expect(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
+
+mod bare;
+mod growth;
+mod latency;
+mod readers;
+mod report;
+#[path = "../../tests/it/support/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use more of it")]
+mod support;
+mod throughput;
+mod traffic;
+
+use report::Report;
+use support::site::Kind;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// With no measure named, the first two are taken. `all` takes every one.
+const MEASURES: [&str; 12] = [
+    "batches",
+    "singles",
+    "declared",
+    "nodes",
+    "latency",
+    "clients",
+    "idle",
+    "resume",
+    "history",
+    "scaling",
+    "retention",
+    "long",
+];
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let given = |word: &str| words.iter().any(|given| given == word);
+    let known = |word: &String| {
+        [&MEASURES[..], &["all", "embedded", "services"]].concat().contains(&&**word)
+    };
+    assert!(words.iter().all(known), "the words are all, embedded, services and {MEASURES:?}");
+    let mut measures: Vec<_> =
+        MEASURES.into_iter().filter(|name| given(name) || given("all")).collect();
+    if measures.is_empty() {
+        measures = MEASURES[..2].into();
+    }
+    let runs = std::env::var("RUNS").map_or(5, |runs| runs.parse().expect("RUNS must be a number"));
+    support::process::allow_many_files();
+
+    for (kind, other) in [(Kind::Embedded, "services"), (Kind::Services, "embedded")] {
+        if given(other) && !(given("services") && given("embedded")) {
+            continue;
+        }
+        for measure in measures.iter().filter(|name| **name != "nodes" || kind == Kind::Services) {
+            let mut report = Report::default();
+            for _ in 0..runs {
+                take(measure, kind, &mut report).await;
+            }
+            report.print(&format!("{measure}, {kind:?}, {runs} runs"));
+        }
+    }
+}
+
+async fn take(measure: &str, kind: Kind, report: &mut Report) {
+    match measure {
+        "batches" => throughput::over_the_ceiling(kind, throughput::BATCHES, report).await,
+        "singles" => throughput::over_the_ceiling(kind, throughput::SINGLES, report).await,
+        "declared" => throughput::declared(kind, report).await,
+        "nodes" => throughput::three_nodes(report).await,
+        "latency" => latency::against_load(kind, report).await,
+        "clients" => readers::a_thousand_clients(kind, report).await,
+        "idle" => readers::idle_clients(kind, report).await,
+        "resume" => readers::resume(kind, report).await,
+        "history" => growth::history(kind, report).await,
+        "scaling" => growth::scaling(kind, report).await,
+        "retention" => growth::retention(kind, report).await,
+        _ => growth::ten_million(kind, report).await,
+    }
+}

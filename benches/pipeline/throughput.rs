@@ -1,0 +1,101 @@
+//! Events per second, from the first POST until the feed and the relay have them all.
+
+use futures_util::future::join_all;
+use serde_json::json;
+
+use crate::{
+    bare,
+    report::{Report, processor_time},
+    support::{
+        services::Services,
+        site::{Kind, Site},
+    },
+    traffic::{Mix, drive, requests},
+};
+
+const EVENTS: u64 = 200_000;
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    each: u64,
+    connections: usize,
+}
+
+pub const BATCHES: Shape = Shape { each: 500, connections: 4 };
+pub const SINGLES: Shape = Shape { each: 1, connections: 64 };
+
+async fn rate(site: &Site, nodes: usize, mix: Mix, shape: Shape, report: &mut Report) -> f64 {
+    let requests = requests(mix, 0..EVENTS, shape.each);
+    let nodes = join_all((0..nodes).map(|_| site.node())).await;
+    report.add("memory when idle, MiB", nodes[0].process.memory("VmRSS"));
+    let mut groups = vec![("Throughline", Some(nodes[0].process.id()))];
+    if site.kind == Kind::Services {
+        let Services { mongo, rabbit } = Services::shared().await;
+        groups.extend([("MongoDB", mongo.server.group()), ("RabbitMQ", rabbit.server.group())]);
+    }
+    let groups: Vec<_> = groups
+        .into_iter()
+        .filter_map(|(name, group)| Some((name, group?, processor_time(group?))))
+        .collect();
+    let rate = drive(&nodes, &requests, EVENTS, shape.connections).await;
+    report.add("memory at its peak, MiB", nodes[0].process.memory("VmHWM"));
+    for (name, group, before) in groups {
+        report.add(
+            format!("processor time in {name}, µs per event"),
+            (processor_time(group) - before) * 1e6 / EVENTS as f64,
+        );
+    }
+    rate
+}
+
+pub async fn over_the_ceiling(kind: Kind, shape: Shape, report: &mut Report) {
+    let ceiling = bare::ceiling(kind, EVENTS).await;
+    let rate = rate(&Site::new(kind).await, 1, Mix::BuiltIn, shape, report).await;
+    report.add("ceiling, events/s", ceiling);
+    report.add("pipeline, events/s", rate);
+    report.add("pipeline over ceiling", rate / ceiling);
+}
+
+async fn plain_rate(site: &Site, nodes: usize, mix: Mix, connections: usize) -> f64 {
+    rate(site, nodes, mix, Shape { connections, ..BATCHES }, &mut Report::default()).await
+}
+
+pub async fn declared(kind: Kind, report: &mut Report) {
+    let built_in = plain_rate(&Site::new(kind).await, 1, Mix::BuiltIn, 4).await;
+    let mut site = Site::new(kind).await;
+    let schema = json!({
+        "type": "object",
+        "required": ["service", "status", "seconds"],
+        "properties": {
+            "service": { "type": "string", "minLength": 1 },
+            "status": { "enum": ["passed", "failed"] },
+            "seconds": { "type": "integer", "minimum": 0 },
+            "region": { "type": "string" },
+        },
+    });
+    site.write("deploy.json", schema.to_string());
+    site.configure(
+        r#"
+        types.deploy.schema = "deploy.json"
+        rules = [
+          { when = 'event.type == "deploy" && event.payload.status == "failed"', classification = "critical", tags = ["on-call"] },
+          { when = 'event.payload.seconds > 280', classification = "warning" },
+          { when = 'event.payload.region.startsWith("us-")', tags = ["us"] },
+          { when = 'event.payload.service in ["billing", "auth"]', tags = ["core"] },
+          { when = 'has(event.payload.rollback) && event.source == "ci"', classification = "warning" },
+        ]
+        "#,
+    );
+    let declared = plain_rate(&site, 1, Mix::Declared, 4).await;
+    report.add("built-in types, events/s", built_in);
+    report.add("a declared type with a schema and five rules, events/s", declared);
+    report.add("declared over built-in", declared / built_in);
+}
+
+pub async fn three_nodes(report: &mut Report) {
+    let one = plain_rate(&Site::new(Kind::Services).await, 1, Mix::BuiltIn, 6).await;
+    let three = plain_rate(&Site::new(Kind::Services).await, 3, Mix::BuiltIn, 6).await;
+    report.add("one node, events/s", one);
+    report.add("three nodes, events/s", three);
+    report.add("three over one", three / one);
+}

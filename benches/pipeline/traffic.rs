@@ -1,0 +1,156 @@
+//! Events of about 230 bytes, and a sender that takes little of the shared processor.
+
+use std::cell::RefCell;
+
+use futures_util::future::join_all;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::Instant,
+};
+use uuid::Uuid;
+
+use crate::support::{client::Client, node::Node};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mix {
+    /// Of the built-in types, with random ids.
+    BuiltIn,
+    /// The same, with time-ordered ids.
+    Ordered,
+    /// Of the declared type `deploy`, with random ids.
+    Declared,
+}
+
+/// There are a thousand subjects, and one event in a hundred is critical, and so reaches both
+/// subscribers. Their times are a millisecond apart.
+pub fn event(mix: Mix, n: u64) -> (Uuid, String) {
+    let id = if mix == Mix::Ordered { Uuid::now_v7() } else { Uuid::new_v4() };
+    let (subject, source) = (n * 7919 % 1000, n % 8);
+    let status = if n.is_multiple_of(100) { "failed" } else { "passed" };
+    let (kind, payload) = match n % 5 {
+        _ if mix == Mix::Declared => (
+            "deploy",
+            format!(
+                r#"{{"service":"api","status":"{status}","seconds":{},"region":"eu-west"}},"subject":"api-{subject}""#,
+                n % 300
+            ),
+        ),
+        0 => (
+            "pipeline",
+            format!(
+                r#"{{"pipelineId":"build-{subject}","step":"integration","status":"{status}","durationMs":{}}}"#,
+                n % 90_000
+            ),
+        ),
+        1 | 2 => (
+            "sensor",
+            format!(
+                r#"{{"sensorId":"rack-probe-{subject}","metric":"temperature","value":{}.5,"unit":"celsius"}}"#,
+                n % 60
+            ),
+        ),
+        _ => (
+            "app",
+            format!(
+                r#"{{"action":"cart.add","userId":"user-{subject}","meta":{{"item":{},"platform":"android"}}}}"#,
+                n % 5000
+            ),
+        ),
+    };
+    (
+        id,
+        format!(
+            r#"{{"id":"{id}","timestamp":"{}","source":"eu-west-host-{source}","type":"{kind}","payload":{payload}}}"#,
+            time_of(n)
+        ),
+    )
+}
+
+pub fn time_of(n: u64) -> jiff::Timestamp {
+    jiff::Timestamp::from_millisecond(1_767_225_600_000 + n as i64).unwrap()
+}
+
+pub fn request(events: impl IntoIterator<Item = String>) -> Vec<u8> {
+    let body = events.into_iter().collect::<Vec<_>>().join("\n");
+    format!(
+        "POST /events HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
+    .into()
+}
+
+/// The events numbered in `range`, `each` to a request.
+pub fn requests(mix: Mix, range: std::ops::Range<u64>, each: u64) -> Vec<Vec<u8>> {
+    range
+        .step_by(each as usize)
+        .map(|first| request((first..first + each).map(|n| event(mix, n).1)))
+        .collect()
+}
+
+pub struct Connection(TcpStream, Vec<u8>);
+
+impl Connection {
+    pub async fn open(node: &Client) -> Self {
+        let stream = TcpStream::connect(("127.0.0.1", node.port)).await.unwrap();
+        stream.set_nodelay(true).unwrap();
+        Self(stream, Vec::with_capacity(1 << 15))
+    }
+
+    pub async fn post(&mut self, request: &[u8]) {
+        let Self(stream, answer) = self;
+        stream.write_all(request).await.unwrap();
+        answer.clear();
+        // The answer is one JSON object, and holds no other.
+        while !answer.ends_with(b"}") {
+            assert!(stream.read_buf(answer).await.unwrap() > 0);
+        }
+        assert!(answer.starts_with(b"HTTP/1.1 202"), "{}", String::from_utf8_lossy(answer));
+    }
+}
+
+/// Sends the requests as fast as they are answered, and returns the events per second from the
+/// first POST until a feed client has every event and the relay has caught up.
+pub async fn drive(nodes: &[Node], requests: &[Vec<u8>], events: u64, connections: usize) -> f64 {
+    let mut feed = nodes[0].feed("").await;
+    let head = feed.hello["head"].as_u64().unwrap();
+    let mut connections =
+        join_all(nodes.iter().cycle().take(connections).map(|node| Connection::open(node))).await;
+    let (unsent, started) = (RefCell::new(requests.iter()), Instant::now());
+    let next = || unsent.borrow_mut().next();
+    let sending = join_all(connections.iter_mut().map(async |connection| {
+        while let Some(request) = next() {
+            connection.post(request).await;
+        }
+    }));
+    tokio::join!(sending, feed.read_whole(head, head + events));
+    nodes[0].wait_for_stat("/outboxLag", 0).await;
+    events as f64 / started.elapsed().as_secs_f64()
+}
+
+/// Fills a node's log with the events numbered in `range`, and returns the rate.
+pub async fn fill(node: &Node, range: std::ops::Range<u64>) -> f64 {
+    let requests = requests(Mix::Ordered, range.clone(), 500);
+    drive(std::slice::from_ref(node), &requests, range.end - range.start, 4).await
+}
+
+/// Sends single events at a steady rate, whether or not the last one is answered yet, as far as
+/// 64 connections allow. Returns when each was due, by its number.
+pub async fn steadily(node: &Client, rate: u64, count: u64) -> Vec<Instant> {
+    let requests = requests(Mix::BuiltIn, 0..count, 1);
+    let mut connections = join_all((0..64).map(|_| Connection::open(node))).await;
+    let (started, sent) = (Instant::now(), RefCell::new(vec![Instant::now(); count as usize]));
+    join_all(connections.iter_mut().enumerate().map(async |(first, connection)| {
+        for (n, request) in requests.iter().enumerate().skip(first).step_by(64) {
+            let due = started + std::time::Duration::from_secs_f64(n as f64 / rate as f64);
+            // A timer is up to a millisecond late, which is no latency of the node's. Being held
+            // up by the last answer is.
+            let held_up = Instant::now() > due;
+            tokio::time::sleep_until(due).await;
+            sent.borrow_mut()[n] = if held_up { due } else { Instant::now() };
+            connection.post(request).await;
+        }
+    }))
+    .await;
+    sent.into_inner()
+}

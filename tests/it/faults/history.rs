@@ -1,0 +1,93 @@
+//! What happened in a run, and whether the promise held.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::json;
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    /// What was answered with 2xx: events' ids, and the names of record writes.
+    pub accepted: Vec<String>,
+    /// The seq and that name of each entry.
+    pub log: Vec<(u64, String)>,
+    /// The seqs that a feed client saw, over all of its connections.
+    pub feed: Vec<u64>,
+    /// The seqs that each subscriber was given, repeats included.
+    pub subscribers: BTreeMap<String, Vec<u64>>,
+    pub dead_letters: usize,
+    /// Each node's `totalProcessed`, and the sum of its totals by type.
+    pub totals: Vec<(u64, u64)>,
+}
+
+impl History {
+    /// Every way in which the promise was broken.
+    pub fn breaches(&self) -> Vec<String> {
+        let head = self.log.last().map_or(0, |(seq, _)| *seq);
+        let mut breaches = Vec::new();
+        let mut stored: HashMap<&str, usize> = HashMap::new();
+        for (_, id) in &self.log {
+            *stored.entry(id).or_default() += 1;
+        }
+        let missing = self.accepted.iter().filter(|id| !stored.contains_key(id.as_str()));
+        breaches.extend(missing.map(|id| format!("{id} was accepted, and is not in the log")));
+        let doubled = stored.iter().filter(|(_, count)| **count > 1);
+        breaches.extend(doubled.map(|(id, count)| format!("{id} is in the log {count} times")));
+
+        let mut whole = |who: &str, seqs: Vec<u64>| {
+            let expected = (1..=head).map(Some).chain([None]);
+            let mut pairs = expected.zip(seqs.into_iter().map(Some).chain([None]));
+            let first_wrong = pairs.find(|(expected, found)| expected != found);
+            breaches.extend(first_wrong.map(|(expected, found)| {
+                format!("{who} has {} in place of {}", json!(found), json!(expected))
+            }));
+        };
+        whole("the log", self.log.iter().map(|(seq, _)| *seq).collect());
+        whole("the feed", self.feed.clone());
+        for (name, seqs) in &self.subscribers {
+            let mut seen = std::collections::HashSet::new();
+            whole(name, seqs.iter().copied().filter(|seq| seen.insert(*seq)).collect());
+        }
+
+        if self.dead_letters > 0 {
+            breaches.push(format!("{} messages were parked", self.dead_letters));
+        }
+        let inexact = self.totals.iter().filter(|totals| **totals != (head, head));
+        breaches.extend(
+            inexact.map(|totals| format!("a node's totals are {totals:?}, and the head is {head}")),
+        );
+        breaches
+    }
+}
+
+#[test]
+fn the_harness_can_fail() {
+    let ids = || ["a", "b", "c"].map(String::from);
+    let sound = History {
+        accepted: ids().into(),
+        log: (1..).zip(ids()).collect(),
+        feed: vec![1, 2, 3],
+        subscribers: [("hook".into(), vec![1, 2, 1, 2, 3])].into(),
+        dead_letters: 0,
+        totals: vec![(3, 3)],
+    };
+    assert_eq!(sound.breaches(), [""; 0]);
+    let flaws: [(fn(&mut History), &str); 9] = [
+        (|h| h.accepted.push("d".into()), "d was accepted, and is not in the log"),
+        (|h| (h.log[2].1, h.accepted) = ("a".into(), Vec::new()), "a is in the log 2 times"),
+        (|h| (h.log.remove(1), h.accepted.clear()).1, "the log has 3 in place of 2"),
+        (|h| h.feed = vec![1, 2, 2, 3], "the feed has 2 in place of 3"),
+        (|h| h.feed = vec![1, 2], "the feed has null in place of 3"),
+        (|h| h.feed.push(3), "the feed has 3 in place of null"),
+        (
+            |h| drop(h.subscribers.insert("hook".into(), vec![1, 3, 2, 3])),
+            "hook has 3 in place of 2",
+        ),
+        (|h| h.dead_letters = 1, "1 messages were parked"),
+        (|h| h.totals.push((3, 4)), "a node's totals are (3, 4), and the head is 3"),
+    ];
+    for (flaw, breach) in flaws {
+        let mut history = sound.clone();
+        flaw(&mut history);
+        assert_eq!(history.breaches(), [breach]);
+    }
+}

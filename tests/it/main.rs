@@ -1,0 +1,22 @@
+//! The one integration-test binary. `docs/testing.md` says where its services come from.
+#![expect(clippy::unwrap_used, clippy::expect_used, reason = "a test fails by panicking")]
+
+mod access;
+mod backup;
+mod cli;
+mod contract;
+mod dead_letters;
+mod faults;
+mod inputs;
+mod limits;
+mod openapi;
+mod operations;
+mod outbox;
+mod own_types;
+mod pipeline;
+mod records;
+mod senders;
+mod startup;
+mod subscribers;
+mod support;
+mod tls;

@@ -1,0 +1,243 @@
+//! CloudEvents, OTLP, and the plain records of Fluent Bit and Vector.
+
+use opentelemetry_proto::tonic::collector::logs::v1::{
+    ExportLogsServiceRequest, ExportLogsServiceResponse,
+};
+use prost::Message;
+use serde_json::{Value, json};
+
+use crate::{
+    inputs::deflate,
+    support::{client::Headers, events::*, site::Site},
+};
+
+crate::on_both_backends!(
+    a_cloudevent_is_one_event_in_every_mode,
+    otlp_is_read_and_answered_in_both_encodings,
+    plain_log_records_keep_every_member,
+);
+crate::on_backend!(embedded: a_cloudevents_data_can_be_anything, otlp_has_its_own_statuses_and_partial_success);
+
+const STRUCTURED: Headers<'static> =
+    &[("content-type", "application/cloudevents+json; charset=utf-8")];
+const PROTOBUF: Headers<'static> = &[("content-type", "application/x-protobuf")];
+
+fn cloudevent(id: &str) -> Value {
+    json!({
+        "specversion": "1.0", "id": id, "source": "/shop", "type": "com.example.paid", "subject": "é 100%",
+        "time": "2026-01-01T00:00:00.5Z", "datacontenttype": "application/json", "data": { "cents": 1250 },
+    })
+}
+
+async fn a_cloudevent_is_one_event_in_every_mode(mut site: Site) {
+    let node = site.configure("types.'com.example.*' = {}").node().await;
+    let post = async |headers: Headers<'_>, body: Value| {
+        node.post_with("/events?wait=true", headers, body.to_string()).await
+    };
+    let first = post(STRUCTURED, cloudevent("A-1")).await.expect(200);
+    let binary = |subject| {
+        [
+            ("ce-specversion", "1.0"),
+            ("ce-id", "A-1"),
+            ("ce-source", "/shop"),
+            ("ce-type", "com.example.paid"),
+            ("ce-time", "2026-01-01T00:00:00.5Z"),
+            ("ce-subject", subject),
+            ("content-type", "application/json"),
+        ]
+    };
+    for subject in ["%C3%A9%20100%25", "é 100%"] {
+        assert_eq!(post(&binary(subject), json!({ "cents": 1250 })).await.expect(200), first);
+    }
+    let batch = json!([
+        cloudevent("A-1"),
+        with(cloudevent("A-1"), "source", "/other"),
+        with(cloudevent("A-2"), "time", "noon"),
+        without(cloudevent(""), "id")
+    ]);
+    let receipt =
+        post(&[("content-type", "application/cloudevents-batch+json")], batch).await.expect(200);
+    assert_eq!(receipt["seqs"], json!([1, 2, null, null]));
+    assert_eq!(column(items(&receipt["rejected"]), "/errors/0/pointer"), json!(["/time", "/id"]));
+    post(STRUCTURED, with(cloudevent("A-3"), "specversion", "0.3"))
+        .await
+        .problem(422, "/specversion");
+
+    let entry = &node.log().await[0];
+    let attributes = json!({ "specversion": "1.0", "id": "A-1", "subject": "é 100%", "datacontenttype": "application/json" });
+    let raw = json!({ "id": first["id"], "timestamp": "2026-01-01T00:00:00.5Z", "source": "/shop", "type": "com.example.paid", "payload": { "cents": 1250 }, "attributes": attributes });
+    assert_eq!((&entry["raw"], &entry["processed"]["subject"]), (&raw, &json!("é 100%")));
+}
+
+async fn a_cloudevents_data_can_be_anything(mut site: Site) {
+    let node = site.configure("types.'com.example.*' = {}").node().await;
+    let bodies: [(Option<&str>, &[u8], Value); 6] = [
+        (None, br#"{"a": 1}"#, json!({ "a": 1 })),
+        (Some("application/json"), b"[1]", json!({ "data": [1] })),
+        (None, b"words", json!({ "data": "words" })),
+        (Some("text/plain"), b"42", json!({ "data": "42" })),
+        (Some("application/octet-stream"), b"\xff\x00", json!({ "data_base64": "/wA=" })),
+        (None, b"", json!({})),
+    ];
+    for (index, (content_type, body, payload)) in bodies.into_iter().enumerate() {
+        let id = index.to_string();
+        let mut headers = vec![
+            ("ce-specversion", "1.0"),
+            ("ce-id", &id),
+            ("ce-source", "s"),
+            ("ce-type", "com.example.x"),
+        ];
+        headers.extend(content_type.map(|name| ("content-type", name)));
+        node.post_with("/events?wait=true", &headers, body).await.expect(200);
+        assert_eq!(node.log().await[index]["raw"]["payload"], payload);
+    }
+    let sensor = with(with(cloudevent("B"), "type", "app"), "data", json!({}));
+    node.post_with("/events", STRUCTURED, sensor.to_string())
+        .await
+        .problem(422, "/data/action is required");
+}
+
+fn otlp(records: Value) -> Value {
+    let resource = json!({ "attributes": [{ "key": "service.name", "value": { "stringValue": "checkout" } }] });
+    json!({ "resourceLogs": [{ "resource": resource, "scopeLogs": [{ "scope": { "name": "lib" }, "logRecords": records }] }] })
+}
+
+async fn otlp_is_read_and_answered_in_both_encodings(site: Site) {
+    let node = site.node().await;
+    let request = otlp(json!([
+        {
+            "timeUnixNano": "1767225600123456789", "severityNumber": 17, "severityText": "info", "body": { "stringValue": "no" },
+            "traceId": "5B8EFFF798038103D269B633813FC60C", "spanId": "eee19b7ec3c1b174", "unknown": 1,
+            "attributes": [
+                { "key": "big", "value": { "intValue": "9007199254740993" } },
+                { "key": "list", "value": { "arrayValue": { "values": [{ "intValue": 1 }, { "doubleValue": 0.5 }, { "boolValue": true }] } } },
+                { "key": "bytes", "value": { "bytesValue": "/wA=" } },
+                { "key": "empty", "value": {} },
+            ],
+        },
+        { "observedTimeUnixNano": 1_767_225_601_000_000_001_u64, "severityText": "Warning" },
+    ]));
+    let encoded = serde_json::from_value::<ExportLogsServiceRequest>(request.clone())
+        .unwrap()
+        .encode_to_vec();
+    for _ in 0..2 {
+        assert_eq!(node.post("/v1/logs", &request).await.expect(200), json!({}));
+        let reply = node
+            .post_with(
+                "/v1/logs",
+                &[PROTOBUF[0], ("content-encoding", "deflate")],
+                deflate(&encoded),
+            )
+            .await;
+        assert_eq!(
+            (reply.status, reply.header("content-type"), reply.bytes.len()),
+            (200, PROTOBUF[0].1, 0)
+        );
+    }
+    assert_eq!(node.store(app("last")).await["seq"], 5);
+
+    for pair in node.log().await[..4].chunks(2) {
+        assert_eq!(
+            column(pair, "/raw/timestamp"),
+            json!(["2026-01-01T00:00:00.123456789Z", "2026-01-01T00:00:01.000000001Z"])
+        );
+        assert_eq!(column(pair, "/processed/classification"), json!(["critical", "warning"]));
+        let payload = json!({
+            "body": "no", "severity": "error", "severityNumber": 17, "severityText": "info",
+            "traceId": "5b8efff798038103d269b633813fc60c", "spanId": "eee19b7ec3c1b174",
+            "attributes": { "big": 9_007_199_254_740_993_u64, "list": [1, 0.5, true], "bytes": "/wA=", "empty": null },
+            "resource": { "service.name": "checkout" }, "scope": { "name": "lib", "attributes": {} },
+        });
+        assert_eq!(
+            (&pair[0]["raw"]["source"], &pair[0]["raw"]["payload"]),
+            (&json!("checkout"), &payload)
+        );
+    }
+}
+
+async fn otlp_has_its_own_statuses_and_partial_success(mut site: Site) {
+    let node = site.configure("limits.event_bytes = '1KiB'").node().await;
+    let mixed = otlp(
+        json!([{ "body": { "stringValue": "x".repeat(2000) } }, { "body": { "stringValue": "fits" } }]),
+    );
+    assert_eq!(
+        node.post("/v1/logs", &mixed).await.expect(200)["partialSuccess"]["rejectedLogRecords"],
+        "1"
+    );
+    let encoded =
+        serde_json::from_value::<ExportLogsServiceRequest>(mixed).unwrap().encode_to_vec();
+    let partial = ExportLogsServiceResponse::decode(
+        node.post_with("/v1/logs", PROTOBUF, encoded.clone()).await.bytes,
+    )
+    .unwrap();
+    assert!(partial.partial_success.is_some_and(
+        |told| told.rejected_log_records == 1 && told.error_message.contains("event_bytes")
+    ));
+    node.wait_for_letters(2).await;
+
+    assert_eq!(node.post_with("/v1/logs", PROTOBUF, "").await.status, 200);
+    assert_eq!(node.post("/v1/logs", "{}").await.expect(200), json!({}));
+    assert_eq!(node.post_with("/v1/logs", PROTOBUF, encoded[..100].to_vec()).await.status, 400);
+    for wrong in [
+        json!([]),
+        json!({ "resource_logs": [] }),
+        json!({ "resourceLogs": {} }),
+        otlp(json!([{ "traceId": "not hex" }])),
+    ] {
+        assert!(
+            node.post("/v1/logs", wrong).await.expect(400)["message"]
+                .as_str()
+                .unwrap()
+                .contains("OTLP")
+        );
+    }
+    assert_eq!(node.store(app("last")).await["seq"], 3);
+}
+
+async fn plain_log_records_keep_every_member(site: Site) {
+    let node = site.node().await;
+    let fluent_bit =
+        r#"[{"date":1626175065.5934923,"log":"disk full","level":"ERROR","id":7,"type":"x"}]"#;
+    let vector = json!({ "message": "slow", "timestamp": "2026-01-01T00:00:00.25Z", "host": "h", "severity": "warn", "body": "hidden" });
+    let untimed = json!({ "timestamp": "yesterday", "severity": 3 });
+    for _ in 0..2 {
+        for (source, body) in [
+            ("fluent-bit", fluent_bit.into()),
+            ("vector", vector.to_string()),
+            ("cron", untimed.to_string()),
+        ] {
+            assert_eq!(
+                node.post(&format!("/logs?source={source}"), body).await.expect(202)["accepted"],
+                1
+            );
+        }
+    }
+    // Only the record with no time of its own is stored twice.
+    assert_eq!(node.store(app("last")).await["seq"], 5);
+    let log = node.log().await;
+    assert_eq!(column(&log[..4], "/raw/source"), json!(["fluent-bit", "vector", "cron", "cron"]));
+    assert_eq!(
+        column(&log[..2], "/raw/timestamp"),
+        json!(["2021-07-13T11:17:45.5934923Z", "2026-01-01T00:00:00.25Z"])
+    );
+    assert_eq!(
+        column(&log[..3], "/processed/classification"),
+        json!(["critical", "warning", "normal"])
+    );
+    let first = with(
+        with(serde_json::from_str::<Value>(fluent_bit).unwrap()[0].take(), "body", "disk full"),
+        "severity",
+        "ERROR",
+    );
+    assert_eq!(
+        column(&log[..3], "/raw/payload"),
+        json!([first, with(vector, "body", "slow"), { "body": "", "timestamp": "yesterday" }])
+    );
+    assert_eq!(
+        column(&log[..3], "/raw/attributes"),
+        json!([null, { "body": "hidden" }, { "severity": 3 }])
+    );
+    node.post_with("/logs", &[("content-type", "application/msgpack")], "")
+        .await
+        .problem(415, "format json");
+}

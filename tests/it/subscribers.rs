@@ -1,0 +1,323 @@
+//! Subscribers: retries, outages, webhooks and the drain.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use throughline::{
+    app::{App, Handlers},
+    broadcast::handlers::{Audit, Failure, Handler, Manner, Received},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    records::order,
+    support::{
+        client::Client,
+        events::*,
+        process::free_port,
+        receiver::{Answer, Call, Receiver},
+        site::Site,
+        until,
+    },
+};
+
+crate::on_both_backends!(
+    a_cancellation_arrives_after_its_placement_also_when_that_is_retried,
+    three_retries_are_four_attempts_and_a_replay_reaches_no_other_subscriber,
+    without_order_a_retry_goes_through_a_delay_queue_and_holds_nothing_up,
+    a_receiver_that_is_down_gets_everything_afterwards_in_order,
+    a_retry_count_outlasts_the_giving_back_of_its_delivery,
+    a_handlers_panic_is_parked_after_one_attempt,
+    at_the_drain_deadline_a_notification_is_left_and_an_audit_line_is_written,
+);
+crate::on_backend!(embedded:
+    a_webhook_is_signed_and_can_have_a_body_of_its_own,
+    retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_followed,
+);
+
+const QUICK: &str = "retry = { max_retries = 3, initial_delay = '20ms' }";
+
+fn seqs_of(calls: &[Call]) -> Value {
+    column(calls.iter().map(|call| &call.json), "/seq")
+}
+
+async fn a_cancellation_arrives_after_its_placement_also_when_that_is_retried(mut site: Site) {
+    let receiver = Receiver::start();
+    let mut statuses = [500, 500].into_iter();
+    receiver.answer(move |_| statuses.next().unwrap_or(200));
+    let node = site
+        .configure(&Receiver::subscriber(receiver.port, "copy", "retry.initial_delay = '200ms'"))
+        .node()
+        .await;
+    node.put("/records/order/1", order(1)).await.expect(200);
+    node.delete("/records/order/1").await.expect(200);
+    let calls = receiver.wait_for_calls("copy", 4).await;
+    assert_eq!(
+        column(calls.iter().map(|call| &call.json), "/payload"),
+        json!([order(1), order(1), order(1), null])
+    );
+    assert!(calls[2].at - calls[1].at >= Duration::from_millis(400));
+}
+
+async fn three_retries_are_four_attempts_and_a_replay_reaches_no_other_subscriber(mut site: Site) {
+    let receiver = Receiver::start();
+    receiver.answer(|call| if call.path == "/picky" && call.json["seq"] == 1 { 400 } else { 200 });
+    let both =
+        ["picky", "easy"].map(|name| Receiver::subscriber(receiver.port, name, QUICK)).concat();
+    let node = site.configure(&both).node().await;
+    node.store(apps(2)).await;
+
+    let letter = node.wait_for_letters(1).await.remove(0);
+    let told = json!([
+        letter["queue"],
+        letter["reason"],
+        letter["attempts"],
+        letter["error"],
+        letter["body"]["seq"]
+    ]);
+    assert_eq!(
+        told,
+        json!([
+            "subscriber.picky",
+            "retries_exhausted",
+            4,
+            "the receiver answered 400 Bad Request",
+            1
+        ])
+    );
+    assert_eq!(seqs_of(&receiver.wait_for_calls("picky", 5).await), json!([1, 1, 1, 1, 2]));
+    let stats = node.wait_for_stat("/subscribers/picky/failing", false).await;
+    assert_eq!(
+        (&stats["subscribers"]["picky"]["lastError"], &stats["subscribers"]["easy"]["lastError"]),
+        (&letter["error"], &Value::Null)
+    );
+
+    receiver.answer(|_| 200);
+    assert_eq!(
+        node.post("/dead-letters/replay?queue=subscriber.picky", "").await.expect(202)["replayed"],
+        1
+    );
+    node.store(app("last")).await;
+    assert_eq!(receiver.wait_for_taken("picky", 3).await, json!([2, 1, 3]));
+    assert_eq!(seqs_of(&receiver.wait_for_calls("easy", 3).await), json!([1, 2, 3]));
+}
+
+async fn without_order_a_retry_goes_through_a_delay_queue_and_holds_nothing_up(mut site: Site) {
+    let receiver = Receiver::start();
+    receiver.answer(|call| if call.json["seq"] == 1 { 500 } else { 200 });
+    let settings = "ordered = false\nretry = { max_retries = 2, initial_delay = '1s' }";
+    let node = site.configure(&Receiver::subscriber(receiver.port, "any", settings)).node().await;
+    node.store(apps(10)).await;
+    assert_eq!(node.wait_for_letters(1).await[0]["attempts"], 3);
+    let calls = receiver.calls("any");
+    assert_eq!(
+        (calls.len(), &calls[11].json["seq"], receiver.taken("any").len()),
+        (12, &json!(1), 9)
+    );
+}
+
+/// The hold is shortened, so that this outage lasts many times as long as a delivery is held.
+async fn a_receiver_that_is_down_gets_everything_afterwards_in_order(mut site: Site) {
+    let (port, healthy) = (free_port(), Receiver::start());
+    let down = Receiver::subscriber(port, "secret-path", "retry.max_retries = 0")
+        .replace("subscribers.secret-path", "subscribers.down");
+    let config = format!(
+        "broker.max_hold = '200ms'\n{down}{}",
+        Receiver::subscriber(healthy.port, "up", "")
+    );
+    let node = site.configure(&config).set("LOG_LEVEL", "debug").node().await;
+    node.store(apps(30)).await;
+    assert_eq!(healthy.wait_for_taken("up", 30).await, seqs(1..=30));
+    node.wait_for_logged("waiting for its receiver", 3).await;
+    let stats = node.wait_for_stat("/subscribers/down/backlog", 30).await;
+    assert!(stats["subscribers"]["down"]["lastError"].as_str().unwrap().contains("unreachable"));
+    for shown in [stats.to_string(), node.output(), node.get("/metrics").await.text().into()] {
+        assert!(!shown.contains("secret-path") && !shown.contains(&format!("127.0.0.1:{port}")));
+    }
+
+    let back = Receiver::start_on(port);
+    let mut statuses = [200, 429, 200, 502, 200, 503, 200, 504].into_iter();
+    back.answer(move |_| statuses.next().unwrap_or(200));
+    assert_eq!(back.wait_for_taken("secret-path", 30).await, seqs(1..=30));
+    assert_eq!(node.wait_for_stat("/subscribers/down/failing", false).await["failedCount"], 0);
+    assert!(node.logged("gave its deliveries back").len() > 3);
+}
+
+async fn a_retry_count_outlasts_the_giving_back_of_its_delivery(mut site: Site) {
+    let receiver = Receiver::start();
+    receiver.answer(|_| 500);
+    let subscriber = Receiver::subscriber(
+        receiver.port,
+        "hook",
+        "retry = { max_retries = 2, initial_delay = '400ms' }",
+    );
+    let node = site.configure(&format!("broker.max_hold = '150ms'\n{subscriber}")).node().await;
+    node.store(app("a")).await;
+    assert_eq!(
+        (&node.wait_for_letters(1).await[0]["attempts"], receiver.calls("hook").len()),
+        (&json!(3), 3)
+    );
+}
+
+async fn a_webhook_is_signed_and_can_have_a_body_of_its_own(mut site: Site) {
+    let (receiver, key) = (Receiver::start(), b"a key of thirty-two bytes, quite");
+    let mut statuses = [500].into_iter();
+    receiver.answer(move |_| statuses.next().unwrap_or(200));
+    let settings = format!(
+        "{QUICK}\nsecret_env = 'SECRET'\nbody = '{{\"text\": fact.kind + \" \" + fact.payload.action}}'"
+    );
+    site.set("SECRET", format!("whsec_{}", BASE64_STANDARD.encode(key)));
+    let node = site.configure(&Receiver::subscriber(receiver.port, "chat", &settings)).node().await;
+    node.store(json!([app("said \"hi\""), critical()])).await;
+
+    let calls = receiver.wait_for_calls("chat", 2).await;
+    let header = |call: &Call, name| call.headers.get(name).unwrap().to_str().unwrap().to_owned();
+    for call in &calls {
+        assert_eq!(call.json, json!({ "text": "app said \"hi\"" }));
+        let [id, timestamp, signature] =
+            ["webhook-id", "webhook-timestamp", "webhook-signature"].map(|name| header(call, name));
+        assert!(id == header(&calls[0], "webhook-id") && !id.contains('.'));
+        assert!(jiff::Timestamp::now().as_second() - timestamp.parse::<i64>().unwrap() < 300);
+        let tag = BASE64_STANDARD.decode(signature.strip_prefix("v1,").unwrap()).unwrap();
+        let key = aws_lc_rs::hmac::Key::new(aws_lc_rs::hmac::HMAC_SHA256, key);
+        aws_lc_rs::hmac::verify(&key, format!("{id}.{timestamp}.{}", call.body).as_bytes(), &tag)
+            .unwrap();
+    }
+    let letter = node.wait_for_letters(1).await.remove(0);
+    assert_eq!(
+        json!([letter["reason"], letter["attempts"], letter["body"]["seq"]]),
+        json!(["invalid", 1, 2])
+    );
+}
+
+async fn retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_followed(
+    mut site: Site,
+) {
+    let receiver = Receiver::start();
+    let mut answers = [
+        Answer { header: Some(("retry-after", "2".into())), ..429.into() },
+        Answer { delay: Duration::from_secs(60), ..500.into() },
+        Answer { header: Some(("location", "/elsewhere".into())), ..307.into() },
+    ]
+    .into_iter();
+    receiver.answer(move |_| answers.next().unwrap());
+    let node = site
+        .configure(&Receiver::subscriber(
+            receiver.port,
+            "hook",
+            "timeout = '1s'\nretry.max_retries = 0",
+        ))
+        .node()
+        .await;
+    node.store(app("a")).await;
+    assert!(node.wait_for_letters(1).await[0]["error"].as_str().unwrap().contains("307"));
+    let calls = receiver.calls("hook");
+    assert!(
+        calls.len() == 3
+            && calls[1].at - calls[0].at >= Duration::from_secs(2)
+            && receiver.calls("elsewhere").is_empty()
+    );
+}
+
+/// A handler that notes each fact, and then does as its script says.
+struct Scripted<F> {
+    seen: Mutex<Vec<u64>>,
+    script: F,
+    manner: Manner,
+}
+
+#[async_trait]
+impl<F, Done> Handler for Scripted<F>
+where
+    F: Fn(u64) -> Done + Send + Sync,
+    Done: Future<Output = ()> + Send,
+{
+    async fn handle(&self, facts: &[Received]) -> Result<(), Failure> {
+        for fact in facts {
+            self.seen.lock().push(fact.heading.seq);
+            (self.script)(fact.heading.seq).await;
+        }
+        Ok(())
+    }
+
+    fn manner(&self) -> Manner {
+        self.manner
+    }
+}
+
+fn scripted<F>(manner: Manner, script: F) -> Arc<Scripted<F>> {
+    Arc::new(Scripted { seen: Mutex::default(), script, manner })
+}
+
+/// The composition root in this process, since no setting gives a node a faulty handler.
+async fn start(
+    site: &mut Site,
+    handlers: Vec<(&str, Arc<dyn Handler>)>,
+) -> (Client, impl AsyncFnOnce() + use<>) {
+    let handlers: Handlers =
+        handlers.into_iter().map(|(name, handler)| (name.into(), handler)).collect();
+    let shutdown = CancellationToken::new();
+    let app = App::start(&site.set("PORT", free_port()).config(), handlers, shutdown.clone())
+        .await
+        .unwrap();
+    let (client, running) = (Client::new(app.address().port(), None), tokio::spawn(app.run()));
+    (client, async move || {
+        shutdown.cancel();
+        running.await.unwrap().unwrap();
+    })
+}
+
+async fn a_handlers_panic_is_parked_after_one_attempt(mut site: Site) {
+    let faulty = scripted(Manner::default(), async |seq| assert!(seq != 1, "a bug"));
+    let (node, stop) = start(&mut site, vec![("notifications", faulty.clone())]).await;
+    node.store(json!([critical(), critical()])).await;
+    let letter = node.wait_for_letters(1).await.remove(0);
+    assert_eq!(
+        json!([letter["reason"], letter["attempts"], letter["error"]]),
+        json!(["defect", 1, "panicked: a bug"])
+    );
+    until("the next fact", async || *faulty.seen.lock() == [1, 2]).await;
+    stop().await;
+}
+
+async fn at_the_drain_deadline_a_notification_is_left_and_an_audit_line_is_written(mut site: Site) {
+    let backend = site.backend().await;
+    let audits_manner = Audit { store: backend.store.clone(), log: backend.tail.log() }.manner();
+    backend.store.close().await;
+
+    // The audit line is let go only once the notification has been dropped, at the deadline.
+    let (dropped, written) = (CancellationToken::new(), CancellationToken::new());
+    let (on_drop, on_write) = (dropped.clone(), written.clone());
+    let stuck = scripted(Manner::default(), move |_| {
+        let guard = on_drop.clone().drop_guard();
+        async move { (std::future::pending::<()>().await, guard).0 }
+    });
+    let slow = scripted(audits_manner, move |_| {
+        let (dropped, written) = (dropped.clone(), on_write.clone());
+        async move {
+            dropped.cancelled().await;
+            written.cancel();
+        }
+    });
+    site.configure("lifecycle.drain = '2s'");
+    let (node, stop) =
+        start(&mut site, vec![("notifications", stuck.clone()), ("audit", slow.clone())]).await;
+    node.put("/records/order/1", order(1)).await.expect(200);
+    until("both to have it in hand", async || {
+        stuck.seen.lock().len() + slow.seen.lock().len() == 2
+    })
+    .await;
+    stop().await;
+    assert!(written.is_cancelled());
+
+    let next = site.node().await;
+    next.put("/records/order/1", order(2)).await.expect(200);
+    assert_eq!(column(&next.wait_for_logged("notification", 2).await, "/seq"), json!([1, 2]));
+    until("only the new fact to be audited", async || {
+        column(&next.pages("/audit?after", "0").await, "/seq") == json!([2])
+    })
+    .await;
+}

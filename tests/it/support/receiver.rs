@@ -1,0 +1,135 @@
+//! A user's webhook receiver.
+
+use std::{sync::Arc, time::Duration};
+
+use actix_web::{
+    App, HttpRequest, HttpResponse, HttpServer, dev::ServerHandle, http::header::HeaderMap, web,
+};
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{eventually, process::free_port};
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub path: String,
+    pub headers: HeaderMap,
+    pub body: String,
+    pub json: Value,
+    pub at: Instant,
+    /// What the receiver answered.
+    pub status: u16,
+}
+
+#[derive(Default)]
+pub struct Answer {
+    pub status: u16,
+    pub header: Option<(&'static str, String)>,
+    pub delay: Duration,
+}
+
+impl From<u16> for Answer {
+    fn from(status: u16) -> Self {
+        Self { status, ..Self::default() }
+    }
+}
+
+type Behaviour = Box<dyn FnMut(&Call) -> Answer + Send>;
+
+pub struct Receiver {
+    pub port: u16,
+    state: Arc<Mutex<(Behaviour, Vec<Call>)>>,
+    server: ServerHandle,
+}
+
+impl Receiver {
+    pub fn start() -> Self {
+        Self::start_on(free_port())
+    }
+
+    pub fn start_on(port: u16) -> Self {
+        let accept: Behaviour = Box::new(|_| 204.into());
+        let state = Arc::new(Mutex::new((accept, Vec::new())));
+        let shared = web::Data::from(state.clone());
+        let app = move || {
+            App::new()
+                .app_data(shared.clone())
+                .app_data(web::PayloadConfig::new(4 << 20))
+                .default_service(web::to(receive))
+        };
+        let server = HttpServer::new(app)
+            .workers(1)
+            .disable_signals()
+            .tcp_nodelay(true)
+            .bind(("127.0.0.1", port))
+            .unwrap()
+            .run();
+        let handle = server.handle();
+        tokio::spawn(server);
+        Self { port, state, server: handle }
+    }
+
+    /// A `[subscribers.NAME]` table that posts to `/NAME` here.
+    pub fn subscriber(port: u16, name: &str, more: &str) -> String {
+        format!(
+            "[subscribers.{name}]\nhandler = 'webhook'\nurl = 'http://127.0.0.1:{port}/{name}'\nbindings = ['#']\n{more}\n"
+        )
+    }
+
+    pub fn answer<A: Into<Answer>>(&self, mut behaviour: impl FnMut(&Call) -> A + Send + 'static) {
+        self.state.lock().0 = Box::new(move |call| behaviour(call).into());
+    }
+
+    pub fn calls(&self, name: &str) -> Vec<Call> {
+        self.state.lock().1.iter().filter(|call| call.path[1..] == *name).cloned().collect()
+    }
+
+    pub async fn wait_for_calls(&self, name: &str, count: usize) -> Vec<Call> {
+        let what = format!("{count} calls to {name}");
+        eventually(&what, async || Some(self.calls(name)).filter(|calls| calls.len() >= count))
+            .await
+    }
+
+    /// The seqs of the facts that were answered with 2xx, once there are `count` of them.
+    pub async fn wait_for_taken(&self, name: &str, count: usize) -> Value {
+        let what = format!("{name} to take {count} facts");
+        eventually(&what, async || Some(self.taken(name)).filter(|taken| taken.len() >= count))
+            .await
+            .into()
+    }
+
+    pub fn has_taken(&self, seq: u64) -> bool {
+        self.state.lock().1.iter().rev().any(|call| call.json["seq"] == seq && call.status < 300)
+    }
+
+    pub fn taken(&self, name: &str) -> Vec<u64> {
+        let state = self.state.lock();
+        let taken = state.1.iter().filter(|call| call.path[1..] == *name && call.status < 300);
+        taken.filter_map(|call| call.json["seq"].as_u64()).collect()
+    }
+}
+
+async fn receive(
+    state: web::Data<Mutex<(Behaviour, Vec<Call>)>>,
+    request: HttpRequest,
+    body: String,
+) -> HttpResponse {
+    let (path, headers) = (request.path().to_owned(), request.headers().clone());
+    let json = serde_json::from_str(&body).unwrap_or_default();
+    let call = Call { path, headers, body, json, at: Instant::now(), status: 0 };
+    let answer = (state.lock().0)(&call);
+    state.lock().1.push(Call { status: answer.status, ..call });
+    if !answer.delay.is_zero() {
+        tokio::time::sleep(answer.delay).await;
+    }
+    let mut response = HttpResponse::build(answer.status.try_into().unwrap());
+    answer.header.map(|header| response.insert_header(header));
+    response.finish()
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        drop(self.server.stop(false));
+    }
+}

@@ -1,0 +1,236 @@
+//! A place for one test's data: a folder, or a database and a vhost, with a configuration.
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    process::{Command, Output, Stdio},
+};
+
+use reqwest::Method;
+use tempfile::TempDir;
+use throughline::{app::Backend, config::Config};
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use super::{
+    node::Node,
+    services::{BACKGROUND, Services},
+};
+
+/// Tests that measure a recovery have the machine to themselves.
+static MACHINE: RwLock<()> = RwLock::const_new(());
+
+pub async fn alone() -> RwLockWriteGuard<'static, ()> {
+    MACHINE.write().await
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Embedded,
+    Services,
+}
+
+/// Makes a test of each function on each back end.
+#[macro_export]
+macro_rules! on_both_backends {
+    ($($test:ident),* $(,)?) => {
+        $crate::on_both_backends!(@ embedded Embedded $($test)*);
+        $crate::on_both_backends!(@ services Services $($test)*);
+    };
+    (@ $module:ident $kind:ident $($test:ident)*) => {
+        mod $module {
+            $(#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn $test() {
+                let _turn = $crate::support::site::beside_others().await;
+                super::$test($crate::support::site::Site::new($crate::support::site::Kind::$kind).await).await;
+            })*
+        }
+    };
+}
+
+/// Makes a test of each function on one back end.
+#[macro_export]
+macro_rules! on_backend {
+    (embedded: $($test:ident),* $(,)?) => { $crate::on_both_backends!(@ embedded_only Embedded $($test)*); };
+    (services: $($test:ident),* $(,)?) => { $crate::on_both_backends!(@ services_only Services $($test)*); };
+}
+
+pub async fn beside_others() -> RwLockReadGuard<'static, ()> {
+    MACHINE.read().await
+}
+
+pub struct Site {
+    pub kind: Kind,
+    /// Of the database and of the vhost.
+    pub name: String,
+    pub environment: BTreeMap<String, String>,
+    folder: TempDir,
+    shared: Option<&'static Services>,
+}
+
+impl Site {
+    pub async fn new(kind: Kind) -> Self {
+        let mut site = Self::embedded();
+        if kind == Kind::Services {
+            let services = Services::shared().await;
+            site.attach(services).await;
+            site.shared = Some(services);
+        }
+        site
+    }
+
+    pub fn embedded() -> Self {
+        let (folder, name) =
+            (tempfile::tempdir().unwrap(), format!("t{}", uuid::Uuid::new_v4().simple()));
+        let mut site =
+            Self { kind: Kind::Embedded, name, environment: BTreeMap::new(), folder, shared: None };
+        site.set("DATA_DIR", site.path("data").display()).configure("");
+        site
+    }
+
+    /// Moves the site onto these services.
+    pub async fn attach(&mut self, Services { mongo, rabbit }: &Services) {
+        rabbit.add_vhost(&self.name).await;
+        self.use_services(
+            mongo.uri_through(mongo.port),
+            rabbit.url_through(rabbit.port, &self.name),
+        );
+    }
+
+    pub fn use_services(&mut self, mongo_uri: String, amqp_url: String) {
+        self.kind = Kind::Services;
+        self.set("MONGO_DB_NAME", self.name.clone())
+            .set("MONGO_URI", mongo_uri)
+            .set("AMQP_URL", amqp_url);
+    }
+
+    pub fn set(&mut self, name: &str, value: impl ToString) -> &mut Self {
+        self.environment.insert(name.into(), value.to_string());
+        self
+    }
+
+    pub fn configure(&mut self, toml: &str) -> &mut Self {
+        self.write("throughline.toml", toml);
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+        std::fs::write(self.path(name), contents).unwrap();
+        self.path(name).display().to_string()
+    }
+
+    /// The real binary, with this site's settings and no others.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_throughline"));
+        command.env_clear().envs(&self.environment).current_dir(self.folder.path());
+        command.arg("--config").arg(self.path("throughline.toml")).stdin(Stdio::null());
+        command
+    }
+
+    /// Runs the binary to its end.
+    pub async fn run(&self, arguments: &[&str]) -> Ran {
+        let mut command = self.command();
+        command.args(arguments);
+        Ran::of(command).await
+    }
+
+    pub async fn node(&self) -> Node {
+        Node::start(self.command(), self).await
+    }
+
+    pub fn config(&self) -> Config {
+        Config::load(Some(&self.path("throughline.toml")), &self.environment).unwrap()
+    }
+
+    /// The store and the broker, in this process.
+    pub async fn backend(&self) -> Backend {
+        Backend::open(&self.config()).await.unwrap()
+    }
+
+    pub async fn mongo(&self) -> mongodb::Database {
+        mongodb::Client::with_uri_str(&self.environment["MONGO_URI"])
+            .await
+            .unwrap()
+            .database(&self.name)
+    }
+
+    pub fn sqlite(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.path("data/throughline.db")).unwrap()
+    }
+
+    /// A channel in confirm mode, as another program on the same vhost would have.
+    pub async fn amqp(&self) -> lapin::Channel {
+        let connection =
+            lapin::Connection::connect(&self.environment["AMQP_URL"], Default::default())
+                .await
+                .unwrap();
+        let channel = connection.create_channel().await.unwrap();
+        channel.confirm_select(Default::default()).await.unwrap();
+        channel
+    }
+
+    /// Has the store itself refuse every event from `source`, or none.
+    pub async fn refuse_source(&self, source: Option<&str>) {
+        use mongodb::bson::doc;
+        if self.kind == Kind::Services {
+            let validator =
+                source.map_or(doc! {}, |source| doc! { "raw.source": { "$ne": source } });
+            self.mongo()
+                .await
+                .run_command(doc! { "collMod": "events", "validator": validator })
+                .await
+                .unwrap();
+            return;
+        }
+        let sql = source.map_or("DROP TRIGGER refuse".into(), |source| {
+            format!(
+                "CREATE TRIGGER refuse BEFORE INSERT ON events WHEN NEW.entry ->> '$.raw.source' = '{source}'
+                 BEGIN SELECT RAISE(ABORT, 'failed validation'); END"
+            )
+        });
+        self.sqlite().execute_batch(&sql).unwrap();
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        let (Some(services), name) = (self.shared, self.name.clone()) else { return };
+        BACKGROUND.spawn(async move {
+            services
+                .rabbit
+                .manage(Method::DELETE, &format!("vhosts/{name}"), serde_json::Value::Null)
+                .await;
+            services.mongo.client().await.database(&name).drop().await
+        });
+    }
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub async fn of(command: Command) -> Self {
+        let mut command = tokio::process::Command::from(command);
+        let output = tokio::time::timeout(super::DEADLINE, command.kill_on_drop(true).output());
+        let Output { status, stdout, stderr } = output.await.expect("the command to end").unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: status.code(), stdout, stderr }
+    }
+
+    /// Asserts the exit code, and that standard error says each of `told`.
+    #[track_caller]
+    pub fn expect(self, code: i32, told: &[&str]) -> Self {
+        assert_eq!(self.code, Some(code), "{self:?}");
+        for words in told {
+            assert!(self.stderr.contains(words), "{words:?} is not in {:?}", self.stderr);
+        }
+        self
+    }
+}
