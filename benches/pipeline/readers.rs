@@ -25,7 +25,7 @@ pub async fn a_thousand_clients(kind: Kind, report: &mut Report) {
     for rate in [200, 1000] {
         let site = Site::new(kind).await;
         let node = site.node().await;
-        let readers = connect(&node, 999).await.into_iter().map(async move |mut feed| {
+        let readers = connect(&node, 999).await.into_iter().map(|mut feed| async move {
             feed.read_whole(0, rate * SECONDS).await;
             Instant::now()
         });

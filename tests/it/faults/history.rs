@@ -71,7 +71,8 @@ fn the_harness_can_fail() {
         totals: vec![(3, 3)],
     };
     assert_eq!(sound.breaches(), [""; 0]);
-    let flaws: [(fn(&mut History), &str); 9] = [
+    type Flaw = fn(&mut History);
+    let flaws: [(Flaw, &str); 9] = [
         (|h| h.accepted.push("d".into()), "d was accepted, and is not in the log"),
         (|h| (h.log[2].1, h.accepted) = ("a".into(), Vec::new()), "a is in the log 2 times"),
         (|h| (h.log.remove(1), h.accepted.clear()).1, "the log has 3 in place of 2"),

@@ -38,7 +38,7 @@ pub struct Rig {
     pub nodes: Vec<Node>,
     load: Load,
     receiver: Receiver,
-    pub site: Site,
+    _site: Site,
     /// To MongoDB, and to RabbitMQ.
     pub proxies: Vec<Proxy>,
     pub mongos: Vec<Mongo>,
@@ -87,7 +87,7 @@ impl Rig {
             nodes,
             load,
             receiver,
-            site,
+            _site: site,
             proxies,
             mongos,
             rabbits,
@@ -170,16 +170,15 @@ impl Rig {
                 .filter_map(Value::as_u64)
                 .sum()
         };
+        let dead_letters =
+            node.pages("/dead-letters?after", &uuid::Uuid::nil().to_string()).await.len();
         let history = History {
             accepted,
             log,
             feed: self.load.feed.lock().clone(),
             subscribers: [("hook".into(), self.receiver.taken("hook")), ("audit".into(), audit)]
                 .into(),
-            dead_letters: node
-                .pages("/dead-letters?after", &uuid::Uuid::nil().to_string())
-                .await
-                .len(),
+            dead_letters,
             totals: stats
                 .iter()
                 .map(|stats| (stats["totalProcessed"].as_u64().unwrap(), by_type(stats)))

@@ -198,13 +198,15 @@ impl Site {
 impl Drop for Site {
     fn drop(&mut self) {
         let (Some(services), name) = (self.shared, self.name.clone()) else { return };
+        let (done, removed) = std::sync::mpsc::channel();
         BACKGROUND.spawn(async move {
             services
                 .rabbit
                 .manage(Method::DELETE, &format!("vhosts/{name}"), serde_json::Value::Null)
                 .await;
-            services.mongo.client().await.database(&name).drop().await
+            done.send(services.mongo.client().await.database(&name).drop().await)
         });
+        let _ = removed.recv();
     }
 }
 
