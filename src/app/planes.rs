@@ -15,7 +15,7 @@ use crate::{
     http::{Route, Server},
     ingestion::{Budget, Ingestion, Packer},
     metrics::Metrics,
-    observation::{Observation, Pulse},
+    observation::{Observation, Shared},
     outage::OpenError,
     processing::Worker,
     storage::{Appender, Retention, RetentionPolicy, Tail, index::Index},
@@ -68,7 +68,7 @@ impl Planes<'_> {
         if given.max_age.is_some() || max_bytes.is_some() {
             let policy =
                 RetentionPolicy { max_age: given.max_age, max_bytes, min_age: given.min_age };
-            let retention = Retention { store: store.clone(), tail: tail.clone(), policy };
+            let retention = Retention::new(store.clone(), tail.clone(), policy);
             self.supervisor.spawn("retention", Arc::new(retention), Retention::run);
         }
         index
@@ -164,7 +164,7 @@ impl Planes<'_> {
             subscribers: self.config.subscribers.iter().map(|spec| spec.name.clone()).collect(),
             most_backlog: self.config.settings.limits.backlog,
             heartbeat: self.config.settings.feed.heartbeat,
-            pulse: Pulse::default(),
+            shared: Shared::default(),
         });
         self.supervisor.spawn("stats", observation.clone(), Observation::sample);
         observation.routes()

@@ -41,10 +41,12 @@ pub async fn export(
     let mut writer = Writer { store, out, progress, lines: 0 };
     writer.write(&Line::Header(header))?;
     // These come first, to get ahead of retention at once.
-    if writer.entries(trimmed + 1..=head).await? != head - trimmed {
+    let whole = writer.entries(trimmed + 1..=head).await? == head - trimmed;
+    writer.entries(1..=trimmed).await?;
+    // Past the head, retention may have taken a record's value for one that the backup lacks.
+    if !whole || state::TRIMMED.load(store).await?.through > head {
         return Err("retention trimmed entries before they were exported: export again".into());
     }
-    writer.entries(1..=trimmed).await?;
     writer.audit(1..=head).await?;
     writer.dead_letters().await?;
     if let Some(queues) = queues {

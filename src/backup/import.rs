@@ -1,6 +1,6 @@
 //! Reads a backup into an empty store, which refuses to serve until the last line is in.
 
-use std::{io::BufRead, mem::take};
+use std::{io::BufRead, mem::take, time::Duration};
 
 use bytes::Bytes;
 use serde::Deserialize;
@@ -80,6 +80,11 @@ impl Import<'_> {
 
     async fn check_empty(&self) -> Result<(), BackupError> {
         let store = self.store;
+        if !store.lease(Uuid::new_v4(), Duration::ZERO).await? {
+            return Err(
+                "a node is serving from this store. Stop every node, and import again".into()
+            );
+        }
         let used = store.head().await? > 0
             || store.count_letters().await? > 0
             || !store.audit(0..=i64::MAX as u64, Order::OldestFirst, 1).await?.is_empty()

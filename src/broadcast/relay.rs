@@ -4,7 +4,13 @@
 //! The lease only keeps nodes from repeating each other. Order does not rest on it: any relay
 //! starts from a confirmed seq and skips none, so even two at once make only duplicates.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::{
     sync::watch,
@@ -30,7 +36,7 @@ const LEASE_TERM: Duration = Duration::from_secs(3);
 const LEASE_RENEWAL: Duration = Duration::from_secs(1);
 const LEASE_POLL: Duration = Duration::from_millis(500);
 /// After a crash, what was confirmed in about this time is published again.
-const CHECKPOINT_GAP: Duration = Duration::from_millis(100);
+const CHECKPOINT_GAP: Duration = Duration::from_millis(50);
 const FIRST_STALL: Duration = Duration::from_millis(500);
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 
@@ -43,6 +49,9 @@ pub struct Relay {
     node: Uuid,
     /// Every fact up to here is confirmed. It outlives an outage that keeps it from being saved.
     cursor: watch::Sender<Seq>,
+    /// The most facts in flight. Every other bound queue takes each resend, so after a failure
+    /// only one fact is sent again.
+    window: AtomicUsize,
     reporter: Reporter,
 }
 
@@ -63,6 +72,7 @@ impl Relay {
             poll,
             node: Uuid::new_v4(),
             cursor: watch::Sender::new(0),
+            window: AtomicUsize::new(usize::MAX),
             reporter,
         }
     }
@@ -122,11 +132,10 @@ impl Relay {
     }
 
     async fn sweep(&self, stop: &CancellationToken) -> Result<(), Interruption> {
-        let (mut window, mut stalls) = (usize::MAX, doubling(FIRST_STALL, LONGEST_STALL));
+        let mut stalls = doubling(FIRST_STALL, LONGEST_STALL);
         while let Some(entries) = stop.run_until_cancelled(self.next_entries()).await {
             let entries = entries?;
-            let facts: Vec<_> =
-                entries.iter().take(window).map(|entry| self.message(entry)).collect();
+            let facts: Vec<_> = entries.iter().map(|entry| self.message(entry)).collect();
             let started = Instant::now();
             let outcome = self.broker.publish(&facts).await;
             let confirmed =
@@ -136,24 +145,19 @@ impl Relay {
             if confirmed > 0 {
                 stalls = doubling(FIRST_STALL, LONGEST_STALL);
             }
-            match outcome {
-                Ok(()) => {
-                    self.metrics.took(Stage::Relay, started.elapsed());
-                    self.reporter.succeeded().await;
-                    window = window.saturating_mul(2);
-                }
-                // Every other bound queue takes each resend, so only one fact is sent again, and
-                // ever more rarely.
-                Err(Unconfirmed { error: error @ BrokerError::Rejected, .. }) => {
-                    let (seq, pause) =
-                        (*self.cursor.borrow() + 1, stalls.next().unwrap_or(LONGEST_STALL));
-                    tracing::warn!(seq, ?pause, cause = error.to_string(), "the relay is stalled");
-                    self.reporter.failed(&format!("stalled at seq {seq}: {error}")).await;
-                    stop.run_until_cancelled(sleep(pause)).await;
-                    window = 1;
-                }
-                Err(Unconfirmed { error, .. }) => return Err(error.into()),
-            }
+            let Err(Unconfirmed { error, .. }) = outcome else {
+                self.metrics.took(Stage::Relay, started.elapsed());
+                self.reporter.succeeded().await;
+                self.window.store(self.window.load(Relaxed).saturating_mul(2), Relaxed);
+                continue;
+            };
+            let seq = *self.cursor.borrow() + 1;
+            self.window.store(1, Relaxed);
+            self.reporter.failed(&format!("stalled at seq {seq}: {error}")).await;
+            let BrokerError::Rejected = error else { return Err(error.into()) };
+            let pause = stalls.next().unwrap_or(LONGEST_STALL);
+            tracing::warn!(seq, ?pause, cause = error.to_string(), "the relay is stalled");
+            stop.run_until_cancelled(sleep(pause)).await;
         }
         Ok(())
     }
@@ -165,7 +169,7 @@ impl Relay {
                 self.tail.fresh_head().await?;
                 continue;
             }
-            match self.tail.next(cursor).await? {
+            match self.tail.next(cursor, self.window.load(Relaxed)).await? {
                 Stretch::Entries(entries) => return Ok(entries),
                 // Retention waits for the stored cursor, so another node has relayed these.
                 Stretch::Trimmed(through) => _ = self.cursor.send_replace(through),

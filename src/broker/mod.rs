@@ -38,6 +38,9 @@ pub trait Broker: Send + Sync {
     /// routed to, and that only facts went to no queue at all.
     async fn publish(&self, messages: &[Message]) -> Result<(), Unconfirmed>;
 
+    /// How many publishes at once serve many small requests best.
+    fn publishes_in_flight(&self) -> usize;
+
     /// Delivers at least once, in the queue's order, with at most `prefetch` unsettled.
     async fn consume(&self, queue: &str, prefetch: u16) -> Result<Consumer, BrokerError>;
 

@@ -16,7 +16,7 @@ use serde_json::value::RawValue;
 use super::{Failure, output};
 use crate::{
     event::Refusal,
-    ingestion::split::{self, Elements, Piece},
+    ingestion::split::{self, Elements, Opening, Piece},
 };
 
 /// A file, or standard input for `-`, as UTF-8, with a bar that follows the reading.
@@ -58,20 +58,18 @@ pub(super) fn each_event(
     }
 
     // A pretty-printed value is gathered until a line does not continue it.
-    let (mut held, mut held_from) = (String::new(), number);
+    let (mut held, mut held_from, mut opening) = (String::new(), number, None::<Opening>);
     for (line, number) in input.split(b'\n').zip(number..) {
         let line = String::from_utf8(line?);
-        let opening = held.lines().next().unwrap_or_default();
-        if !line.as_ref().is_ok_and(|line| split::continues(opening, line)) {
+        let text = line.as_deref().ok();
+        if !opening.zip(text).is_some_and(|(opening, line)| opening.is_continued_by(line)) {
             if !hand_over(&std::mem::take(&mut held), held_from, &mut each) {
                 return Ok(());
             }
-            held_from = number;
+            (held_from, opening) = (number, text.and_then(Opening::of));
         }
         let wants_more = match line {
-            Ok(line) if held.is_empty() && !split::is_open(&line) => {
-                hand_over(&line, number, &mut each)
-            }
+            Ok(line) if opening.is_none() => hand_over(&line, number, &mut each),
             Ok(line) => {
                 held.extend([&line, "\n"]);
                 true

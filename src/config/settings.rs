@@ -154,7 +154,7 @@ pub struct Retention {
     pub max_bytes: Option<ByteSize>,
     /// At its least, still well above the time for which an appender trusts the head.
     #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("5s", "1year")))]
+    #[garde(custom(lasts("5s", "1h")))]
     pub min_age: Duration,
 }
 

@@ -139,6 +139,7 @@ fn explain(kind: &Kind) -> String {
         Kind::UnknownField(_, known) => {
             format!("is not a setting. Known here: {}", known.join(", "))
         }
+        Kind::UnknownVariant(_, known) => format!("must be one of {}", known.join(", ")),
         other => other.to_string(),
     }
 }

@@ -41,12 +41,22 @@ impl Database {
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, DatabaseError> {
+        self.write_then(work, |value| value).await
+    }
+
+    /// As [`Self::write`]. After the commit `then` runs on the writer's thread, in the order of the
+    /// writes, and whether or not anyone still waits.
+    pub async fn write_then<T: Send + 'static, U: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+        then: impl FnOnce(T) -> U + Send + 'static,
+    ) -> Result<U, DatabaseError> {
         let (done, outcome) = oneshot::channel();
-        self.submit(work, move |result| drop(done.send(result)));
+        self.submit(work, move |result| drop(done.send(result.map(then))));
         outcome.await.map_err(closed)?
     }
 
-    /// As [`Self::write`], but `then` is given the outcome whether or not anyone still waits.
+    /// A write that nobody waits for, whose outcome `then` is given.
     /// Writes happen in the order of their submission.
     pub fn submit<T: Send + 'static>(
         &self,

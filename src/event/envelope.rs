@@ -67,6 +67,12 @@ impl Catalog {
             {
                 Ok(Submission { id, timestamp, source, type_name, payload, attributes, reading })
             }
+            _ if payload.is_none() && event.pick(["specversion"])[0].is_some() => {
+                Err(Refusal::invalid(
+                    "/specversion",
+                    "marks a CloudEvent, which needs the Content-Type application/cloudevents+json",
+                ))
+            }
             _ => Err(violations.into()),
         }
     }

@@ -97,9 +97,9 @@ impl Server {
 
     fn resources(self: &Arc<Self>) -> Vec<Resource> {
         let mut paths: Vec<_> = self.routes.iter().map(|route| route.path).collect();
-        // A fixed segment sorts before a `{parameter}`, and so is matched first.
-        paths.sort_unstable();
-        paths.dedup();
+        // The router tries them in the order given, which puts the busiest first.
+        let mut seen = std::collections::HashSet::new();
+        paths.retain(|path| seen.insert(*path));
         let resource = |path: &'static str| {
             let this = self.clone();
             web::resource(path).to(move |http: HttpRequest, body: web::Payload| {

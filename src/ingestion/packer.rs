@@ -62,17 +62,21 @@ impl Packer {
     }
 
     pub async fn run(self: Arc<Self>) -> Result<(), Interruption> {
-        let (mut inbox, mut jobs) = (self.inbox.lock().await, Vec::new());
-        while inbox.recv_many(&mut jobs, MOST_WAITING).await > 0 {
+        let lanes = (0..self.broker.publishes_in_flight()).map(|_| self.lane());
+        futures_util::future::join_all(lanes).await;
+        Ok(())
+    }
+
+    async fn lane(&self) {
+        let mut jobs = Vec::new();
+        while self.inbox.lock().await.recv_many(&mut jobs, MOST_WAITING).await > 0 {
             jobs.retain(|job| !job.done.is_closed());
             let messages = join(jobs.iter_mut().flat_map(|job| job.parts.drain(..)));
             let outcome = self.broker.publish(&messages).await.map_err(|failure| failure.error);
             for job in jobs.drain(..) {
                 let _ = job.done.send(outcome.clone());
             }
-            outcome?;
         }
-        Ok(())
     }
 
     pub async fn watch_backlog(self: Arc<Self>) -> Result<(), Interruption> {

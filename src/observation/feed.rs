@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytestring::ByteString;
 use serde::Serialize;
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
@@ -18,6 +18,8 @@ use crate::{
 
 /// Just after an election, a store can be a moment behind what a client has seen.
 const HEAD_PATIENCE: Duration = Duration::from_secs(1);
+/// What a client holds while it sends, without one of the few large pages.
+const SMALL_PAGE: usize = 32;
 const STORE_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Frame {
@@ -103,6 +105,9 @@ pub(super) struct Subscription {
     of: Arc<Observation>,
     filter: Filter,
     cursor: Seq,
+    /// The cursor as the client has it, which lags when a filter passes over entries.
+    told: Seq,
+    large_page: Option<OwnedSemaphorePermit>,
     opening: Vec<Frame>,
     stats: watch::Receiver<ByteString>,
 }
@@ -122,7 +127,15 @@ impl Subscription {
         let hello = Frame { text, cursor: position.after.is_none().then_some(cursor) };
         let opening = [hello].into_iter().chain(gap.map(|gap| gap.frame())).collect();
         of.metrics.feed_clients.inc();
-        Ok(Self { stats: of.pulse.stats_frame.subscribe(), of, filter, cursor, opening })
+        Ok(Self {
+            stats: of.shared.stats_frame.subscribe(),
+            of,
+            filter,
+            cursor,
+            told: cursor,
+            large_page: None,
+            opening,
+        })
     }
 
     pub fn log(&self) -> Uuid {
@@ -131,17 +144,29 @@ impl Subscription {
 
     /// The next frames, which may be none. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Vec<Frame> {
+        self.large_page = None;
+        let frames = self.frames().await;
+        self.told = frames.last().and_then(|last| last.cursor).unwrap_or(self.told);
+        frames
+    }
+
+    async fn frames(&mut self) -> Vec<Frame> {
         if !self.opening.is_empty() {
             return std::mem::take(&mut self.opening);
         }
         tokio::select! {
             biased;
             Ok(()) = self.stats.changed() => {
-                return vec![Frame { text: self.stats.borrow().clone(), cursor: None }];
+                let cursor = (self.cursor > self.told).then_some(self.cursor);
+                return vec![Frame { text: self.stats.borrow().clone(), cursor }];
             }
             () = self.of.tail.grown_past(self.cursor) => {}
         }
-        match self.of.tail.next(self.cursor).await {
+        if self.of.tail.head() - self.cursor > SMALL_PAGE as Seq {
+            self.large_page = self.of.shared.large_pages.clone().try_acquire_owned().ok();
+        }
+        let most = if self.large_page.is_some() { usize::MAX } else { SMALL_PAGE };
+        match self.of.tail.next(self.cursor, most).await {
             Ok(Stretch::Entries(entries)) => {
                 let Some(last) = entries.last() else { return Vec::new() };
                 self.cursor = last.seq();

@@ -14,7 +14,7 @@ mod websocket;
 use std::{sync::Arc, time::Duration};
 
 use bytestring::ByteString;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::{
     broker::Broker,
@@ -38,15 +38,26 @@ pub struct Observation {
     /// The backlog at which senders are refused, from which the queue's status follows.
     pub most_backlog: u64,
     pub heartbeat: Duration,
-    pub pulse: Pulse,
+    pub shared: Shared,
 }
 
-/// What is sampled every second, once for all clients.
-#[derive(Default)]
-pub struct Pulse {
+/// What all feed clients have in common.
+pub struct Shared {
     stats_frame: watch::Sender<ByteString>,
     /// Events accepted, and entries appended, per second.
     rates: watch::Sender<[f64; 2]>,
+    /// A client that stops reading keeps the page that it was sending, so only a few get large ones.
+    large_pages: Arc<Semaphore>,
+}
+
+impl Default for Shared {
+    fn default() -> Self {
+        Self {
+            stats_frame: watch::Sender::default(),
+            rates: watch::Sender::default(),
+            large_pages: Arc::new(Semaphore::new(8)),
+        }
+    }
 }
 
 impl Observation {

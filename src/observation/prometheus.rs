@@ -49,7 +49,7 @@ fn gauges(stats: &Stats, most_backlog: u64) -> Registry {
         ("outbox_lag", "Entries that are not yet relayed", count(stats.outbox_lag)),
         (
             "outbox_stalled",
-            "Whether the broker rejects the next fact",
+            "Whether the relay's last publish failed",
             flag(stats.outbox_error.is_some()),
         ),
         (

@@ -35,6 +35,15 @@ async fn serve(this: Arc<Observation>, request: Request) -> Answer {
         }
         None => asked,
     };
+    let mut response = HttpResponse::Ok();
+    response
+        .content_type(MEDIA_TYPE)
+        .insert_header((header::CACHE_CONTROL, "no-store"))
+        .insert_header(("x-accel-buffering", "no"));
+    // Nothing would ever be written, and so the client's leaving would never be noticed.
+    if request.http.method() == Method::HEAD {
+        return Ok(response.finish());
+    }
     let subscription = Subscription::open(this, position, filter).await?;
     let chunks = stream::unfold(subscription, async |mut subscription| {
         let (log, mut chunk) = (subscription.log().to_string(), String::new());
@@ -48,11 +57,7 @@ async fn serve(this: Arc<Observation>, request: Request) -> Answer {
         }
         Some((Ok::<_, Infallible>(Bytes::from(chunk)), subscription))
     });
-    Ok(HttpResponse::Ok()
-        .content_type(MEDIA_TYPE)
-        .insert_header((header::CACHE_CONTROL, "no-store"))
-        .insert_header(("x-accel-buffering", "no"))
-        .streaming(chunks.take_until(request.stopping.cancelled_owned())))
+    Ok(response.streaming(chunks.take_until(request.stopping.cancelled_owned())))
 }
 
 fn parse_id(id: &str) -> Option<Position> {

@@ -107,7 +107,7 @@ impl Observation {
         let (head, relayed, totals) =
             log.map_or((None, None, None), |(head, r, t)| (Some(head), r, t));
         let (types, classifications) = totals.map(|t| (t.types, t.classifications)).unzip();
-        let [accepted, appended] = *self.pulse.rates.borrow();
+        let [accepted, appended] = *self.shared.rates.borrow();
         let trouble = |name: &str| troubles.as_ref()?.get(name);
         let subscribers =
             self.subscribers.iter().zip(&queues).zip(backlogs).map(|((name, queue), backlog)| {
@@ -160,14 +160,14 @@ impl Observation {
                 let rate = |index: usize| {
                     (counts[index] - earlier[index]) as f64 / (now - *then).as_secs_f64()
                 };
-                self.pulse
+                self.shared
                     .rates
                     .send_replace([0, 1].map(|index| (rate(index) * 10.0).round() / 10.0));
             }
             samples.push_back((now, counts));
             samples.drain(..samples.len().saturating_sub(RATE_SAMPLES));
-            if self.pulse.stats_frame.receiver_count() > 0 {
-                self.pulse.stats_frame.send_replace(frame_text("stats", &self.stats().await));
+            if self.shared.stats_frame.receiver_count() > 0 {
+                self.shared.stats_frame.send_replace(frame_text("stats", &self.stats().await));
             }
         }
     }

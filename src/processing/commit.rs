@@ -37,7 +37,7 @@ impl Worker {
                 follows.and_then(|id| id.parse().ok()).filter(|id| previous != Some(*id))
             {
                 self.append(std::mem::take(&mut run), stop).await?;
-                self.wait_until_stored(id).await;
+                stop.run_until_cancelled(self.wait_until_stored(id)).await.ok_or("stopping")?;
             }
             run.push(prepared);
         }
@@ -45,8 +45,14 @@ impl Worker {
     }
 
     async fn wait_until_stored(&self, id: Uuid) {
-        let give_up = Instant::now() + PREDECESSOR_WAIT;
-        while matches!(self.log.find(id).await, Ok(None)) && Instant::now() < give_up {
+        let mut give_up = Instant::now() + PREDECESSOR_WAIT;
+        while Instant::now() < give_up {
+            match self.log.find(id).await {
+                Ok(Some(_)) => return,
+                Ok(None) => {}
+                // Nor can the other node store anything meanwhile.
+                Err(_) => give_up = Instant::now() + PREDECESSOR_WAIT,
+            }
             sleep(PREDECESSOR_POLL).await;
         }
     }
@@ -67,14 +73,20 @@ impl Worker {
         self.metrics.took(Stage::Append, started.elapsed());
 
         let (mut outcomes, mut onward) = (batch.into_outcomes(), Vec::new());
-        for Prepared { delivery, originals, parked, .. } in &mut run {
-            onward.append(parked);
-            for (original, outcome) in originals.iter().zip(&mut outcomes) {
-                onward.extend(self.follow_up(original, outcome, delivery));
-            }
+        let (mut settled, mut waiting) = (Vec::new(), Vec::new());
+        for Prepared { delivery, originals, mut parked, .. } in run {
+            let paired = originals.iter().zip(&mut outcomes);
+            parked
+                .extend(paired.filter_map(|(original, outcome)| {
+                    self.follow_up(original, outcome, &delivery)
+                }));
+            if parked.is_empty() { &mut settled } else { &mut waiting }.push(delivery);
+            onward.append(&mut parked);
         }
+        // These go first: under a memory alarm no publish works, and only acks can clear it.
+        Delivery::ack_all(settled).await;
         self.broker.publish(&onward).await?;
-        Delivery::ack_all(run.into_iter().map(|prepared| prepared.delivery)).await;
+        Delivery::ack_all(waiting).await;
         Ok(())
     }
 

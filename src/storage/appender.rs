@@ -14,7 +14,7 @@ use std::{
 use tokio::{sync::Mutex, time::Instant};
 use uuid::Uuid;
 
-use super::{Clash, Inserted, LogStore, Result, Store, StoreError, Tail};
+use super::{Clash, Inserted, LogStore, Result, Store, StoreError, Tail, state};
 use crate::event::{Arrival, Draft, Entry, RecordChange, Seq};
 
 /// An older head is not trusted: retention may have freed the seqs above it, which would then not
@@ -93,6 +93,9 @@ impl Appender {
                 entries.push(&draft.entry);
             }
             let Inserted { count, stopped_by } = self.store.insert(&entries).await?;
+            if self.may_be_trimmed(head + 1, read_at).await? {
+                continue;
+            }
 
             let settled_before = batch.outcomes.len();
             self.tail.extend(batch.pending.drain(..count).map(|(index, draft)| {
@@ -123,6 +126,13 @@ impl Appender {
         Ok(())
     }
 
+    /// A process that was frozen between reading the head and writing may have written into seqs
+    /// that retention had freed meanwhile, where no reader would ever look.
+    async fn may_be_trimmed(&self, written: Seq, head_read_at: Instant) -> Result<bool> {
+        Ok(head_read_at.elapsed() > HEAD_LIFETIME
+            && state::TRIMMED.load(&*self.store).await?.through >= written)
+    }
+
     /// Settles every pending event whose id is stored, and moves repeats within the batch to its
     /// end, where one more look-up settles them all.
     async fn settle_duplicates(&self, batch: &mut Batch) -> Result<()> {
@@ -131,9 +141,13 @@ impl Appender {
             by_id.entry(pending.1.entry.raw.id).or_default().push(pending);
         }
         let ids: Vec<Uuid> = by_id.keys().copied().collect();
-        let mut found = HashMap::new();
+        let (mut found, mut strays) = (HashMap::new(), Vec::new());
+        let trimmed = state::TRIMMED.load(&*self.store).await?.through;
         let log: &dyn LogStore = &*self.store;
         log.find_each(&ids, |stored| {
+            if stored.seq() <= trimmed && stored.record_change().is_none() {
+                return strays.push(stored.seq());
+            }
             for (index, draft) in by_id.get(&stored.raw.id).into_iter().flatten() {
                 let same = draft.repeats(&stored.raw);
                 let outcome = if same { Outcome::Duplicate } else { Outcome::Conflict };
@@ -141,6 +155,11 @@ impl Appender {
             }
         })
         .await?;
+
+        // What lies below the mark is no longer in the log, and so is no original.
+        if let Some((first, last)) = strays.iter().min().zip(strays.iter().max()) {
+            self.store.remove_events(*first..=*last).await?;
+        }
 
         let mut seen = HashSet::new();
         let unsettled = batch.pending.drain(..).filter(|(index, _)| !found.contains_key(index));
@@ -165,11 +184,13 @@ impl Appender {
             .await
             .map_err(|_| StoreError::Unavailable("an earlier write has not finished".into()))?;
         *remembered = None;
+        let mut stray = None;
         loop {
-            let head = self.store.head().await?;
+            let (read_at, head) = (Instant::now(), self.store.head().await?);
             let newest = self.store.record(&change.key, head).await?;
             let present = newest.as_ref().and_then(|e| Some((e.seq(), e.record_change()?.value?)));
             match (present, change.value) {
+                _ if stray.is_some() && stray == newest.as_ref().map(Entry::seq) => {}
                 _ if !precondition(present.map(|(seq, _)| seq)) => {
                     return Ok(RecordWrite::PreconditionFailed);
                 }
@@ -182,6 +203,7 @@ impl Appender {
             let mut entry: Entry = change.to_entry(arrival);
             entry.renumber(head + 1);
             match self.store.insert(&[&entry]).await?.stopped_by {
+                None if self.may_be_trimmed(head + 1, read_at).await? => stray = Some(head + 1),
                 None => {
                     self.tail.extend([entry]);
                     return Ok(RecordWrite::Written(head + 1));

@@ -1,9 +1,14 @@
 //! Trims the oldest entries, in small steps. Every node may run it at once: each step is the same
 //! wherever it is taken, and can be taken again.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -11,7 +16,10 @@ use super::{
     index::Segment,
     state::{self, Trimmed},
 };
-use crate::{event::Entry, supervisor::Interruption};
+use crate::{
+    event::{Entry, Seq},
+    supervisor::Interruption,
+};
 
 const STEP_ENTRIES: usize = 2000;
 const IDLE: Duration = Duration::from_secs(1);
@@ -20,17 +28,35 @@ const IDLE: Duration = Duration::from_secs(1);
 pub struct RetentionPolicy {
     pub max_age: Option<Duration>,
     pub max_bytes: Option<u64>,
-    /// Nothing younger is trimmed, whatever the other two say.
+    /// Nothing is trimmed before this node has known of it for so long, whatever the others say.
     pub min_age: Duration,
 }
 
 pub struct Retention {
-    pub store: Arc<dyn Store>,
-    pub tail: Arc<Tail>,
-    pub policy: RetentionPolicy,
+    store: Arc<dyn Store>,
+    tail: Arc<Tail>,
+    policy: RetentionPolicy,
+    /// The head as it was, about once a second. An entry's own times say nothing of when it was
+    /// committed, which may have been after a long outage.
+    heads: Mutex<VecDeque<(Instant, Seq)>>,
 }
 
 impl Retention {
+    pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>, policy: RetentionPolicy) -> Self {
+        Self { store, tail, policy, heads: Mutex::default() }
+    }
+
+    /// The head of at least `min_age` ago.
+    fn old_head(&self) -> Seq {
+        let mut heads = self.heads.lock();
+        if heads.back().is_none_or(|(at, _)| at.elapsed() >= IDLE) {
+            heads.push_back((Instant::now(), self.tail.head()));
+        }
+        let old = heads.partition_point(|(at, _)| at.elapsed() >= self.policy.min_age);
+        heads.drain(..old.saturating_sub(1));
+        heads.front().filter(|_| old > 0).map_or(0, |(_, head)| *head)
+    }
+
     pub async fn run(self: Arc<Self>) -> Result<(), Interruption> {
         loop {
             let started = Instant::now();
@@ -57,7 +83,7 @@ impl Retention {
         // from which the next seq follows.
         let totals = state::TOTALS.load(store).await?;
         let relayed = state::RELAYED.load(store).await?;
-        let furthest = relayed.min(totals.seq).min(self.tail.head().saturating_sub(1));
+        let furthest = relayed.min(totals.seq).min(self.old_head().saturating_sub(1));
         let (now, policy) = (Timestamp::now(), self.policy);
         let is_due = |entry: &Entry, mark: &Trimmed| {
             let age = Duration::try_from(now.duration_since(entry.processed.enriched_at));
@@ -65,7 +91,7 @@ impl Retention {
             let too_old = policy.max_age.is_some_and(|most| age > most);
             let kept = totals.bytes.saturating_sub(mark.bytes);
             let too_large = policy.max_bytes.is_some_and(|most| kept > most);
-            entry.seq() == mark.through + 1 && age >= policy.min_age && (too_old || too_large)
+            entry.seq() == mark.through + 1 && (too_old || too_large)
         };
         let oldest = Select::Range(mark.through + 1..=furthest);
         let first = store.read(oldest.clone(), Order::OldestFirst, 1).await?;

@@ -110,10 +110,11 @@ impl Tail {
         let _ = self.head.subscribe().wait_for(|head| *head > seq).await;
     }
 
-    /// Waits until there is something after `cursor`, and returns a page of it.
-    pub async fn next(&self, cursor: Seq) -> Result<Stretch> {
+    /// Waits until there is something after `cursor`, and returns a page of `most` entries or fewer.
+    pub async fn next(&self, cursor: Seq, most: usize) -> Result<Stretch> {
+        let most = most.min(PAGE_ENTRIES);
         self.grown_past(cursor).await;
-        let mut limit = PageLimit::new(PAGE_ENTRIES);
+        let mut limit = PageLimit::new(most);
         let mut entries = Vec::new();
         for ((seq, entry), wanted) in self.ring.read().entries.range(cursor + 1..).zip(cursor + 1..)
         {
@@ -128,7 +129,7 @@ impl Tail {
         }
 
         let _turn = self.store_reads.acquire().await;
-        let page = self.read_consecutive(cursor, self.head()).await?;
+        let page = self.read_consecutive(cursor, self.head().min(cursor + most as Seq)).await?;
         // Retention moves its mark before it removes anything, so the mark is read second.
         let trimmed = state::TRIMMED.load(&*self.store).await?.through;
         match page.is_empty() {

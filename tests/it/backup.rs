@@ -29,7 +29,7 @@ crate::on_backend!(embedded:
     a_trimmed_log_moves_with_its_gap_totals_and_records,
     a_backup_of_format_1_is_imported_whole,
 );
-crate::on_backend!(services: export_says_that_rabbitmq_holds_accepted_events);
+crate::on_backend!(services: export_says_that_rabbitmq_holds_accepted_events, import_refuses_a_store_that_a_node_serves);
 
 /// Everything that a reader can see of a store.
 async fn everything(node: &Client) -> Value {
@@ -159,6 +159,14 @@ async fn export_says_that_rabbitmq_holds_accepted_events(site: Site) {
     site.run(&["export"])
         .await
         .expect(0, &["RabbitMQ still holds accepted events that the log lacks"]);
+}
+
+async fn import_refuses_a_store_that_a_node_serves(site: Site) {
+    let node = site.node().await;
+    node.wait_for_logged("this node relays", 1).await;
+    import(&site, &fs::read_to_string(fixture("backup.jsonl")).unwrap(), &[])
+        .await
+        .expect(1, &["Stop every node"]);
 }
 
 fn fixture(name: &str) -> std::path::PathBuf {

@@ -198,8 +198,7 @@ async fn retention_keeps_what_is_young_unrelayed_or_within_the_size(site: Site) 
 
     let trim = async |max_age, max_bytes, min_age| {
         let policy = RetentionPolicy { max_age, max_bytes, min_age };
-        let retention =
-            Retention { store: backend.store.clone(), tail: backend.tail.clone(), policy };
+        let retention = Retention::new(backend.store.clone(), backend.tail.clone(), policy);
         while retention.step().await.unwrap() {}
         state::TRIMMED.load(&*backend.store).await.unwrap().through
     };

@@ -255,6 +255,8 @@ async fn server_sent_events_resume_from_their_last_id(site: Site) {
         serde_json::from_str::<Value>(events[0].1).unwrap(),
         json!({ "type": "event", "data": entries[2] })
     );
+    node.call(reqwest::Method::HEAD, "/sse", &[], "").await.expect(200);
+    node.wait_for_stat("/feedClients", 1).await;
     node.stop().await;
     response.bytes().await.expect("the stream to end cleanly");
 }

@@ -15,7 +15,7 @@ crate::on_both_backends!(
     a_write_that_is_refused_or_changes_nothing_leaves_no_fact,
     a_listing_pages_by_id_past_tombstones_old_versions_and_large_values,
 );
-crate::on_backend!(services: of_two_racing_if_match_writes_on_two_nodes_exactly_one_wins);
+crate::on_backend!(services: of_two_racing_if_match_writes_on_two_nodes_exactly_one_wins, a_record_is_written_while_another_node_appends_without_pause);
 
 pub fn order(quantity: u64) -> Value {
     json!({ "quantity": quantity })
@@ -116,4 +116,19 @@ async fn of_two_racing_if_match_writes_on_two_nodes_exactly_one_wins(site: Site)
         etag = replies[0].header("etag").into();
     }
     nodes[1].wait_for_stat("/eventTypeDistribution", json!({ "record": 41, "app": 800 })).await;
+}
+
+async fn a_record_is_written_while_another_node_appends_without_pause(site: Site) {
+    let (node, other) = (site.node().await, site.backend().await);
+    let appending = async {
+        loop {
+            crate::contract::append(&other, items(&apps(20))).await;
+        }
+    };
+    let writing = async {
+        for quantity in 1..=20 {
+            node.put("/records/order/1", order(quantity)).await.expect(200);
+        }
+    };
+    tokio::select! { () = writing => {}, () = appending => {} }
 }

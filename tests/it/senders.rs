@@ -63,6 +63,8 @@ async fn a_cloudevent_is_one_event_in_every_mode(mut site: Site) {
         .await
         .problem(422, "/specversion");
 
+    post(&[], cloudevent("A-4")).await.problem(422, "application/cloudevents+json");
+
     let entry = &node.log().await[0];
     let attributes = json!({ "specversion": "1.0", "id": "A-1", "subject": "é 100%", "datacontenttype": "application/json" });
     let raw = json!({ "id": first["id"], "timestamp": "2026-01-01T00:00:00.5Z", "source": "/shop", "type": "com.example.paid", "payload": { "cents": 1250 }, "attributes": attributes });
@@ -198,7 +200,7 @@ async fn plain_log_records_keep_every_member(site: Site) {
     let node = site.node().await;
     let fluent_bit =
         r#"[{"date":1626175065.5934923,"log":"disk full","level":"ERROR","id":7,"type":"x"}]"#;
-    let vector = json!({ "message": "slow", "timestamp": "2026-01-01T00:00:00.25Z", "host": "h", "severity": "warn", "body": "hidden" });
+    let vector = json!({ "message": "slow", "timestamp": "2026-01-01T00:00:00Z", "time": 0.5, "host": "h", "severity": "warn", "body": "hidden" });
     let untimed = json!({ "timestamp": "yesterday", "severity": 3 });
     for _ in 0..2 {
         for (source, body) in [
@@ -218,7 +220,7 @@ async fn plain_log_records_keep_every_member(site: Site) {
     assert_eq!(column(&log[..4], "/raw/source"), json!(["fluent-bit", "vector", "cron", "cron"]));
     assert_eq!(
         column(&log[..2], "/raw/timestamp"),
-        json!(["2021-07-13T11:17:45.5934923Z", "2026-01-01T00:00:00.25Z"])
+        json!(["2021-07-13T11:17:45.5934923Z", "2026-01-01T00:00:00Z"])
     );
     assert_eq!(
         column(&log[..3], "/processed/classification"),

@@ -68,14 +68,11 @@ impl Reader {
             if self.next_retry_check <= Instant::now() {
                 self.admit_due_retries().await?;
             }
-            let (parameters, limit) =
-                ((self.queue.clone(), self.cursor), self.credit.available_permits() + 1);
-            let read = self.database.read(move |connection| {
-                let sql =
-                    "SELECT * FROM messages WHERE queue = ? AND due = 0 AND id > ? ORDER BY id";
-                read_page(connection, sql, parameters, limit)
-            });
-            self.page = read.await?.into();
+            let recent = self.signals.recent.lock().take_after(self.cursor);
+            self.page = match recent {
+                Some(rows) => rows,
+                None => self.read().await?,
+            };
             if self.page.is_empty() {
                 let _ = timeout_at(self.next_retry_check, self.signals.published.notified()).await;
             }
@@ -98,6 +95,16 @@ impl Reader {
         Ok(Delivery::new(properties, body, &self.ended, ack))
     }
 
+    async fn read(&self) -> Result<VecDeque<(i64, Queued)>, BrokerError> {
+        let (parameters, limit) =
+            ((self.queue.clone(), self.cursor), self.credit.available_permits() + 1);
+        let read = self.database.read(move |connection| {
+            let sql = "SELECT * FROM messages WHERE queue = ? AND due = 0 AND id > ? ORDER BY id";
+            read_page(connection, sql, parameters, limit)
+        });
+        Ok(read.await?.into())
+    }
+
     /// Moves the retries whose delay is over to the back of the queue.
     async fn admit_due_retries(&mut self) -> Result<(), BrokerError> {
         const DUE: &str = "FROM messages WHERE queue = ? AND due BETWEEN 1 AND ?";
@@ -108,14 +115,17 @@ impl Reader {
             connection.prepare_cached(&format!("SELECT 1 {DUE}"))?.exists(asked)
         });
         if any.await? {
-            let write = self.database.write(move |connection| {
-                let copy = format!(
-                    "INSERT INTO messages SELECT NULL, queue, 0, properties, body {DUE} ORDER BY due, id"
-                );
-                connection.execute(&copy, parameters.clone())?;
-                connection.execute(&format!("DELETE {DUE}"), parameters)
-            });
-            write.await?;
+            let signals = self.signals.clone();
+            let moved = self.database.write_then(
+                move |connection| {
+                    let copy = format!("INSERT INTO messages SELECT NULL, queue, 0, properties, body {DUE} ORDER BY due, id");
+                    connection.execute(&copy, parameters.clone())?;
+                    connection.execute(&format!("DELETE {DUE}"), parameters)
+                },
+                // The moved rows are not among the recent ones, which so are no longer all there is.
+                move |_| *signals.recent.lock() = Default::default(),
+            );
+            moved.await?;
         }
         Ok(())
     }
@@ -136,7 +146,7 @@ pub(super) fn read_page(
     {
         let body = row.get::<_, Vec<u8>>(4)?.into();
         let queued = Queued { queue: row.get(1)?, due: row.get(2)?, properties: row.get(3)?, body };
-        bytes += queued.properties.len() + queued.body.len();
+        bytes += queued.size();
         page.push((row.get(0)?, queued));
     }
     Ok(page)

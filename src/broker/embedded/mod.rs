@@ -1,6 +1,7 @@
 //! The broker on the embedded database: each queue is its rows in the `messages` table.
 
 mod consumer;
+mod recent;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -20,6 +21,7 @@ pub struct EmbeddedBroker {
 #[derive(Default)]
 struct QueueSignals {
     published: Notify,
+    recent: parking_lot::Mutex<recent::Recent>,
     /// A queue has one consumer at a time.
     consuming: Arc<Mutex<()>>,
 }
@@ -33,6 +35,12 @@ pub struct Queued {
     /// [`super::Properties`] as JSON.
     pub properties: String,
     pub body: Bytes,
+}
+
+impl Queued {
+    fn size(&self) -> usize {
+        self.properties.len() + self.body.len()
+    }
 }
 
 impl From<DatabaseError> for BrokerError {
@@ -88,23 +96,25 @@ impl EmbeddedBroker {
         if rows.is_empty() {
             return Ok(());
         }
-        let woken: Vec<_> =
-            rows.iter().filter_map(|row| self.queues.get(&row.queue)).cloned().collect();
-        let (done, outcome) = tokio::sync::oneshot::channel();
-        self.database.submit(
+        let queues: Vec<_> = rows.iter().map(|row| self.queues.get(&row.queue).cloned()).collect();
+        let write = self.database.write_then(
             move |connection| {
                 let mut add =
                     connection.prepare_cached("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?)")?;
-                rows.iter().try_for_each(|row| {
-                    add.execute((&row.queue, row.due, &row.properties, &*row.body)).map(drop)
-                })
+                let numbered = rows.into_iter().map(|row| {
+                    Ok((add.insert((&row.queue, row.due, &row.properties, &*row.body))?, row))
+                });
+                numbered.collect::<rusqlite::Result<Vec<_>>>()
             },
-            move |result| {
-                woken.iter().for_each(|queue| queue.published.notify_one());
-                drop(done.send(result));
+            move |committed| {
+                for (queue, (id, row)) in queues.into_iter().zip(committed) {
+                    let Some(queue) = queue.filter(|_| row.due == 0) else { continue };
+                    queue.recent.lock().push(id, row);
+                    queue.published.notify_one();
+                }
             },
         );
-        Ok(outcome.await.map_err(|error| BrokerError::Unavailable(error.to_string()))??)
+        Ok(write.await?)
     }
 }
 
@@ -113,6 +123,11 @@ impl Broker for EmbeddedBroker {
     async fn publish(&self, messages: &[Message]) -> Result<(), Unconfirmed> {
         let published = async { self.enqueue(self.rows(messages)?).await };
         published.await.map_err(|error| Unconfirmed { confirmed: 0, error })
+    }
+
+    /// With more waiting behind it, no commit goes by without a share of the requests.
+    fn publishes_in_flight(&self) -> usize {
+        4
     }
 
     async fn consume(&self, queue: &str, prefetch: u16) -> Result<Consumer, BrokerError> {

@@ -35,8 +35,21 @@ pub(super) async fn all(connection: &Connection, topology: &Topology) -> lapin::
             let (name, exchange) = (name.clone(), exchange.clone());
             channel.queue_bind(name, exchange, short(key)?, Default::default(), none()).await?;
         }
+    }
+    Ok(())
+}
+
+/// Only at a node's start. On a reconnect it could undo what a newer configuration has bound.
+pub(super) async fn unbind_stale(
+    connection: &Connection,
+    topology: &Topology,
+) -> lapin::Result<()> {
+    let channel = connection.create_channel().await?;
+    for queue in &topology.queues {
         for key in &queue.stale_bindings {
-            channel.queue_unbind(name.clone(), exchange.clone(), short(key)?, none()).await?;
+            channel
+                .queue_unbind(short(&queue.name)?, short(queue.exchange)?, short(key)?, none())
+                .await?;
         }
     }
     Ok(())

@@ -71,10 +71,12 @@ impl RabbitBroker {
         let in_hand = topology.queues.iter().map(|q| (q.name.clone(), Arc::default())).collect();
         let broker = Self {
             publishing: Link::new("publishing", addresses.clone(), Some(topology.clone())),
-            consuming: Link::new("consuming", addresses, Some(topology)),
+            consuming: Link::new("consuming", addresses, Some(topology.clone())),
             in_hand,
         };
-        broker.consuming.connection().await?;
+        let connection = broker.consuming.connection().await?;
+        let unbound = declare::unbind_stale(&connection, &topology).await;
+        unbound.map_err(|error| OpenError::Unreachable(format!("RabbitMQ: {error}")))?;
         broker.publishing.connection().await?;
         Ok(broker)
     }
@@ -84,6 +86,11 @@ impl RabbitBroker {
 impl Broker for RabbitBroker {
     async fn publish(&self, messages: &[Message]) -> Result<(), Unconfirmed> {
         self.publish_in_windows(messages).await
+    }
+
+    /// Each message costs RabbitMQ far more than each event in it.
+    fn publishes_in_flight(&self) -> usize {
+        1
     }
 
     async fn consume(&self, queue: &str, prefetch: u16) -> Result<Consumer, BrokerError> {

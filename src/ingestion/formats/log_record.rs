@@ -21,7 +21,8 @@ impl Fingerprint {
 
 pub(super) struct LogRecord<'a> {
     pub source: &'a str,
-    pub time: Option<Timestamp>,
+    /// The first of these that is there is the event's.
+    pub times: &'a [Option<Timestamp>],
     pub payload: JsonRef<'a>,
     pub attributes: JsonRef<'a>,
 }
@@ -31,11 +32,11 @@ impl LogRecord<'_> {
     /// requests may well be two events.
     pub fn offer(&self, request: &Fingerprint, intake: &mut Intake<'_>) -> Result<(), Stop> {
         let mut event = ObjectWriter::new();
-        if let Some(time) = self.time {
-            if time.subsec_nanosecond() != 0 {
-                let name = format!("{}:{}", intake.index(), self.source);
-                event.text("id", &Uuid::new_v5(&request.0, name.as_bytes()).to_string());
-            }
+        if self.times.iter().flatten().any(|time| time.subsec_nanosecond() != 0) {
+            let name = format!("{}:{}", intake.index(), self.source);
+            event.text("id", &Uuid::new_v5(&request.0, name.as_bytes()).to_string());
+        }
+        if let Some(time) = self.times.iter().flatten().next() {
             event.text("timestamp", &time.to_string());
         }
         event.text("source", self.source).text("type", "log").json("payload", self.payload);

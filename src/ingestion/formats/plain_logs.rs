@@ -38,9 +38,9 @@ impl PlainLogs {
             let refusal = Refusal::invalid("", format!("must be an object, not {}", record.sort()));
             return intake.reject(record.get().as_bytes(), refusal);
         }
-        let [message, log, own_body, level, own_severity, timestamp, date] =
-            record.pick(["message", "log", "body", "level", "severity", "timestamp", "date"]);
-        let body = message.or(log).or(own_body);
+        let [message, log, msg, own_body] = record.pick(["message", "log", "msg", "body"]);
+        let [level, own_severity] = record.pick(["level", "severity"]);
+        let body = message.or(log).or(msg).or(own_body);
         let severity =
             [level, own_severity].into_iter().flatten().find(|value| value.as_str().is_some());
 
@@ -65,12 +65,13 @@ impl PlainLogs {
         }
 
         // A time that cannot be read stays in the payload, and the event gets its time of arrival.
-        let time = [timestamp, date].into_iter().flatten().find_map(|value| match value.as_str() {
+        let times = record.pick(["timestamp", "date", "time"]).map(|value| match value?.as_str() {
             Some(text) => time::parse(&text),
-            None => time::parse_epoch_seconds(value.get()),
+            None => time::parse_epoch_seconds(value?.get()),
         });
         let (payload, attributes) = (payload.finish(), attributes.finish());
         let (payload, attributes) = (payload.view(), attributes.view());
-        LogRecord { source: &self.source, time, payload, attributes }.offer(request, intake)
+        LogRecord { source: &self.source, times: &times, payload, attributes }
+            .offer(request, intake)
     }
 }

@@ -82,30 +82,37 @@ pub fn opens_an_array(text: &str) -> bool {
     text.trim_start().strip_prefix('[').is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
 }
 
-/// Whether a pretty-printer could have broken a value after this line.
-pub fn is_open(line: &str) -> bool {
-    line.trim_end().ends_with(['{', '[', ','])
+/// The first line of a value that a pretty-printer may have spread over several.
+#[derive(Clone, Copy)]
+pub struct Opening {
+    indent: usize,
 }
 
-/// Whether `line` carries on the pretty-printed value that `opening` begins.
-pub fn continues(opening: &str, line: &str) -> bool {
-    let indent = |line: &str| line.len() - line.trim_start().len();
-    is_open(opening)
-        && (indent(line) > indent(opening)
-            || line.trim_start().starts_with(['}', ']', '"'])
-            || line.trim().is_empty())
+impl Opening {
+    pub fn of(line: &str) -> Option<Self> {
+        line.trim_end()
+            .ends_with(['{', '[', ','])
+            .then(|| Self { indent: line.len() - line.trim_start().len() })
+    }
+
+    pub fn is_continued_by(self, line: &str) -> bool {
+        let content = line.trim_start();
+        content.is_empty()
+            || content.starts_with(['}', ']', '"'])
+            || line.len() - content.len() > self.indent
+    }
 }
 
 /// The first line that is not blank, with those that continue it, and the rest.
 fn first_line(text: &str) -> (&str, &str) {
     let mut lines = text.split_inclusive('\n');
     let mut end = 0;
-    let opening =
+    let first =
         lines.by_ref().inspect(|line| end += line.len()).find(|line| !line.trim().is_empty());
-    let opening = opening.unwrap_or_default();
-    text.split_at(
-        end + lines.take_while(|line| continues(opening, line)).map(str::len).sum::<usize>(),
-    )
+    if let Some(opening) = first.and_then(Opening::of) {
+        end += lines.take_while(|line| opening.is_continued_by(line)).map(str::len).sum::<usize>();
+    }
+    text.split_at(end)
 }
 
 /// Walks an array without gathering it. Any other value has no elements.

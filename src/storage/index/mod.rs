@@ -59,7 +59,7 @@ impl Index {
         let mut next_save = Instant::now() + SAVE_EVERY;
         loop {
             if timeout_at(next_save, self.tail.grown_past(cursor)).await.is_ok() {
-                cursor = self.take(self.tail.next(cursor).await?).await?;
+                cursor = self.take(self.tail.next(cursor, usize::MAX).await?).await?;
             }
             if next_save <= Instant::now() {
                 let totals = self.totals.borrow().clone();

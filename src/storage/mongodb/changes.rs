@@ -12,6 +12,8 @@ use mongodb::{
     error::ErrorKind,
 };
 
+use tokio::time::Instant;
+
 use super::{MongoStore, id_of, log::EVENTS};
 use crate::{
     event::Seq,
@@ -21,10 +23,24 @@ use crate::{
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// The server looks through each of this node's own inserts for the stream, which costs it a tenth
+/// more. So the stream rests while the node writes in bulk, and meets others' commits as clashes.
+const BULK: usize = 1000;
+const REST: Duration = Duration::from_secs(1);
 
 type Changes = ChangeStream<RawDocumentBuf>;
 
 impl MongoStore {
+    pub(super) fn note_insert(&self, documents: usize) {
+        if documents >= BULK {
+            *self.busy_until.lock() = Instant::now() + REST;
+        }
+    }
+
+    fn resting_until(&self) -> Option<Instant> {
+        Some(*self.busy_until.lock()).filter(|until| *until > Instant::now())
+    }
+
     pub(super) async fn follow_changes(&self, heard: &(dyn Fn(Seq) + Send + Sync)) {
         let (mut token, mut pauses) = (None, doubling(FIRST_PAUSE, LONGEST_PAUSE));
         loop {
@@ -32,7 +48,11 @@ impl MongoStore {
                 pauses = doubling(FIRST_PAUSE, LONGEST_PAUSE);
                 heard(seq);
             };
-            let Err(error) = self.stream_changes(&mut token, delivered).await;
+            while let Some(until) = self.resting_until() {
+                token = None;
+                tokio::time::sleep_until(until).await;
+            }
+            let Err(error) = self.stream_changes(&mut token, delivered).await else { continue };
             let pause = pauses.next().unwrap_or(LONGEST_PAUSE);
             tracing::warn!(cause = error.to_string(), ?pause, "the change stream will be reopened");
             tokio::time::sleep(pause).await;
@@ -43,7 +63,7 @@ impl MongoStore {
         &self,
         token: &mut Option<ResumeToken>,
         mut delivered: impl FnMut(Seq),
-    ) -> Result<std::convert::Infallible> {
+    ) -> Result<()> {
         let pipeline = vec![
             doc! { "$match": {
                 "operationType": "insert",
@@ -53,7 +73,7 @@ impl MongoStore {
         ];
         let mut stream = self.run(open(self.collection(EVENTS), pipeline, token.clone())).await?;
         tracing::debug!(resumed = token.is_some(), "the change stream is open");
-        loop {
+        while self.resting_until().is_none() {
             let change;
             (change, stream) =
                 self.run(async move { Ok((stream.next_if_any().await, stream)) }).await?;
@@ -70,6 +90,7 @@ impl MongoStore {
                 return Err(StoreError::Unavailable("the change stream was invalidated".into()));
             }
         }
+        Ok(())
     }
 }
 

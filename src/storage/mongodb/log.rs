@@ -44,6 +44,7 @@ impl LogStore for MongoStore {
         if let Some(last) = documents.last_mut() {
             last.append(cstr!("committer"), self.node);
         }
+        self.note_insert(documents.len());
         let events = self.collection(EVENTS);
         self.run(async move {
             let Err(error) = events.insert_many(&documents).await else {

@@ -18,7 +18,10 @@ use mongodb::{
     error::{Error, ErrorKind, IndexedWriteError},
     options::FindOptions,
 };
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{
+    runtime::Handle,
+    time::{Instant, timeout},
+};
 
 use super::{Order, PageLimit, Result, Store, StoreError};
 
@@ -32,6 +35,8 @@ pub struct MongoStore {
     database: Database,
     /// Marks this node's commits, so that its change stream can pass over them.
     node: bson::oid::ObjectId,
+    /// Until when the change stream rests.
+    busy_until: parking_lot::Mutex<Instant>,
     /// Connections belong to the runtime that opens them, and HTTP workers' runtimes end early.
     runtime: Handle,
 }

@@ -8,7 +8,7 @@ use mongodb::{
     error::{Error, ErrorKind},
     options::{ClientOptions, ReadConcern, ReadPreference, WriteConcern},
 };
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, time::Instant};
 
 use super::MongoStore;
 use crate::outage::OpenError;
@@ -64,7 +64,12 @@ impl MongoStore {
         let database = Client::with_options(options)?.database(name);
         check_deployment(&database).await?;
         migrate(&database).await?;
-        Ok(Self { database, node: ObjectId::new(), runtime: Handle::current() })
+        Ok(Self {
+            database,
+            node: ObjectId::new(),
+            busy_until: Instant::now().into(),
+            runtime: Handle::current(),
+        })
     }
 }
 

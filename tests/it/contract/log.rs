@@ -32,6 +32,7 @@ crate::on_both_backends!(
     an_insert_stops_at_a_seq_that_is_taken,
     any_batches_make_the_log_that_a_list_would,
     a_reader_catches_up_whole_from_any_cursor,
+    an_event_that_lies_below_the_trim_mark_is_appended_again,
     a_page_is_bounded_in_bytes,
     state_only_moves_forward,
     a_newer_format_is_refused_untouched,
@@ -165,7 +166,7 @@ async fn a_reader_catches_up_whole_from_any_cursor(site: Site) {
         readers.into_iter().step_by(3).zip([&*backend.tail, &restarted].into_iter().cycle())
     {
         while cursor < head {
-            let Stretch::Entries(entries) = tail.next(cursor).await.unwrap() else {
+            let Stretch::Entries(entries) = tail.next(cursor, usize::MAX).await.unwrap() else {
                 panic!("a gap")
             };
             assert!(
@@ -178,6 +179,14 @@ async fn a_reader_catches_up_whole_from_any_cursor(site: Site) {
         }
         assert_eq!(cursor, head);
     }
+}
+
+/// As one does that a frozen node wrote into a seq that retention had freed.
+async fn an_event_that_lies_below_the_trim_mark_is_appended_again(site: Site) {
+    let (backend, events) = (site.backend().await, apps(2));
+    append(&backend, items(&events)).await;
+    state::Trimmed { through: 1, bytes: 0, removed: 1 }.save(&*backend.store).await.unwrap();
+    assert_eq!(append(&backend, items(&events)).await, [Stored(3), Duplicate(2)]);
 }
 
 async fn a_page_is_bounded_in_bytes(site: Site) {

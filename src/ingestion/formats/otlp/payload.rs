@@ -65,14 +65,14 @@ impl Origin {
                 attributes: Pairs(&scope.attributes),
             },
         };
-        let time = instant(record.time_unix_nano).or(payload.observed_time);
+        let times = &[instant(record.time_unix_nano), payload.observed_time];
         let text = json::to_string(&payload);
         let payload = match serde_json::from_str(&text) {
             Ok(payload) => payload,
             Err(error) => return intake.reject(text.as_bytes(), error.into()),
         };
         intake.with_compact(payload, |intake, payload| {
-            LogRecord { source: &self.source, time, payload, attributes: JsonRef::EMPTY_OBJECT }
+            LogRecord { source: &self.source, times, payload, attributes: JsonRef::EMPTY_OBJECT }
                 .offer(request, intake)
         })
     }
