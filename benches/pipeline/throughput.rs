@@ -13,19 +13,18 @@ use crate::{
     traffic::{Mix, drive, requests},
 };
 
-const EVENTS: u64 = 200_000;
-
 #[derive(Clone, Copy)]
 pub struct Shape {
+    events: u64,
     each: u64,
     connections: usize,
 }
 
-pub const BATCHES: Shape = Shape { each: 500, connections: 4 };
-pub const SINGLES: Shape = Shape { each: 1, connections: 64 };
+pub const BATCHES: Shape = Shape { events: 400_000, each: 500, connections: 4 };
+pub const SINGLES: Shape = Shape { events: 200_000, each: 1, connections: 64 };
 
 async fn rate(site: &Site, nodes: usize, mix: Mix, shape: Shape, report: &mut Report) -> f64 {
-    let requests = requests(mix, 0..EVENTS, shape.each);
+    let requests = requests(mix, 0..shape.events, shape.each);
     let nodes = join_all((0..nodes).map(|_| site.node())).await;
     report.add("memory when idle, MiB", nodes[0].process.memory("VmRSS"));
     let mut groups = vec![("Throughline", Some(nodes[0].process.id()))];
@@ -37,19 +36,19 @@ async fn rate(site: &Site, nodes: usize, mix: Mix, shape: Shape, report: &mut Re
         .into_iter()
         .filter_map(|(name, group)| Some((name, group?, processor_time(group?))))
         .collect();
-    let rate = drive(&nodes, &requests, EVENTS, shape.connections).await;
+    let rate = drive(&nodes, &requests, shape.events, shape.connections).await;
     report.add("memory at its peak, MiB", nodes[0].process.memory("VmHWM"));
     for (name, group, before) in groups {
         report.add(
             format!("processor time in {name}, µs per event"),
-            (processor_time(group) - before) * 1e6 / EVENTS as f64,
+            (processor_time(group) - before) * 1e6 / shape.events as f64,
         );
     }
     rate
 }
 
 pub async fn over_the_ceiling(kind: Kind, shape: Shape, report: &mut Report) {
-    let ceiling = bare::ceiling(kind, EVENTS).await;
+    let ceiling = bare::ceiling(kind, shape.events).await;
     let rate = rate(&Site::new(kind).await, 1, Mix::BuiltIn, shape, report).await;
     report.add("ceiling, events/s", ceiling);
     report.add("pipeline, events/s", rate);
@@ -57,7 +56,14 @@ pub async fn over_the_ceiling(kind: Kind, shape: Shape, report: &mut Report) {
 }
 
 async fn plain_rate(site: &Site, nodes: usize, mix: Mix, connections: usize) -> f64 {
-    rate(site, nodes, mix, Shape { connections, ..BATCHES }, &mut Report::default()).await
+    rate(
+        site,
+        nodes,
+        mix,
+        Shape { events: 200_000, connections, ..BATCHES },
+        &mut Report::default(),
+    )
+    .await
 }
 
 pub async fn declared(kind: Kind, report: &mut Report) {

@@ -124,6 +124,19 @@ pub struct Entry {
     frame: OnceLock<ByteString>,
 }
 
+/// An entry as a frame of the feed.
+pub struct Framed {
+    pub seq: Seq,
+    pub text: ByteString,
+}
+
+impl Framed {
+    /// From what [`Entry::json`] wrote.
+    pub fn new(seq: Seq, json: &str) -> Self {
+        Self { seq, text: [FRAME_OPENING, json, "}"].concat().into() }
+    }
+}
+
 const FRAME_OPENING: &str = r#"{"type":"event","data":"#;
 
 impl Entry {
@@ -133,8 +146,8 @@ impl Entry {
 
     /// Reads what [`Self::json`] wrote.
     pub fn from_json(text: &str) -> serde_json::Result<Self> {
-        let frame = ByteString::from([FRAME_OPENING, text, "}"].concat());
-        Ok(Self { frame: frame.into(), ..serde_json::from_str(text)? })
+        let entry: Self = serde_json::from_str(text)?;
+        Ok(Self { frame: Framed::new(entry.seq, text).text.into(), ..entry })
     }
 
     pub fn seq(&self) -> Seq {
@@ -153,6 +166,10 @@ impl Entry {
             frame.push('}');
             frame.into()
         })
+    }
+
+    pub fn framed(&self) -> Framed {
+        Framed { seq: self.seq, text: self.frame().clone() }
     }
 
     pub fn json(&self) -> &str {

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::{Classification, Entry};
 
 /// Every condition that is given must hold. A list holds if any of its values does.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
     pub types: Vec<String>,
     pub sources: Vec<String>,
@@ -19,6 +19,10 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
     pub fn matches(&self, entry: &Entry) -> bool {
         fn any<T>(wanted: &[T], holds: impl FnMut(&T) -> bool) -> bool {
             wanted.is_empty() || wanted.iter().any(holds)

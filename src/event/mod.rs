@@ -16,7 +16,7 @@ pub mod time;
 mod violation;
 
 pub use catalog::{Catalog, EventLimits};
-pub use entry::{Arrival, Classification, Draft, Entry, Event, Processed, Seq};
+pub use entry::{Arrival, Classification, Draft, Entry, Event, Framed, Processed, Seq};
 pub use envelope::Submission;
 pub use expression::Expression;
 pub use fact::{Fact, FactHeading};

@@ -9,12 +9,16 @@ mod prometheus;
 mod records;
 mod sse;
 mod stats;
+mod subscription;
 mod websocket;
 
 use std::{sync::Arc, time::Duration};
 
 use bytestring::ByteString;
-use tokio::sync::{Semaphore, watch};
+use tokio::{
+    runtime::Handle,
+    sync::{Semaphore, watch},
+};
 
 use crate::{
     broker::Broker,
@@ -47,7 +51,9 @@ pub struct Shared {
     /// Events accepted, and entries appended, per second.
     rates: watch::Sender<[f64; 2]>,
     /// A client that stops reading keeps the page that it was sending, so only a few get large ones.
-    large_pages: Arc<Semaphore>,
+    catch_up_turns: Arc<Semaphore>,
+    /// Reads ahead for a client, off the thread that sends to it.
+    runtime: Handle,
 }
 
 impl Default for Shared {
@@ -55,7 +61,8 @@ impl Default for Shared {
         Self {
             stats_frame: watch::Sender::default(),
             rates: watch::Sender::default(),
-            large_pages: Arc::new(Semaphore::new(8)),
+            catch_up_turns: Arc::new(Semaphore::new(8)),
+            runtime: Handle::current(),
         }
     }
 }

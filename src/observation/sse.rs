@@ -9,11 +9,7 @@ use actix_web::{
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
-use super::{
-    Observation, READ,
-    feed::{Position, Subscription},
-    params,
-};
+use super::{Observation, READ, feed::Position, params, subscription::Subscription};
 use crate::http::{Answer, Problem, Request, Route};
 
 const MEDIA_TYPE: &str = "text/event-stream";

@@ -7,11 +7,7 @@ use actix_ws::{CloseCode, CloseReason, Closed, Message, MessageStream, Session};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Observation, READ,
-    feed::{Position, Subscription},
-    params,
-};
+use super::{Observation, READ, feed::Position, params, subscription::Subscription};
 use crate::http::{Answer, Problem, Request, Route, WEBSOCKET_PROTOCOL};
 
 /// A client from which nothing has come for this many heartbeats is closed.

@@ -4,9 +4,12 @@
 mod commit;
 mod prepare;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::sync::{Semaphore, mpsc};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::{Instant, sleep_until},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -20,6 +23,10 @@ use crate::{
 
 /// The most that is classified ahead of the commit in flight, in bytes of messages.
 const AHEAD_BYTES: u32 = 2 << 20;
+/// After a commit of this many deliveries, the next starts no sooner than [`SPACING`] after it
+/// did. A crowd of small requests then shares fewer syncs, and a quiet pipeline never waits.
+const CROWD: usize = 3;
+const SPACING: Duration = Duration::from_millis(6);
 
 pub struct Worker {
     pub broker: Arc<dyn Broker>,
@@ -59,8 +66,12 @@ impl Worker {
         let committing = async {
             let mut taken = Vec::new();
             while gathered.recv_many(&mut taken, usize::MAX).await > 0 {
+                let (is_crowd, next) = (taken.len() >= CROWD, Instant::now() + SPACING);
                 let batch = taken.drain(..).map(|(prepared, _room)| prepared).collect();
                 self.commit(batch, &stop).await?;
+                if is_crowd && next > Instant::now() {
+                    sleep_until(next).await;
+                }
             }
             Ok::<_, Interruption>(())
         };

@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeMap,
+    ops::RangeInclusive,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -18,7 +19,7 @@ use uuid::Uuid;
 
 use super::{Order, PageLimit, Result, Select, Store, StoreError, state};
 use crate::{
-    event::{Entry, Seq},
+    event::{Entry, Framed, Seq},
     supervisor::Interruption,
 };
 
@@ -33,10 +34,9 @@ const MOST_BEHIND: Seq = 50_000;
 const STORE_READS: usize = 4;
 
 /// What comes next for a reader.
-#[derive(Debug)]
-pub enum Stretch {
+pub enum Stretch<T = Arc<Entry>> {
     /// Consecutive entries, beginning right after the reader's cursor.
-    Entries(Vec<Arc<Entry>>),
+    Entries(Vec<T>),
     /// Retention has removed everything from the cursor up to and including this seq.
     Trimmed(Seq),
 }
@@ -60,6 +60,18 @@ struct Ring {
 }
 
 impl Ring {
+    fn after(&self, cursor: Seq, most: usize) -> Vec<Arc<Entry>> {
+        let (mut limit, mut entries) = (PageLimit::new(most), Vec::new());
+        for ((seq, entry), wanted) in self.entries.range(cursor + 1..).zip(cursor + 1..) {
+            if *seq != wanted || limit.is_full() {
+                break;
+            }
+            limit.count(entry.size());
+            entries.push(entry.clone());
+        }
+        entries
+    }
+
     fn evict_while(&mut self, unwanted: impl Fn(Seq, usize) -> bool) {
         while let Some(oldest) = self.entries.first_entry()
             && unwanted(*oldest.key(), self.bytes)
@@ -112,39 +124,46 @@ impl Tail {
 
     /// Waits until there is something after `cursor`, and returns a page of `most` entries or fewer.
     pub async fn next(&self, cursor: Seq, most: usize) -> Result<Stretch> {
-        let most = most.min(PAGE_ENTRIES);
+        let read =
+            |range| async { Ok(self.read(range).await?.into_iter().map(Arc::new).collect()) };
+        self.next_as(cursor, most, Arc::clone, |entry| entry.seq(), read).await
+    }
+
+    /// As [`Self::next`], for a reader that passes every entry on unread.
+    pub async fn next_frames(&self, cursor: Seq, most: usize) -> Result<Stretch<Framed>> {
+        let read = |range| self.store.frames(range, PAGE_ENTRIES);
+        self.next_as(cursor, most, |entry| entry.framed(), |frame| frame.seq, read).await
+    }
+
+    async fn next_as<T, F: Future<Output = Result<Vec<T>>>>(
+        &self,
+        cursor: Seq,
+        most: usize,
+        from_ring: fn(&Arc<Entry>) -> T,
+        seq_of: fn(&T) -> Seq,
+        from_store: impl FnOnce(RangeInclusive<Seq>) -> F,
+    ) -> Result<Stretch<T>> {
         self.grown_past(cursor).await;
-        let mut limit = PageLimit::new(most);
-        let mut entries = Vec::new();
-        for ((seq, entry), wanted) in self.ring.read().entries.range(cursor + 1..).zip(cursor + 1..)
-        {
-            if *seq != wanted || limit.is_full() {
-                break;
-            }
-            limit.count(entry.size());
-            entries.push(entry.clone());
-        }
-        if !entries.is_empty() {
-            return Ok(Stretch::Entries(entries));
+        let most = most.min(PAGE_ENTRIES);
+        let held = self.ring.read().after(cursor, most);
+        if !held.is_empty() {
+            return Ok(Stretch::Entries(held.iter().map(from_ring).collect()));
         }
 
         let _turn = self.store_reads.acquire().await;
-        let page = self.read_consecutive(cursor, self.head().min(cursor + most as Seq)).await?;
+        let page = from_store(cursor + 1..=self.head().min(cursor + most as Seq)).await?;
+        let page = consecutive(page, cursor, seq_of);
         // Retention moves its mark before it removes anything, so the mark is read second.
         let trimmed = state::TRIMMED.load(&*self.store).await?.through;
         match page.is_empty() {
             _ if trimmed > cursor => Ok(Stretch::Trimmed(trimmed)),
             true => Err(StoreError::Unavailable(format!("entry {} cannot be read", cursor + 1))),
-            false => Ok(Stretch::Entries(page.into_iter().map(Arc::new).collect())),
+            false => Ok(Stretch::Entries(page)),
         }
     }
 
-    async fn read_consecutive(&self, after: Seq, through: Seq) -> Result<Vec<Entry>> {
-        let select = Select::Range(after + 1..=through);
-        let mut page = self.store.read(select, Order::OldestFirst, PAGE_ENTRIES).await?;
-        let whole = page.iter().zip(after + 1..).take_while(|(e, seq)| e.seq() == *seq).count();
-        page.truncate(whole);
-        Ok(page)
+    async fn read(&self, range: RangeInclusive<Seq>) -> Result<Vec<Entry>> {
+        self.store.read(Select::Range(range), Order::OldestFirst, PAGE_ENTRIES).await
     }
 
     /// Takes committed entries, and wakes the readers if none is missing before them.
@@ -192,7 +211,11 @@ impl Tail {
             let held = self.ring.read().entries.range(head + 1..).next().map(|(seq, _)| *seq);
             let page = match target - head > MOST_BEHIND {
                 true => Vec::new(),
-                false => self.read_consecutive(head, held.map_or(target, |seq| seq - 1)).await?,
+                false => consecutive(
+                    self.read(head + 1..=held.map_or(target, |seq| seq - 1)).await?,
+                    head,
+                    Entry::seq,
+                ),
             };
             match page.is_empty() {
                 true => raise(&self.head, target),
@@ -200,6 +223,14 @@ impl Tail {
             }
         }
     }
+}
+
+/// The start of a page that follows `cursor` without a hole.
+fn consecutive<T>(mut page: Vec<T>, cursor: Seq, seq_of: fn(&T) -> Seq) -> Vec<T> {
+    let whole =
+        page.iter().zip(cursor + 1..).take_while(|(item, seq)| seq_of(item) == *seq).count();
+    page.truncate(whole);
+    page
 }
 
 fn raise(mark: &watch::Sender<Seq>, seq: Seq) {

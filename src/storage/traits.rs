@@ -11,7 +11,7 @@ use super::{
     DeadLetter, LetterQuery, Order, PageLimit, Result,
     index::{Keys, Segment},
 };
-use crate::event::{Entry, RecordKey, Seq};
+use crate::event::{Entry, Framed, RecordKey, Seq};
 
 #[async_trait]
 pub trait Store:
@@ -56,6 +56,12 @@ pub trait LogStore: Send + Sync {
 
     /// One page of at most `limit` entries: see [`PageLimit`].
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>>;
+
+    /// As [`Self::read`], oldest first, for a reader that needs only each entry's frame.
+    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>> {
+        let page = self.read(Select::Range(range), Order::OldestFirst, limit).await?;
+        Ok(page.iter().map(Entry::framed).collect())
+    }
 
     /// Removes the entries in `range` that are not record changes.
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()>;

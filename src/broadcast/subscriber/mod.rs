@@ -22,6 +22,9 @@ use pace::Pace;
 
 /// Enough that a handler never waits for the broker.
 const PREFETCH: u16 = 32;
+/// After a batch that was not full, the next gathers for this long, so that a trickle of facts does
+/// not cost a sync and an ack each.
+const SPACING: Duration = Duration::from_millis(25);
 /// The deliveries in flight at once, when order does not matter.
 const CONCURRENCY: usize = 16;
 
@@ -89,7 +92,15 @@ impl Subscriber {
             let has_room = in_flight.len() < at_once && !release.is_cancelled();
             tokio::select! {
                 Some(next) = release.run_until_cancelled(consumer.next_batch(batch)), if has_room => {
-                    in_flight.push(self.deliver(next?, release));
+                    let deliveries = next?;
+                    in_flight.push(async move {
+                        let has_room = deliveries.len() < batch;
+                        let left = self.deliver(deliveries, release).await;
+                        if has_room {
+                            release.run_until_cancelled(tokio::time::sleep(SPACING)).await;
+                        }
+                        left
+                    });
                 }
                 Some(left) = in_flight.next() => unsettled.extend(left?),
                 else => break,

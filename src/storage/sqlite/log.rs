@@ -3,18 +3,17 @@
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, ffi, types::ValueRef};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, ffi};
 use uuid::Uuid;
 
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
-    event::{Entry, RecordKey, Seq, json},
+    event::{Entry, Framed, RecordKey, Seq, json},
     storage::{Clash, Inserted, LogStore, Order, RecordStore, Result, Select},
 };
 
 fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
-    Entry::from_json(row.get_ref(0).and_then(|text: ValueRef<'_>| Ok(text.as_str()?))?)
-        .map_err(damaged)
+    Entry::from_json(row.get_ref(0)?.as_str()?).map_err(damaged)
 }
 
 struct NewRow {
@@ -85,6 +84,16 @@ impl LogStore for SqliteStore {
                            WHERE id IN (SELECT unhex(value, '-') FROM json_each(?))";
                 page(connection, (sql, [json::to_string(&ids)]), limit, entry, Entry::size)
             }
+        });
+        Ok(read.await?)
+    }
+
+    /// An entry is stored as the JSON that readers get, so none needs to be parsed.
+    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>> {
+        let read = self.database.read(move |connection| {
+            let sql = "SELECT entry, seq FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq";
+            let framed = |row: &Row<'_>| Ok(Framed::new(row.get(1)?, row.get_ref(0)?.as_str()?));
+            page(connection, (sql, range.into_inner()), limit, framed, |frame| frame.text.len())
         });
         Ok(read.await?)
     }
