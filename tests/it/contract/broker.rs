@@ -11,6 +11,7 @@ crate::on_both_backends!(
     messages_come_in_order_with_their_properties,
     what_is_left_unsettled_comes_again_first_however_often,
     a_delayed_message_joins_the_back_of_its_queue,
+    a_consume_that_is_given_up_holds_nothing,
     only_a_fact_may_reach_no_queue,
     facts_reach_the_queues_that_bind_them,
 );
@@ -89,6 +90,23 @@ async fn a_delayed_message_joins_the_back_of_its_queue(site: Site) {
     next(&mut consumer, "now").await.ack().await;
     next(&mut consumer, "later").await.ack().await;
     assert!(started.elapsed() >= delay - Duration::from_millis(2));
+}
+
+async fn a_consume_that_is_given_up_holds_nothing(site: Site) {
+    let (broker, queue) = (site.backend().await.broker, "subscriber.audit");
+    // Each is dropped at a later one of its waits.
+    for polls in (1..6).cycle().take(20) {
+        let mut opening = broker.consume(queue, 1);
+        for _ in 1..polls {
+            if futures_util::poll!(&mut opening).is_ready() {
+                opening = Box::pin(std::future::pending());
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        drop(futures_util::poll!(opening));
+    }
+    broker.publish(&[message(Destination::Queue(queue.into()), "fact")]).await.unwrap();
+    next(&mut broker.consume(queue, 1).await.unwrap(), "fact").await.ack().await;
 }
 
 async fn only_a_fact_may_reach_no_queue(site: Site) {
