@@ -12,21 +12,23 @@ pub mod site;
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{sleep, timeout};
 
 /// Generous, because it is only ever waited out by a test that fails.
 pub const DEADLINE: Duration = Duration::from_secs(90);
 
 /// Polls until `check` has an answer.
 pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + DEADLINE;
-    loop {
-        if let Some(answer) = check().await {
-            return answer;
+    let polling = async {
+        loop {
+            if let Some(answer) = check().await {
+                return answer;
+            }
+            sleep(Duration::from_millis(25)).await;
         }
-        assert!(Instant::now() < deadline, "still waiting for {what} after {DEADLINE:?}");
-        sleep(Duration::from_millis(25)).await;
-    }
+    };
+    let answer = timeout(DEADLINE, polling).await;
+    answer.unwrap_or_else(|_| panic!("still waiting for {what} after {DEADLINE:?}"))
 }
 
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {

@@ -1,6 +1,6 @@
 //! RabbitMQ.
 
-use std::{process::Stdio, sync::Arc};
+use std::{process::Stdio, sync::Arc, time::Duration};
 
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -51,7 +51,7 @@ impl Rabbit {
         let launch = async |_| Self::launch(Some(mapper.clone()), Recipe::default(), "").await;
         let nodes = futures_util::future::join_all((0..3).map(launch)).await;
         for node in &nodes[1..] {
-            node.server.run(&["rabbitmqctl", "join_cluster", &nodes[0].name]);
+            node.server.run(&["rabbitmqctl", "--timeout", "90", "join_cluster", &nodes[0].name]);
             node.wait().await;
         }
         nodes
@@ -98,8 +98,11 @@ impl Rabbit {
     pub async fn wait(&self) {
         let url = self.url_through(self.port, "%2f");
         until("RabbitMQ to listen", async || {
-            let connection = lapin::Connection::connect(&url, Default::default()).await;
-            connection.is_ok() && self.manage(Method::GET, "whoami", Value::Null).await.is_some()
+            // The client has no deadline of its own.
+            let connect = lapin::Connection::connect(&url, Default::default());
+            let connection = tokio::time::timeout(Duration::from_secs(1), connect).await;
+            matches!(connection, Ok(Ok(_)))
+                && self.manage(Method::GET, "whoami", Value::Null).await.is_some()
         })
         .await;
     }
