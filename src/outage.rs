@@ -1,6 +1,6 @@
 //! Waiting for a service that is away.
 
-use std::{fmt::Display, time::Duration};
+use std::{error::Error, fmt::Display, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::Instant;
@@ -30,6 +30,11 @@ impl OpenError {
              changed: run the newer release of Throughline that wrote it"
         ))
     }
+}
+
+/// The innermost cause, which is the one that says what is wrong with a connection.
+pub fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// Pauses that double from `first` to `longest`, without end.

@@ -8,7 +8,7 @@ use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
     broker::embedded::EmbeddedBroker,
     event::{Seq, json::Json, time},
-    storage::{DeadLetter, LetterQuery, Order, Select, Store, state},
+    storage::{LetterQuery, Order, Select, Store, state},
 };
 
 const PAGE: usize = 2000;
@@ -100,19 +100,9 @@ impl Writer<'_> {
             let page = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
             let Some(last) = page.last() else { return Ok(()) };
             query.after = Some(last.id);
-            for DeadLetter { id, queue, reason, error, attempts, parked_at, headers, body } in page
-            {
-                let body = Body::new(&body);
-                self.write(&Line::DeadLetter {
-                    id,
-                    queue,
-                    reason,
-                    error,
-                    attempts,
-                    parked_at,
-                    headers,
-                    body,
-                })?;
+            for letter in page {
+                let body = Body::new(&letter.body);
+                self.write(&Line::DeadLetter(letter.with_body(body)))?;
             }
         }
     }

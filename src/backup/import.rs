@@ -116,30 +116,12 @@ impl Import<'_> {
                 Line::Audit { seq, fact } => {
                     batch.audit.push(AuditLine { seq, fact: fact.view().get().into() })
                 }
-                Line::DeadLetter {
-                    id,
-                    queue,
-                    reason,
-                    error,
-                    attempts,
-                    parked_at,
-                    headers,
-                    body,
-                } => {
-                    let body = self.body(&queue, body)?;
-                    batch.letters.push(DeadLetter {
-                        id,
-                        queue,
-                        reason,
-                        error,
-                        attempts,
-                        parked_at,
-                        headers,
-                        body,
-                    });
+                Line::DeadLetter(letter) => {
+                    let body = self.body(&letter.queue, &letter.body)?;
+                    batch.letters.push(letter.with_body(body));
                 }
                 Line::Message { queue, properties, body } => {
-                    let body = self.body(&queue, body)?;
+                    let body = self.body(&queue, &body)?;
                     let error =
                         "its subscriber was not configured when the backup was imported".into();
                     batch.messages.push(
@@ -172,13 +154,13 @@ impl Import<'_> {
     }
 
     /// A fact that has yet to be delivered names the log by its new id.
-    fn body(&self, queue: &str, body: Body) -> Result<Bytes, BackupError> {
+    fn body(&self, queue: &str, body: &Body) -> Result<Bytes, BackupError> {
         let naming = |log: Uuid| format!(r#""log":"{log}""#);
         match body {
             Body::Text(fact) if queue != WORK_QUEUE => {
                 Ok(fact.replacen(&naming(self.header.log), &naming(self.log), 1).into())
             }
-            body => body.into_bytes(),
+            body => body.to_bytes(),
         }
     }
 

@@ -3,8 +3,6 @@
 mod export;
 mod import;
 
-use std::collections::BTreeMap;
-
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -14,7 +12,10 @@ use uuid::Uuid;
 use crate::{
     broker::Properties,
     event::{Entry, Seq, json::Json},
-    storage::state::{Totals, Trimmed},
+    storage::{
+        DeadLetter,
+        state::{Totals, Trimmed},
+    },
 };
 pub use export::export;
 pub use import::{Import, NOT_EMPTY, read_header};
@@ -33,16 +34,7 @@ enum Line {
         seq: Seq,
         fact: Json,
     },
-    DeadLetter {
-        id: Uuid,
-        queue: String,
-        reason: String,
-        error: String,
-        attempts: u32,
-        parked_at: Timestamp,
-        headers: BTreeMap<String, String>,
-        body: Body,
-    },
+    DeadLetter(DeadLetter<Body>),
     /// One that waits in an embedded queue.
     Message {
         queue: String,
@@ -82,9 +74,9 @@ impl Body {
         )
     }
 
-    fn into_bytes(self) -> Result<Bytes, BackupError> {
+    fn to_bytes(&self) -> Result<Bytes, BackupError> {
         Ok(match self {
-            Self::Text(text) => text.into(),
+            Self::Text(text) => text.clone().into(),
             Self::Base64(encoded) => BASE64_STANDARD.decode(encoded)?.into(),
         })
     }

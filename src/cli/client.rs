@@ -1,6 +1,6 @@
 //! Talking to a running node.
 
-use std::{error::Error, time::Duration};
+use std::time::Duration;
 
 use reqwest::{Method, RequestBuilder, StatusCode, header};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -8,7 +8,10 @@ use tokio::time::{Instant, sleep};
 use url::Url;
 
 use super::{Failure, output::printable};
-use crate::{event::Violation, outage::doubling};
+use crate::{
+    event::Violation,
+    outage::{doubling, root_cause},
+};
 
 /// How long a sender goes on trying while the node is away or full.
 const PATIENCE: Duration = Duration::from_mins(10);
@@ -67,11 +70,7 @@ pub(super) struct Told {
 impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
         let at = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
-        let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
-        Self::new(format!(
-            "no answer from {at}: {}",
-            causes.last().map(ToString::to_string).unwrap_or_default()
-        ))
+        Self::new(format!("no answer from {at}: {}", root_cause(&error)))
     }
 }
 

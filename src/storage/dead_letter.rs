@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct DeadLetter {
+/// Serialised, it is a line of a backup.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeadLetter<Body = Bytes> {
     /// Time-ordered, and new for each parking, so that a replay that fails makes a new letter.
     pub id: Uuid,
     pub queue: String,
@@ -17,7 +20,14 @@ pub struct DeadLetter {
     pub parked_at: Timestamp,
     /// What a replay gives back to the message.
     pub headers: BTreeMap<String, String>,
-    pub body: Bytes,
+    pub body: Body,
+}
+
+impl<Body> DeadLetter<Body> {
+    pub fn with_body<Other>(self, body: Other) -> DeadLetter<Other> {
+        let Self { id, queue, reason, error, attempts, parked_at, headers, .. } = self;
+        DeadLetter { id, queue, reason, error, attempts, parked_at, headers, body }
+    }
 }
 
 impl DeadLetter {

@@ -1,7 +1,6 @@
 //! The `webhook` handler: one POST for each fact, signed as Standard Webhooks describes.
 
 use std::{
-    error::Error,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -12,7 +11,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use reqwest::{Client, Response, header, redirect};
 
 use super::{Failure, Handler, Received};
-use crate::config::WebhookSpec;
+use crate::{config::WebhookSpec, outage::root_cause};
 
 const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
 
@@ -70,9 +69,7 @@ impl Webhook {
 
     /// Tells the root cause alone, and takes even the host out of that: the URL is a secret.
     fn unreachable(&self, error: reqwest::Error) -> Failure {
-        let error = error.without_url();
-        let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
-        let root = causes.last().map(ToString::to_string).unwrap_or_default();
+        let root = root_cause(&error.without_url());
         let root = root.replace(self.spec.url.host_str().unwrap_or("<host>"), "<host>");
         Failure::Away { cause: format!("the receiver is unreachable: {root}"), retry_after: None }
     }

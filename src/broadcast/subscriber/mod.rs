@@ -80,7 +80,6 @@ impl Subscriber {
     async fn drain(
         &self,
         mut consumer: Consumer,
-
         release: &CancellationToken,
     ) -> Result<(), Interruption> {
         let (batch, at_once) =
