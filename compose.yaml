@@ -18,7 +18,8 @@ services:
 
   mongo:
     image: mongo:8.0
-    command: [mongod, --replSet, rs0, --bind_ip_all, --quiet]
+    # Retention does not trim the oplog, which by default takes up to 5% of the disk.
+    command: [mongod, --replSet, rs0, --oplogSize, "1024", --bind_ip_all, --quiet]
     # The first check that gets through initiates the replica set.
     healthcheck:
       test:

@@ -14,7 +14,7 @@ use crate::{
         process::Process,
         site::{Kind, Site},
     },
-    traffic::{Connection, Mix, drive, fill, requests, time_of},
+    traffic::{Connection, Mix, fill, requests, time_of},
 };
 
 async fn first_page(node: &Client, query: &str, entries: usize) -> f64 {
@@ -120,35 +120,26 @@ async fn disk_use(site: &Site) -> f64 {
             .map(|file| file.unwrap().metadata().unwrap().len() as f64)
             .sum()
     } else {
-        site.mongo()
-            .await
-            .client()
-            .database("admin")
-            .run_command(doc! { "fsync": 1 })
-            .await
-            .unwrap();
         let stats = site.mongo().await.run_command(doc! { "dbStats": 1 }).await.unwrap();
         serde_json::to_value(stats.get("totalSize")).unwrap().as_f64().unwrap()
     };
     bytes / f64::from(1 << 20)
 }
 
-/// A minute at 10,000 events/s writes about 280 MB, of which 50 MB are to be kept.
+/// An hour at 1,000 events/s, of which about the last 25 s are kept. MongoDB gives space back only
+/// many minutes after a delete, so no shorter run shows where it levels off.
 pub async fn retention(kind: Kind, report: &mut Report) {
+    const RATE: u64 = 1000;
     let mut site = Site::new(kind).await;
-    let nodes = [site.configure("retention = { max_bytes = '50MB', min_age = '5s' }").node().await];
+    let node = site.configure("retention = { max_bytes = '10MB', min_age = '5s' }").node().await;
+    let mut connection = Connection::open(&node).await;
     let mut ticks = tokio::time::interval(Duration::from_secs(1));
-    for second in 1..=60 {
+    for second in 1..=3600_u64 {
         ticks.tick().await;
-        drive(
-            &nodes,
-            &requests(Mix::Ordered, second * 10_000..(second + 1) * 10_000, 500),
-            10_000,
-            2,
-        )
-        .await;
-        if second % 10 == 0 {
-            report.add(format!("disk use after {second} s, MiB"), disk_use(&site).await);
+        let mix = if second.is_multiple_of(2) { Mix::Ordered } else { Mix::BuiltIn };
+        connection.post(&requests(mix, second * RATE..(second + 1) * RATE, RATE)[0]).await;
+        if second.is_multiple_of(300) {
+            report.add(format!("disk use after {} min, MiB", second / 60), disk_use(&site).await);
         }
     }
 }

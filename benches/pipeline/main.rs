@@ -1,7 +1,7 @@
 //! `cargo bench --bench pipeline [-- WORD…]`: see `docs/performance.md`.
 //!
 //! The words choose measures by name, and `embedded` or `services` one back end. `RUNS` sets how
-//! many runs each median is of.
+//! many runs each median is of, except for `retention`, which is one long run.
 #![expect(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
 mod bare;
@@ -58,6 +58,7 @@ async fn main() {
             continue;
         }
         for measure in measures.iter().filter(|name| **name != "nodes" || kind == Kind::Services) {
+            let runs = if *measure == "retention" { 1 } else { runs };
             let mut report = Report::default();
             for _ in 0..runs {
                 take(measure, kind, &mut report).await;
