@@ -114,8 +114,8 @@ pub trait RecordStore: Send + Sync {
 
 #[async_trait]
 pub trait IndexStore: Send + Sync {
-    /// Does nothing if the segment is there already.
-    async fn add_segment(&self, segment: Segment) -> Result<()>;
+    /// Adds those that are not there yet. Whatever fails, none is added before an earlier one.
+    async fn add_segments(&self, segments: Vec<Segment>) -> Result<()>;
 
     async fn last_segment(&self) -> Result<Option<u64>>;
 

@@ -2,18 +2,14 @@
 //!
 //! An index of the store's own on each filtered field would tax every append. This one is written
 //! once for each [`Segment`] of the log, off the path of a commit, with one key for each distinct
-//! value in it. The segment that is still filling lives in memory.
+//! value in it. The newest segments live in memory.
 
 mod search;
 mod segment;
 
 use std::{sync::Arc, time::Duration};
 
-use parking_lot::RwLock;
-use tokio::{
-    sync::watch,
-    time::{Instant, timeout_at},
-};
+use tokio::{sync::watch, time::timeout};
 
 use super::{
     Store, Stretch, Tail,
@@ -21,24 +17,26 @@ use super::{
 };
 use crate::{event::Seq, supervisor::Interruption};
 pub use search::Found;
-use segment::OpenSegment;
+use segment::Unstored;
 pub use segment::{Keys, Segment};
 
-/// What was counted since the last save is counted again after a restart.
+/// What was indexed and counted since the last save is gone through again after a restart.
 const SAVE_EVERY: Duration = Duration::from_secs(2);
+/// This many full segments are saved without waiting for that. In a long log, each key of a segment
+/// lies on another page of the store's index, and segments that are saved together share the pages.
+const SAVE_AT: usize = 32;
 
 pub struct Index {
     store: Arc<dyn Store>,
     tail: Arc<Tail>,
-    /// Every segment before this one is in the store.
-    open: RwLock<OpenSegment>,
+    unstored: watch::Sender<Unstored>,
     totals: watch::Sender<Totals>,
 }
 
 impl Index {
     pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>) -> Self {
-        let open = RwLock::new(OpenSegment::after(0));
-        Self { store, tail, open, totals: watch::Sender::default() }
+        let unstored = watch::Sender::new(Unstored::after(0));
+        Self { store, tail, unstored, totals: watch::Sender::default() }
     }
 
     /// Waits until the totals have reached `seq`.
@@ -52,49 +50,47 @@ impl Index {
         let totals = state::TOTALS.load(store).await?;
         let indexed = store.last_segment().await?.map_or(0, |last| *Segment::seqs(last).end());
         let start = Segment::seqs(Segment::holding(indexed.min(totals.seq) + 1));
-        let (mut cursor, mut saved) = (start.start() - 1, totals.seq);
-        *self.open.write() = OpenSegment::after(cursor);
+        let saved = totals.seq;
+        self.unstored.send_replace(Unstored::after(start.start() - 1));
         self.totals.send_replace(totals);
+        tokio::try_join!(self.follow(), self.save(saved)).map(drop)
+    }
 
-        let mut next_save = Instant::now() + SAVE_EVERY;
+    async fn follow(&self) -> Result<(), Interruption> {
+        let mut unstored = self.unstored.subscribe();
         loop {
-            if timeout_at(next_save, self.tail.grown_past(cursor)).await.is_ok() {
-                cursor = self.take(self.tail.next(cursor, usize::MAX).await?).await?;
-            }
-            if next_save <= Instant::now() {
-                let totals = self.totals.borrow().clone();
-                if totals.seq > saved {
-                    state::TOTALS.save(store, totals.seq, &totals).await?;
+            let cursor = unstored.wait_for(|held| held.full.len() < 2 * SAVE_AT).await?.through();
+            match self.tail.next(cursor, usize::MAX).await? {
+                Stretch::Entries(entries) => {
+                    self.totals.send_modify(|totals| {
+                        let counted = totals.seq;
+                        entries.iter().filter(|e| e.seq() > counted).for_each(|e| totals.count(e));
+                    });
+                    self.unstored.send_modify(|held| entries.iter().for_each(|e| held.add(e)));
                 }
-                (saved, next_save) = (totals.seq, Instant::now() + SAVE_EVERY);
+                Stretch::Trimmed(through) if through > self.totals.borrow().seq => {
+                    return Err("another node has counted and trimmed further than this one".into());
+                }
+                Stretch::Trimmed(through) => {
+                    _ = self.unstored.send_replace(Unstored::after(through))
+                }
             }
         }
     }
 
-    /// Counts and indexes a stretch, and returns its last seq.
-    async fn take(&self, stretch: Stretch) -> Result<Seq, Interruption> {
-        let entries = match stretch {
-            Stretch::Entries(entries) => entries,
-            Stretch::Trimmed(through) if through > self.totals.borrow().seq => {
-                return Err("another node has counted and trimmed further than this one".into());
+    async fn save(&self, mut saved: Seq) -> Result<(), Interruption> {
+        let mut unstored = self.unstored.subscribe();
+        loop {
+            let _ = timeout(SAVE_EVERY, unstored.wait_for(|held| held.full.len() >= SAVE_AT)).await;
+            let (totals, full) = (self.totals.borrow().clone(), unstored.borrow().full.clone());
+            if let Some(last) = full.last().map(|last| last.number) {
+                self.store.add_segments(full).await?;
+                self.unstored.send_modify(|held| held.full.retain(|full| full.number > last));
             }
-            Stretch::Trimmed(through) => {
-                *self.open.write() = OpenSegment::after(through);
-                return Ok(through);
-            }
-        };
-        self.totals.send_modify(|totals| {
-            let counted = totals.seq;
-            entries.iter().filter(|entry| entry.seq() > counted).for_each(|e| totals.count(e));
-        });
-        for run in entries.chunk_by(|a, b| Segment::holding(a.seq()) == Segment::holding(b.seq())) {
-            let full = self.open.write().add(run);
-            if let Some(segment) = full {
-                let end = *Segment::seqs(segment.number).end();
-                self.store.add_segment(segment).await?;
-                *self.open.write() = OpenSegment::after(end);
+            if totals.seq > saved {
+                state::TOTALS.save(&*self.store, totals.seq, &totals).await?;
+                saved = totals.seq;
             }
         }
-        Ok(self.open.read().through())
     }
 }

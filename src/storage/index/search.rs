@@ -23,7 +23,7 @@ pub struct Found {
 /// The parts of the log, by how they are indexed.
 enum Part {
     Stored(RangeInclusive<Seq>),
-    Open(Vec<Seq>),
+    Unstored(Vec<Seq>),
     Unindexed(RangeInclusive<Seq>),
 }
 
@@ -40,11 +40,11 @@ impl Index {
         let parts = if conditions.is_empty() {
             vec![Part::Unindexed(range.clone())]
         } else {
-            let open = self.open.read();
+            let unstored = self.unstored.borrow();
             vec![
-                Part::Stored(first..=last.min(open.stored_through())),
-                Part::Open(open.candidates(&conditions)),
-                Part::Unindexed(first.max(open.through() + 1)..=last),
+                Part::Stored(first..=last.min(unstored.stored_through())),
+                Part::Unstored(unstored.candidates(&conditions)),
+                Part::Unindexed(first.max(unstored.through() + 1)..=last),
             ]
         };
         let (found, limit) = (Found { entries: Vec::new(), more: false }, PageLimit::new(limit));
@@ -52,7 +52,7 @@ impl Index {
         for part in order.arrange(parts) {
             match part {
                 Part::Stored(range) => search.look_up(&conditions, range).await?,
-                Part::Open(seqs) => search.fetch(seqs).await?,
+                Part::Unstored(seqs) => search.fetch(seqs).await?,
                 Part::Unindexed(range) => search.scan(range).await?,
             }
         }

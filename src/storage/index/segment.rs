@@ -2,7 +2,7 @@
 //!
 //! The keys and the layout of `postings` are part of the stored format.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -128,48 +128,52 @@ fn meeting_all<'k, I: Iterator<Item = u16>>(
     counted.filter(|(_, met)| usize::from(*met) == conditions.len()).map(|(seq, _)| seq).collect()
 }
 
-/// The segment that is being filled.
-pub(super) struct OpenSegment {
-    number: u64,
-    through: Seq,
+/// The segments after those that are known to be in the store.
+pub(super) struct Unstored {
+    pub full: Vec<Segment>,
+    /// Of the segment that is being filled.
     postings: Vec<(i64, u16)>,
+    through: Seq,
 }
 
-impl OpenSegment {
+impl Unstored {
     pub fn after(seq: Seq) -> Self {
-        Self { number: Segment::holding(seq + 1), through: seq, postings: Vec::new() }
+        Self { full: Vec::new(), postings: Vec::new(), through: seq }
     }
 
-    /// The last seq of the segments before this one.
+    fn filling(&self) -> u64 {
+        Segment::holding(self.through + 1)
+    }
+
+    /// The last seq of the segments before these.
     pub fn stored_through(&self) -> Seq {
-        self.number * ENTRIES
+        self.full.first().map_or(self.filling(), |first| first.number) * ENTRIES
     }
 
     pub fn through(&self) -> Seq {
         self.through
     }
 
-    /// Adds the next entries, which must belong here, and returns the segment if they fill it.
-    pub fn add(&mut self, entries: &[Arc<Entry>]) -> Option<Segment> {
-        for entry in entries {
-            let (raw, processed) = (&entry.raw, &entry.processed);
-            let offset = ((entry.seq() - 1) % ENTRIES) as u16;
-            let always = [
-                time_key(raw.timestamp),
-                Field::Type.key(&raw.type_name),
-                Field::Source.key(&raw.source),
-                Field::Classification.key(processed.classification.as_str()),
-            ];
-            let subject = processed.subject.iter().map(|subject| Field::Subject.key(subject));
-            let tags = processed.tags.iter().map(|tag| Field::Tag.key(tag));
-            self.postings
-                .extend(always.into_iter().chain(subject).chain(tags).map(|k| (k, offset)));
-            self.through = entry.seq();
+    /// Adds the log's next entry.
+    pub fn add(&mut self, entry: &Entry) {
+        let (raw, processed) = (&entry.raw, &entry.processed);
+        let offset = ((entry.seq() - 1) % ENTRIES) as u16;
+        let always = [
+            time_key(raw.timestamp),
+            Field::Type.key(&raw.type_name),
+            Field::Source.key(&raw.source),
+            Field::Classification.key(processed.classification.as_str()),
+        ];
+        let subject = processed.subject.iter().map(|subject| Field::Subject.key(subject));
+        let tags = processed.tags.iter().map(|tag| Field::Tag.key(tag));
+        self.postings.extend(always.into_iter().chain(subject).chain(tags).map(|k| (k, offset)));
+        self.through = entry.seq();
+        if self.through.is_multiple_of(ENTRIES) {
+            self.seal();
         }
-        (self.through == self.stored_through() + ENTRIES).then(|| self.seal())
     }
 
-    fn seal(&mut self) -> Segment {
+    fn seal(&mut self) {
         self.postings.sort_unstable();
         self.postings.dedup();
         let mut postings = Vec::new();
@@ -178,12 +182,14 @@ impl OpenSegment {
             postings.extend((list.len() as u16).to_le_bytes());
             postings.extend(list.iter().flat_map(|(_, offset)| offset.to_le_bytes()));
         }
-        Segment { number: self.number, postings }
+        self.full.push(Segment { number: Segment::holding(self.through), postings });
+        self.postings.clear();
     }
 
     pub fn candidates(&self, conditions: &[Keys]) -> Vec<Seq> {
-        meeting_all(self.number, conditions, |keys| {
+        let filling = meeting_all(self.filling(), conditions, |keys| {
             self.postings.iter().filter(|(key, _)| keys.contains(*key)).map(|(_, offset)| *offset)
-        })
+        });
+        self.full.iter().flat_map(|full| full.candidates(conditions)).chain(filling).collect()
     }
 }

@@ -22,13 +22,16 @@ pub(super) fn binary(bytes: &[u8]) -> RawBsonRef<'_> {
 
 #[async_trait]
 impl IndexStore for MongoStore {
-    async fn add_segment(&self, segment: Segment) -> Result<()> {
-        let document = rawdoc! {
-            "_id": segment.number as i64,
-            "keys": segment.keys().collect::<RawArrayBuf>(),
-            "postings": binary(&segment.postings),
-        };
-        self.add_missing(SEGMENTS, vec![document]).await
+    async fn add_segments(&self, segments: Vec<Segment>) -> Result<()> {
+        for segment in segments {
+            let document = rawdoc! {
+                "_id": segment.number as i64,
+                "keys": segment.keys().collect::<RawArrayBuf>(),
+                "postings": binary(&segment.postings),
+            };
+            self.add_missing(SEGMENTS, vec![document]).await?;
+        }
+        Ok(())
     }
 
     async fn last_segment(&self) -> Result<Option<u64>> {

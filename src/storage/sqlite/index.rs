@@ -20,15 +20,20 @@ fn segment(row: &Row<'_>) -> rusqlite::Result<Segment> {
 
 #[async_trait]
 impl IndexStore for SqliteStore {
-    async fn add_segment(&self, segment: Segment) -> Result<()> {
+    async fn add_segments(&self, segments: Vec<Segment>) -> Result<()> {
         let write = self.database.write(move |connection| {
-            let sql = "INSERT OR IGNORE INTO segments VALUES (?, ?)";
-            if connection.prepare_cached(sql)?.execute((segment.number, &segment.postings))? == 0 {
-                return Ok(());
+            let mut add =
+                connection.prepare_cached("INSERT OR IGNORE INTO segments VALUES (?, ?)")?;
+            let mut keys = Vec::new();
+            for segment in &segments {
+                if add.execute((segment.number, &segment.postings))? > 0 {
+                    keys.extend(segment.keys().map(|key| (key, segment.number)));
+                }
             }
+            keys.sort_unstable();
             let mut add_key =
                 connection.prepare_cached("INSERT INTO segment_keys VALUES (?, ?)")?;
-            segment.keys().try_for_each(|key| add_key.execute((key, segment.number)).map(drop))
+            keys.into_iter().try_for_each(|key| add_key.execute(key).map(drop))
         });
         Ok(write.await?)
     }

@@ -47,11 +47,17 @@ async fn a_search_finds_what_a_scan_would(site: Site) {
         append(&backend, &events).await;
         all.extend(events.iter().map(|event| draft(event).entry));
     };
-    // Two stored segments, an open one, and entries that the index has not reached.
+    // Two stored segments; after a restart, a full one and an open one that are not yet saved; and
+    // entries that the index has not reached.
     add(9500).await;
     index.totals_through(9500).await;
     until("two segments", async || backend.store.last_segment().await.unwrap() == Some(1)).await;
     drop(indexing);
+    add(4000).await;
+    tokio::select! {
+        ended = index.clone().run() => panic!("{ended:?}"),
+        _ = index.totals_through(13_500) => {}
+    }
     add(500).await;
 
     let time = || {
@@ -73,7 +79,7 @@ async fn a_search_finds_what_a_scan_would(site: Site) {
         });
     let mut with_matches = 0;
     for (filter, first, last, newest_first, limit) in
-        samples((filters, 1..5000_u64, 4000..11_000_u64, any::<bool>(), 1..60_usize), 250)
+        samples((filters, 1..7000_u64, 5000..15_000_u64, any::<bool>(), 1..60_usize), 250)
     {
         let order = if newest_first { Order::NewestFirst } else { Order::OldestFirst };
         let scanned = all
