@@ -131,7 +131,7 @@ impl Tail {
 
     /// As [`Self::next`], for a reader that passes every entry on unread.
     pub async fn next_frames(&self, cursor: Seq, most: usize) -> Result<Stretch<Framed>> {
-        let read = |range| self.store.frames(range, PAGE_ENTRIES);
+        let read = |range| self.read_frames(range);
         self.next_as(cursor, most, |entry| entry.framed(), |frame| frame.seq, read).await
     }
 
@@ -164,6 +164,22 @@ impl Tail {
 
     async fn read(&self, range: RangeInclusive<Seq>) -> Result<Vec<Entry>> {
         self.store.read(Select::Range(range), Order::OldestFirst, PAGE_ENTRIES).await
+    }
+
+    /// With a turn to spare, it reads in two halves at once: one is framed while the store finds
+    /// the other. Large entries cut the first half short, and so leave a hole after it.
+    async fn read_frames(&self, range: RangeInclusive<Seq>) -> Result<Vec<Framed>> {
+        let middle = range.start() + PAGE_ENTRIES as Seq / 2;
+        let second_turn = self.store_reads.try_acquire();
+        if second_turn.is_err() || !range.contains(&middle) {
+            return self.store.frames(range, PAGE_ENTRIES).await;
+        }
+        let (mut frames, second_half) = tokio::try_join!(
+            self.store.frames(*range.start()..=middle - 1, PAGE_ENTRIES),
+            self.store.frames(middle..=*range.end(), PAGE_ENTRIES),
+        )?;
+        frames.extend(second_half);
+        Ok(frames)
     }
 
     /// Takes committed entries, and wakes the readers if none is missing before them.

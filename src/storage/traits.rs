@@ -58,10 +58,7 @@ pub trait LogStore: Send + Sync {
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>>;
 
     /// As [`Self::read`], oldest first, for a reader that needs only each entry's frame.
-    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>> {
-        let page = self.read(Select::Range(range), Order::OldestFirst, limit).await?;
-        Ok(page.iter().map(Entry::framed).collect())
-    }
+    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>>;
 
     /// Removes the entries in `range` that are not record changes.
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()>;

@@ -160,7 +160,7 @@ async fn what_cannot_be_read_is_refused_with_its_cause_and_nothing_is_kept(site:
 }
 
 /// JSON text, with the spellings that a tree of values would lose.
-fn json_text() -> impl Strategy<Value = String> {
+pub fn json_text() -> impl Strategy<Value = String> {
     let text = || {
         prop_oneof![
             any::<String>().prop_map(|text| json!(text).to_string()),

@@ -3,19 +3,24 @@
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
+use futures_util::{FutureExt, future::join};
 use mongodb::{
-    bson::{Document, doc, raw::cstr},
+    bson::{Document, RawDocumentBuf, doc, raw::cstr},
     error::IndexedWriteError,
     options::{FindOptions, Hint},
 };
+use tokio::task::yield_now;
 
 use super::{MongoStore, any_of, between, by_id, clashing_index, document, id_of, write_errors};
 use crate::{
-    event::{Entry, RecordKey, Seq},
+    event::{Entry, Framed, RecordKey, Seq},
     storage::{Clash, Inserted, LogStore, Order, RecordStore, Result, Select},
 };
 
 pub(super) const EVENTS: &str = "events";
+
+/// A larger insert is several writes, each encoded while the one before it is in flight.
+const WRITE_ENTRIES: usize = 2000;
 
 /// Errors on one document that are the server's state, not the document's fault: elections,
 /// shutdowns, interruptions, timeouts, and a lack of memory or disk.
@@ -33,18 +38,16 @@ fn clash(error: &IndexedWriteError) -> Option<Clash> {
     }
 }
 
-#[async_trait]
-impl LogStore for MongoStore {
-    async fn head(&self) -> Result<Seq> {
-        Ok(self.ids(EVENTS, (doc! {}, by_id(Order::NewestFirst)), 1).await?.pop().unwrap_or(0))
-    }
-
-    async fn insert(&self, entries: &[&Entry]) -> Result<Inserted> {
+impl MongoStore {
+    fn encode(&self, entries: &[&Entry]) -> Vec<RawDocumentBuf> {
         let mut documents: Vec<_> = entries.iter().map(|entry| document::encode(entry)).collect();
         if let Some(last) = documents.last_mut() {
             last.append(cstr!("committer"), self.node);
         }
-        self.note_insert(documents.len());
+        documents
+    }
+
+    async fn write(&self, documents: Vec<RawDocumentBuf>) -> Result<Inserted> {
         let events = self.collection(EVENTS);
         self.run(async move {
             let Err(error) = events.insert_many(&documents).await else {
@@ -58,6 +61,31 @@ impl LogStore for MongoStore {
         })
         .await
     }
+}
+
+#[async_trait]
+impl LogStore for MongoStore {
+    async fn head(&self) -> Result<Seq> {
+        Ok(self.ids(EVENTS, (doc! {}, by_id(Order::NewestFirst)), 1).await?.pop().unwrap_or(0))
+    }
+
+    async fn insert(&self, entries: &[&Entry]) -> Result<Inserted> {
+        self.note_insert(entries.len());
+        let mut writes = entries.chunks(WRITE_ENTRIES).map(|entries| self.encode(entries));
+        let (mut next, mut count) = (writes.next(), 0);
+        while let Some(documents) = next {
+            // The yield lets this write go out before the processor turns to the next.
+            let encoding = yield_now().map(|()| writes.next());
+            let written;
+            (written, next) = join(self.write(documents), encoding).await;
+            let written = written?;
+            count += written.count;
+            if written.stopped_by.is_some() {
+                return Ok(Inserted { count, ..written });
+            }
+        }
+        Ok(Inserted { count, stopped_by: None })
+    }
 
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>> {
         let query = match select {
@@ -70,6 +98,11 @@ impl LogStore for MongoStore {
             }
         };
         self.page(EVENTS, query, limit, document::decode, Entry::size).await
+    }
+
+    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>> {
+        let query = (doc! { "_id": between(range) }, by_id(Order::OldestFirst));
+        self.page(EVENTS, query, limit, document::frame, |frame| frame.text.len()).await
     }
 
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()> {

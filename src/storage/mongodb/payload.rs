@@ -92,18 +92,27 @@ pub(super) fn to_json(document: &RawDocument) -> Result<String> {
     String::from_utf8(text).map_err(damaged)
 }
 
-fn write(out: &mut Vec<u8>, value: RawBsonRef<'_>) -> Result<()> {
+pub(super) fn write_members(
+    out: &mut Vec<u8>,
+    document: &RawDocument,
+    write_value: impl Fn(&mut Vec<u8>, &str, RawBsonRef<'_>) -> Result<()>,
+) -> Result<()> {
+    out.push(b'{');
+    for (index, member) in document.iter().enumerate() {
+        let (name, value) = member?;
+        out.extend((index > 0).then_some(b','));
+        serde_json::to_writer(&mut *out, name.as_str())?;
+        out.push(b':');
+        write_value(out, name.as_str(), value)?;
+    }
+    out.push(b'}');
+    Ok(())
+}
+
+pub(super) fn write(out: &mut Vec<u8>, value: RawBsonRef<'_>) -> Result<()> {
     match value {
         RawBsonRef::Document(document) => {
-            out.push(b'{');
-            for (index, member) in document.iter().enumerate() {
-                let (name, value) = member?;
-                out.extend((index > 0).then_some(b','));
-                serde_json::to_writer(&mut *out, name.as_str())?;
-                out.push(b':');
-                write(out, value)?;
-            }
-            out.push(b'}');
+            write_members(out, document, |out, _, value| write(out, value))?;
         }
         RawBsonRef::Array(array) => {
             out.push(b'[');

@@ -6,12 +6,12 @@ use mongodb::{
     bson::{Document, doc},
     options::IndexOptions,
 };
-use proptest::{collection::vec, prelude::*};
+use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::{Value, json};
 use throughline::{
     app::Backend,
     storage::{
-        Appender, Batch, Clash, Inserted, Order,
+        Appender, Batch, Clash, Inserted, LogStore, Order,
         Outcome::{self, *},
         Select, Stretch, Tail, state,
     },
@@ -19,6 +19,7 @@ use throughline::{
 use uuid::Uuid;
 
 use super::{draft, samples};
+use crate::inputs::json_text;
 use crate::support::{
     events::*,
     site::{Kind, Site},
@@ -27,6 +28,7 @@ use crate::support::{
 
 crate::on_both_backends!(
     a_duplicate_in_the_middle_of_a_batch_loses_nothing,
+    a_large_batch_with_duplicates_keeps_its_order,
     a_repeat_is_equal_as_json_values_and_anything_else_conflicts,
     only_a_clash_on_the_id_counts_as_a_duplicate,
     an_insert_stops_at_a_seq_that_is_taken,
@@ -34,6 +36,8 @@ crate::on_both_backends!(
     a_reader_catches_up_whole_from_any_cursor,
     an_event_that_lies_below_the_trim_mark_is_appended_again,
     a_page_is_bounded_in_bytes,
+    frames_from_the_store_follow_each_other_whatever_their_size,
+    a_frame_from_the_store_is_the_one_that_went_out_live,
     state_only_moves_forward,
     a_newer_format_is_refused_untouched,
 );
@@ -64,6 +68,22 @@ async fn a_duplicate_in_the_middle_of_a_batch_loses_nothing(site: Site) {
     let outcomes = append(&backend, &[a.clone(), b.clone(), c.clone(), a.clone(), d.clone()]).await;
     assert_eq!(outcomes, [Stored(2), Duplicate(1), Stored(3), Duplicate(2), Stored(4)]);
     assert_eq!(json!(stored_ids(&backend).await), column([&b, &a, &c, &d], "/id"));
+}
+
+async fn a_large_batch_with_duplicates_keeps_its_order(site: Site) {
+    let (backend, events) = (site.backend().await, apps(6500));
+    let mut batch = items(&events).to_vec();
+    batch.insert(6000, events[5].clone());
+    batch.insert(2000, events[0].clone());
+    let mut expected: Vec<_> = (1..=6500).map(Stored).collect();
+    expected.insert(6000, Duplicate(6));
+    expected.insert(2000, Duplicate(1));
+    assert_eq!(append(&backend, &batch).await, expected);
+    let found = (&*backend.store as &dyn LogStore)
+        .find(events[6499]["id"].as_str().unwrap().parse().unwrap())
+        .await;
+    assert_eq!(found.unwrap().unwrap().seq(), 6500);
+    assert_eq!(backend.store.head().await.unwrap(), 6500);
 }
 
 async fn a_repeat_is_equal_as_json_values_and_anything_else_conflicts(site: Site) {
@@ -197,6 +217,55 @@ async fn a_page_is_bounded_in_bytes(site: Site) {
     let page = backend.store.read(Select::Range(1..=8), Order::NewestFirst, 1000).await.unwrap();
     assert_eq!(page.iter().map(|entry| entry.seq()).collect::<Vec<_>>(), [8, 7, 6]);
     assert_eq!(append(&backend, &events).await, (1..=8).map(Duplicate).collect::<Vec<_>>());
+}
+
+async fn frames_from_the_store_follow_each_other_whatever_their_size(site: Site) {
+    let backend = site.backend().await;
+    let size = |n| if (2100..2110).contains(&n) { 900_000 } else { 0 };
+    let events: Vec<_> =
+        (0..5000).map(|n| event("t", json!({ "text": "x".repeat(size(n)) }))).collect();
+    append(&backend, &events).await;
+    let (restarted, mut seqs) = (Tail::open(backend.store.clone()).await.unwrap(), Vec::new());
+    while seqs.len() < events.len() {
+        let Stretch::Entries(frames) =
+            restarted.next_frames(seqs.len() as u64, usize::MAX).await.unwrap()
+        else {
+            panic!("a gap")
+        };
+        seqs.extend(frames.iter().map(|frame| frame.seq));
+    }
+    assert!(seqs.into_iter().eq(1..=5000));
+}
+
+async fn a_frame_from_the_store_is_the_one_that_went_out_live(site: Site) {
+    let store = site.backend().await.store;
+    let times = select(
+        &["0000-01-01T00:00:00Z", "1969-12-31T23:59:59.5Z", "2026-01-01T00:00:00.000000001Z"][..],
+    );
+    let others = prop_oneof![
+        Just(String::new()),
+        json_text().prop_map(|value| format!(r#","subject":{value}"#))
+    ];
+    let traceparent = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
+    let mut entries = Vec::new();
+    for ((time, value, other), seq) in
+        samples((times, json_text(), others), 300).into_iter().zip(1..)
+    {
+        let id = Uuid::from_u128(seq.into());
+        let mut entry = draft(format!(
+            r#"{{"id":"{id}","timestamp":"{time}","source":"\"é\n","type":"t","payload":{{"timestamp":{value}}}{other}}}"#
+        ))
+        .entry;
+        entry.processed.traceparent = (seq % 2 == 0).then(|| traceparent.into());
+        entry.renumber(seq);
+        entries.push(entry);
+    }
+    store.insert(&entries.iter().collect::<Vec<_>>()).await.unwrap();
+    let frames = store.frames(1..=300, 300).await.unwrap();
+    assert_eq!(frames.len(), entries.len());
+    for (frame, entry) in frames.iter().zip(&entries) {
+        assert_eq!((frame.seq, &frame.text), (entry.seq(), entry.frame()));
+    }
 }
 
 async fn state_only_moves_forward(site: Site) {
