@@ -1,5 +1,6 @@
 //! The one SQLite file that the embedded store and the embedded broker share.
 
+mod checkpoint;
 mod open;
 mod writer;
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags};
 use tokio::sync::Semaphore;
 
-use super::{Database, Writer};
+use super::{Database, Writer, checkpoint::EarlyCheckpoint};
 use crate::outage::OpenError;
 
 /// The format's version is the number of these that have been applied.
@@ -55,8 +55,8 @@ impl Database {
                 transaction.commit()?;
             }
             Ok(Self {
+                writer: Some(Writer::start(connection, EarlyCheckpoint::new(path.clone()))?),
                 path,
-                writer: Some(Writer::start(connection)?),
                 idle_readers: Arc::default(),
                 reader_slots: Arc::new(Semaphore::new(READERS)),
                 lock: Mutex::new(Some(lock)),

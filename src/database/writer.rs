@@ -13,7 +13,7 @@ use std::{
 use rusqlite::{Connection, TransactionBehavior};
 use tokio_util::sync::CancellationToken;
 
-use super::{DatabaseError, closed};
+use super::{DatabaseError, checkpoint::EarlyCheckpoint, closed};
 
 /// Keeps a steady stream of writes from putting off the commit for ever.
 const MOST_JOBS: usize = 1024;
@@ -26,7 +26,7 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn start(mut connection: Connection) -> io::Result<Self> {
+    pub fn start(mut connection: Connection, mut checkpoint: EarlyCheckpoint) -> io::Result<Self> {
         let (jobs, inbox) = mpsc::channel();
         let ended = CancellationToken::new();
         let ending = ended.clone().drop_guard();
@@ -44,7 +44,9 @@ impl Writer {
                 let outcome = commit(&mut connection, &mut group);
                 failed.store(outcome.is_err(), Relaxed);
                 group.into_iter().for_each(|job| job.finish(outcome.clone()));
+                checkpoint.begin_if_due(&connection);
             }
+            checkpoint.finish();
             drop(connection);
             drop(ending);
         })?;
