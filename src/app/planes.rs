@@ -10,7 +10,7 @@ use crate::{
         Relay, Subscriber, Surroundings,
         handlers::{Audit, Handler, Log, Webhook},
     },
-    config::{Config, HandlerSpec, SubscriberSpec},
+    config::{self, Config, HandlerSpec, SubscriberSpec},
     dead_letters::DeadLetters,
     http::{Route, Server},
     ingestion::{Budget, Ingestion, Packer},
@@ -83,6 +83,9 @@ impl Planes<'_> {
     }
 
     fn worker(&mut self, appender: Arc<Appender>) {
+        let embedded = matches!(self.config.backend, config::Backend::Embedded { .. });
+        // RabbitMQ sends what it may into our memory, while the embedded queue is read as needed.
+        let prefetch = if embedded { 256 } else { 32 };
         let worker = Worker {
             broker: self.backend.broker.clone(),
             log: self.backend.store.clone(),
@@ -90,7 +93,8 @@ impl Planes<'_> {
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
             metrics: self.metrics.clone(),
-            prefetch: self.config.settings.worker.prefetch,
+            prefetch: self.config.settings.worker.prefetch.unwrap_or(prefetch),
+            shares_writer: embedded,
             retry: self.config.settings.worker.retry,
         };
         self.supervisor.spawn_draining("worker", Arc::new(worker), Worker::run);

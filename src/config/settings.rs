@@ -71,7 +71,7 @@ pub struct Broker {
 #[serde(deny_unknown_fields)]
 pub struct Worker {
     #[garde(range(min = 1))]
-    pub prefetch: u16,
+    pub prefetch: Option<u16>,
     #[garde(dive)]
     pub retry: RetryPolicy,
 }

@@ -2,13 +2,15 @@
 //! one commit, and acks each only once every event in it has a durable outcome.
 
 mod commit;
+mod pace;
 mod prepare;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use tokio::{
     sync::{Semaphore, mpsc},
-    time::{Instant, sleep_until},
+    task::yield_now,
+    time::Instant,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -23,10 +25,6 @@ use crate::{
 
 /// The most that is classified ahead of the commit in flight, in bytes of messages.
 const AHEAD_BYTES: u32 = 2 << 20;
-/// After a commit of this many deliveries, the next starts no sooner than [`SPACING`] after it
-/// did. A crowd of small requests then shares fewer syncs, and a quiet pipeline never waits.
-const CROWD: usize = 3;
-const SPACING: Duration = Duration::from_millis(6);
 
 pub struct Worker {
     pub broker: Arc<dyn Broker>,
@@ -36,6 +34,8 @@ pub struct Worker {
     pub classifier: Arc<Classifier>,
     pub metrics: Arc<Metrics>,
     pub prefetch: u16,
+    /// Whether publishes wait while the log commits.
+    pub shares_writer: bool,
     pub retry: RetryPolicy,
 }
 
@@ -60,17 +60,20 @@ impl Worker {
                     .send((self.prepare(delivery), room))
                     .await
                     .map_err(|_| "the commit has ended")?;
+                // The commit in flight shares this task, and must not wait for a whole backlog.
+                yield_now().await;
             }
             Ok::<_, Interruption>(())
         };
         let committing = async {
             let mut taken = Vec::new();
-            while gathered.recv_many(&mut taken, usize::MAX).await > 0 {
-                let (is_crowd, next) = (taken.len() >= CROWD, Instant::now() + SPACING);
-                let batch = taken.drain(..).map(|(prepared, _room)| prepared).collect();
+            while !taken.is_empty() || gathered.recv_many(&mut taken, usize::MAX).await > 0 {
+                let batch: Vec<_> = taken.drain(..).map(|(prepared, _room)| prepared).collect();
+                let (rests, started) =
+                    (self.shares_writer && pace::is_crowd(&batch), Instant::now());
                 self.commit(batch, &stop).await?;
-                if is_crowd && next > Instant::now() {
-                    sleep_until(next).await;
+                if rests {
+                    pace::rest(started, &mut gathered, &mut taken).await;
                 }
             }
             Ok::<_, Interruption>(())
