@@ -1,5 +1,5 @@
 //! Copying the write-ahead log back stops the writer for tens of milliseconds. So another thread
-//! begins shortly before the writer would, and leaves it only the pages written meanwhile.
+//! begins shortly before the writer would, and leaves it the newest pages and the sync.
 
 use std::{
     path::PathBuf,

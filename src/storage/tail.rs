@@ -8,7 +8,7 @@ use std::{
     ops::RangeInclusive,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -26,6 +26,7 @@ use crate::{
 /// Counted by [`Entry::size`]. With its frame, an entry takes about three times that.
 const RING_BYTES: usize = 6 << 20;
 const PAGE_ENTRIES: usize = 2048;
+const HALF_PAGE: usize = PAGE_ENTRIES / 2;
 /// The change stream may be backing off, or may have missed a commit.
 const POLL: Duration = Duration::from_millis(500);
 /// Further behind than this, the ring skips to the head rather than pass everything through.
@@ -51,6 +52,8 @@ pub struct Tail {
     heard: watch::Sender<Seq>,
     lag_ms: AtomicU64,
     store_reads: Semaphore,
+    /// Whether the last frames from the store filled a page before they made half of one in number.
+    large_frames: AtomicBool,
 }
 
 #[derive(Default)]
@@ -92,6 +95,7 @@ impl Tail {
             heard: watch::Sender::new(head),
             lag_ms: AtomicU64::new(0),
             store_reads: Semaphore::new(STORE_READS),
+            large_frames: AtomicBool::new(false),
         })
     }
 
@@ -167,18 +171,22 @@ impl Tail {
     }
 
     /// With a turn to spare, it reads in two halves at once: one is framed while the store finds
-    /// the other. Large entries cut the first half short, and so leave a hole after it.
+    /// the other. Large entries would cut the first half short, and so waste the second.
     async fn read_frames(&self, range: RangeInclusive<Seq>) -> Result<Vec<Framed>> {
-        let middle = range.start() + PAGE_ENTRIES as Seq / 2;
-        let second_turn = self.store_reads.try_acquire();
-        if second_turn.is_err() || !range.contains(&middle) {
-            return self.store.frames(range, PAGE_ENTRIES).await;
-        }
-        let (mut frames, second_half) = tokio::try_join!(
-            self.store.frames(*range.start()..=middle - 1, PAGE_ENTRIES),
-            self.store.frames(middle..=*range.end(), PAGE_ENTRIES),
-        )?;
-        frames.extend(second_half);
+        let (first, last) = range.clone().into_inner();
+        let read = |range| self.store.frames(range, PAGE_ENTRIES);
+        let frames = if last >= first + HALF_PAGE as Seq
+            && !self.large_frames.load(Relaxed)
+            && let Ok(_turn) = self.store_reads.try_acquire()
+        {
+            let middle = first + HALF_PAGE as Seq;
+            let halves = tokio::try_join!(read(first..=middle - 1), read(middle..=last))?;
+            halves.0.into_iter().chain(halves.1).collect()
+        } else {
+            read(range).await?
+        };
+        let sizes = frames.iter().take(HALF_PAGE).map(|frame| frame.text.len());
+        self.large_frames.store(PageLimit::reached(usize::MAX, sizes), Relaxed);
         Ok(frames)
     }
 
