@@ -52,7 +52,7 @@ pub struct Tail {
     heard: watch::Sender<Seq>,
     lag_ms: AtomicU64,
     store_reads: Semaphore,
-    /// Whether the last frames from the store filled a page before they made half of one in number.
+    /// Whether the last frames from the store were too large to be read in halves.
     large_frames: AtomicBool,
 }
 
