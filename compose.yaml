@@ -17,7 +17,8 @@ services:
     restart: unless-stopped
 
   mongo:
-    image: mongo:8.0
+    # MongoDB 8 does not start on Linux 6.19 to 7.0.13: there, set MONGO_VERSION=7.0 before the first start.
+    image: mongo:${MONGO_VERSION:-8.0}
     # Retention does not trim the oplog, which by default takes up to 5% of the disk.
     command: [mongod, --replSet, rs0, --oplogSize, "1024", --bind_ip_all, --quiet]
     # The first check that gets through initiates the replica set.

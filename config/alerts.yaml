@@ -6,9 +6,18 @@ groups:
         expr: throughline_store_up == 0 or throughline_broker_up == 0
         for: 1m
         labels: { severity: critical }
-        annotations: { summary: "{{ $labels.instance }} cannot reach its store or its broker" }
+        annotations: { summary: "{{ $labels.instance }} cannot write to its store or its broker" }
+      - alert: ThroughlineNotReady
+        expr: throughline_ready == 0 and throughline_store_up == 1 and throughline_broker_up == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} is not doing its job" }
+      - alert: ThroughlineLogDamaged
+        expr: throughline_damaged_entries > 0
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} has met entries that cannot be read" }
       - alert: ThroughlineBacklogHigh
-        expr: max by (job) (throughline_queue_depth / throughline_queue_limit) > 0.1
+        expr: max by (job) (throughline_queue_depth / throughline_queue_limit) > 0.1 or max by (job) (throughline_queue_bytes / throughline_queue_bytes_limit) > 0.1
         for: 5m
         labels: { severity: critical }
         annotations: { summary: Events are accepted faster than they are stored }

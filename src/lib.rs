@@ -10,6 +10,7 @@ pub mod config;
 pub mod database;
 pub mod dead_letters;
 pub mod event;
+pub mod health;
 pub mod http;
 pub mod ingestion;
 pub mod metrics;

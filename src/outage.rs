@@ -1,4 +1,4 @@
-//! Waiting for a service that is away.
+//! Errors by whether trying again can help, and waiting for a service that is away.
 
 use std::{error::Error, fmt::Display, time::Duration};
 
@@ -21,6 +21,26 @@ pub enum OpenError {
     /// Someone has to change something, and the message says what.
     #[error("{0}")]
     Refused(String),
+    /// The vhost belongs to another log.
+    #[error("{0}")]
+    OtherLog(String),
+}
+
+/// Why a task has ended early, by what happens next.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TaskError {
+    /// Nothing is wrong. The task is run again.
+    #[error("the task starts over")]
+    Restart,
+    /// A service is away. The task is run again until it is back.
+    #[error("{0}")]
+    Outage(String),
+    /// Waiting will not help: someone has to fix something. Until then the node is not ready.
+    #[error("{0}")]
+    Blocked(String),
+    /// Going on would break the promise, so the process stops.
+    #[error("{0}")]
+    Fatal(String),
 }
 
 impl OpenError {
@@ -46,23 +66,42 @@ pub fn doubling(first: Duration, longest: Duration) -> ExponentialBackoff {
         .build()
 }
 
+/// Keeps a lasting condition from flooding the log.
+#[derive(Default)]
+pub struct Reminder(Option<Instant>);
+
+impl Reminder {
+    /// True the first time, and then twice a minute.
+    pub fn is_due(&mut self) -> bool {
+        let due = self.0.is_none_or(|last| last.elapsed() > REMINDER);
+        if due {
+            self.0 = Some(Instant::now());
+        }
+        due
+    }
+}
+
 /// Paces the probes of one outage, and logs it without flooding the log.
 pub struct Outage<'a> {
     task: &'a str,
     pauses: ExponentialBackoff,
-    reported: Option<Instant>,
+    reminder: Reminder,
 }
 
 impl<'a> Outage<'a> {
     pub fn new(task: &'a str) -> Self {
-        Self { task, pauses: doubling(Duration::from_millis(50), LONGEST_PAUSE), reported: None }
+        let pauses = doubling(Duration::from_millis(50), LONGEST_PAUSE);
+        Self { task, pauses, reminder: Reminder::default() }
+    }
+
+    pub fn log(&mut self, cause: &dyn Display) {
+        if self.reminder.is_due() {
+            tracing::warn!(task = self.task, cause = cause.to_string(), "waiting for a service");
+        }
     }
 
     pub fn pause(&mut self, cause: &dyn Display) -> tokio::time::Sleep {
-        if self.reported.is_none_or(|at| at.elapsed() > REMINDER) {
-            self.reported = Some(Instant::now());
-            tracing::warn!(task = self.task, cause = cause.to_string(), "waiting for a service");
-        }
+        self.log(cause);
         tokio::time::sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE))
     }
 }

@@ -35,7 +35,7 @@ impl Table {
             .map(|(seq, (id, text))| (seq, id, text));
         if site.kind == Kind::Embedded {
             let connection = rusqlite::Connection::open(site.path("bare.db")).unwrap();
-            connection.execute_batch(Database::WRITER_SETTINGS).unwrap();
+            connection.execute_batch(&Database::writer_settings()).unwrap();
             connection.execute_batch("CREATE TABLE bare (seq INTEGER PRIMARY KEY, id BLOB UNIQUE, event TEXT); CREATE TABLE queue (body)").unwrap();
             return Self::Sqlite(connection, events.collect());
         }

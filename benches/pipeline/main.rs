@@ -9,6 +9,7 @@ mod growth;
 mod latency;
 mod readers;
 mod report;
+mod rules;
 #[path = "../../tests/it/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use more of it")]
 mod support;
@@ -22,10 +23,11 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 12] = [
+const MEASURES: [&str; 13] = [
     "batches",
     "singles",
     "declared",
+    "rules",
     "nodes",
     "latency",
     "clients",
@@ -73,6 +75,7 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "batches" => throughput::over_the_ceiling(kind, throughput::BATCHES, report).await,
         "singles" => throughput::over_the_ceiling(kind, throughput::SINGLES, report).await,
         "declared" => throughput::declared(kind, report).await,
+        "rules" => rules::matches_over_contains(report),
         "nodes" => throughput::three_nodes(report).await,
         "latency" => latency::against_load(kind, report).await,
         "clients" => readers::a_thousand_clients(kind, report).await,

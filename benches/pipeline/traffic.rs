@@ -22,8 +22,8 @@ pub enum Mix {
     Declared,
 }
 
-/// There are a thousand subjects, and one event in a hundred is critical, and so reaches both
-/// subscribers. Their times are a millisecond apart.
+/// There are a thousand subjects, and one event in a hundred is critical, and so reaches a
+/// subscriber. Their times are a millisecond apart.
 pub fn event(mix: Mix, n: u64) -> (Uuid, String) {
     let id = if mix == Mix::Ordered { Uuid::now_v7() } else { Uuid::new_v4() };
     let (subject, source) = (n * 7919 % 1000, n % 8);

@@ -1,23 +1,25 @@
 //! Opens the store and the broker that the configuration names.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, timeout};
+use uuid::Uuid;
 
 use crate::{
     broker::{
         Broker,
         embedded::EmbeddedBroker,
-        rabbitmq::{Addresses, RabbitBroker},
-        topology::{Queue, Topology},
+        rabbitmq::{self, Addresses, Owner, RabbitBroker},
+        topology::{Bindings, Queue, Topology},
     },
     config::{self, Config, Secret},
     database::Database,
     event::Fact,
-    outage::{OpenError, Outage},
-    storage::{Store, StoreError, Tail, mongodb::MongoStore, sqlite::SqliteStore, state},
+    outage::{OpenError, Outage, TaskError},
+    storage::{Store, StoreError, Tail, Watchdog, mongodb::MongoStore, sqlite::SqliteStore, state},
 };
 
+#[derive(Clone)]
 pub struct Backend {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
@@ -29,7 +31,7 @@ impl From<StoreError> for OpenError {
     fn from(error: StoreError) -> Self {
         match error {
             StoreError::Unavailable(_) => Self::Unreachable(error.to_string()),
-            StoreError::Damaged(_) => Self::Refused(error.to_string()),
+            _ => Self::Refused(error.with_advice()),
         }
     }
 }
@@ -52,8 +54,10 @@ pub async fn open_store(config: &Config, purpose: Purpose) -> Result<OpenStore, 
             Ok((Arc::new(SqliteStore::new(database.clone())), Some(database)))
         }
         config::Backend::Services { mongo_uri, mongo_db_name, .. } => {
-            let store =
-                patiently(config, || MongoStore::open(mongo_uri.expose(), mongo_db_name)).await?;
+            let open = || {
+                MongoStore::open(mongo_uri.expose(), mongo_db_name, purpose == Purpose::ReadOnly)
+            };
+            let store = patiently(config, open).await?;
             Ok((Arc::new(store), None))
         }
     }
@@ -70,12 +74,14 @@ impl Backend {
                         .into(),
                 ));
             }
+            Watchdog::check_schema(&*store, state::reached(&*store).await?).await?;
             Ok((Tail::open(store.clone()).await?, state::BINDINGS.load(&*store).await?))
         })
         .await?;
 
         let topology = topology(config, &declared);
-        let broker = open_broker(config, database, topology.clone()).await?;
+        let owner = owner(config, &*store, tail.log()).await?;
+        let broker = open_broker(config, database, topology.clone(), Some(owner)).await?;
         let mut bindings = declared.clone();
         bindings.extend(
             config.subscribers.iter().map(|spec| (spec.name.clone(), spec.bindings.clone())),
@@ -88,19 +94,43 @@ impl Backend {
         }
         Ok(Self { store, tail: Arc::new(tail), broker, topology })
     }
+
+    pub(super) async fn keep_topology(self: Arc<Self>) -> Result<(), TaskError> {
+        const INTERVAL: Duration = Duration::from_secs(5);
+        loop {
+            self.broker.restore_topology(&state::BINDINGS.load(&*self.store).await?).await?;
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+}
+
+/// How a vhost knows this store, with the log `log` in it.
+pub async fn owner(config: &Config, store: &dyn Store, log: Uuid) -> Result<Owner, OpenError> {
+    let id = patiently(config, || async { Ok(state::STORE_ID.load_or_make(store).await?) }).await?;
+    // A copy that MongoDB's own tools have made has the same id.
+    Ok(Owner { log, store: format!("{id} {}", config.settings.storage.mongo_db_name) })
+}
+
+pub async fn release_vhost(config: &Config, restored: &Owner) -> Result<(), OpenError> {
+    let addresses = amqp_addresses(config)?;
+    patiently(config, || rabbitmq::release(addresses.clone(), restored)).await
 }
 
 pub async fn open_broker(
     config: &Config,
     database: Option<Arc<Database>>,
     topology: Topology,
+    owner: Option<Owner>,
 ) -> Result<Arc<dyn Broker>, OpenError> {
     if let Some(database) = database {
         return Ok(Arc::new(EmbeddedBroker::new(database, topology)));
     }
     let addresses = amqp_addresses(config)?;
     Ok(Arc::new(
-        patiently(config, || RabbitBroker::open(addresses.clone(), topology.clone())).await?,
+        patiently(config, || {
+            RabbitBroker::open(addresses.clone(), topology.clone(), owner.clone())
+        })
+        .await?,
     ))
 }
 
@@ -115,13 +145,14 @@ pub fn amqp_addresses(config: &Config) -> Result<Addresses, OpenError> {
 }
 
 /// `declared` holds the bindings that each subscriber had before.
-pub fn topology(config: &Config, declared: &BTreeMap<String, Vec<String>>) -> Topology {
+pub fn topology(config: &Config, declared: &Bindings) -> Topology {
     let mut topology = Topology::new(config.settings.worker.retry.delays());
     topology.queues.extend(config.subscribers.iter().map(|spec| {
         let earlier = declared.get(&spec.name).into_iter().flatten();
         Queue {
             stale_bindings: earlier.filter(|key| !spec.bindings.contains(key)).cloned().collect(),
-            retry_delays: if spec.ordered { Vec::new() } else { spec.retry.delays() },
+            retry_delays: spec.retry_delays(),
+            is_new: !declared.contains_key(&spec.name),
             ..Queue::subscriber(&spec.name, spec.bindings.clone())
         }
     }));
@@ -138,7 +169,7 @@ where
     F: Future<Output = Result<T, OpenError>>,
 {
     /// A migration may build an index, so this only catches a peer that has gone silent.
-    const ONE_TRY: std::time::Duration = std::time::Duration::from_mins(10);
+    const ONE_TRY: Duration = Duration::from_mins(10);
     let (give_up, mut outage) =
         (Instant::now() + config.settings.lifecycle.start_wait, Outage::new("start"));
     loop {

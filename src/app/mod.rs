@@ -16,11 +16,14 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     broadcast::handlers::Handler,
     config::Config,
+    health::Health,
     metrics::Metrics,
     outage::OpenError,
-    supervisor::{CrashLoop, Supervisor},
+    supervisor::{Aborted, Supervisor},
 };
-pub use backend::{Backend, Purpose, amqp_addresses, open_broker, open_store, topology};
+pub use backend::{
+    Backend, Purpose, amqp_addresses, open_broker, open_store, owner, release_vhost, topology,
+};
 
 /// How long the store, and then the broker, are given to close.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(400);
@@ -59,13 +62,16 @@ impl App {
         let address = listener.local_addr().map_err(cannot_listen)?;
 
         let metrics = Arc::new(Metrics::default());
-        let counter = metrics.clone();
-        let mut supervisor =
-            Supervisor::new(shutdown.clone(), move |task| _ = counter.restarts(task).inc());
+        let (counter, health) = (metrics.clone(), Arc::new(Health::default()));
+        let mut supervisor = Supervisor::new(shutdown.clone(), health.clone(), move |task| {
+            _ = counter.restarts(task).inc()
+        });
         let planes = planes::Planes {
             config,
             backend: &backend,
             metrics: metrics.clone(),
+            health,
+            responses: Arc::default(),
             supervisor: &mut supervisor,
         };
         planes.spawn(handlers, listener, shutdown)?;
@@ -78,7 +84,7 @@ impl App {
     }
 
     /// Serves until the shutdown token is cancelled, then stops in the reverse order.
-    pub async fn run(self) -> Result<(), CrashLoop> {
+    pub async fn run(self) -> Result<(), Aborted> {
         let ended = self.supervisor.run(self.drain).await;
         let _ = tokio::time::timeout(CLOSE_PATIENCE, self.backend.store.close()).await;
         let _ = tokio::time::timeout(CLOSE_PATIENCE, self.backend.broker.close()).await;

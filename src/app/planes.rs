@@ -12,13 +12,16 @@ use crate::{
     },
     config::{self, Config, HandlerSpec, SubscriberSpec},
     dead_letters::DeadLetters,
-    http::{Route, Server},
+    health::Health,
+    http::{ResponseBudget, Route, Server},
     ingestion::{Budget, Ingestion, Packer},
     metrics::Metrics,
     observation::{Observation, Shared},
     outage::OpenError,
-    processing::Worker,
-    storage::{Appender, Retention, RetentionPolicy, Tail, index::Index},
+    processing::{RollCall, Worker},
+    storage::{
+        Appender, ArchiveRetention, Retention, RetentionPolicy, Tail, Watchdog, index::Index,
+    },
     supervisor::Supervisor,
 };
 
@@ -26,6 +29,8 @@ pub(super) struct Planes<'a> {
     pub config: &'a Config,
     pub backend: &'a Backend,
     pub metrics: Arc<Metrics>,
+    pub health: Arc<Health>,
+    pub responses: Arc<ResponseBudget>,
     pub supervisor: &'a mut Supervisor,
 }
 
@@ -39,6 +44,7 @@ impl Planes<'_> {
         let Backend { store, tail, .. } = self.backend;
         let appender = Arc::new(Appender::new(store.clone(), tail.clone()));
         let index = self.followers();
+        self.watchdogs(appender.clone());
 
         self.supervisor.next_stage();
         self.relay();
@@ -49,8 +55,10 @@ impl Planes<'_> {
         let routes = [self.ingestion(appender), self.observation(index), self.dead_letters()];
 
         self.supervisor.next_stage();
+        self.retention();
+        let routes = routes.into_iter().flatten().collect();
         let server =
-            Server::new(listener, self.config, routes.into_iter().flatten().collect(), shutdown);
+            Server::new(listener, self.config, routes, self.responses, &self.metrics, shutdown);
         self.supervisor.spawn_draining("http", Arc::new(server), Server::run);
         Ok(())
     }
@@ -62,7 +70,18 @@ impl Planes<'_> {
         self.supervisor.spawn("tail", tail.clone(), Tail::follow);
         let index = Arc::new(Index::new(store.clone(), tail.clone()));
         self.supervisor.spawn("index", index.clone(), Index::run);
+        index
+    }
 
+    fn watchdogs(&mut self, appender: Arc<Appender>) {
+        let Backend { store, tail, .. } = self.backend.clone();
+        let watchdog = Watchdog { store, tail, appender, health: self.health.clone() };
+        self.supervisor.spawn("watchdog", Arc::new(watchdog), Watchdog::run);
+        self.supervisor.spawn("topology", Arc::new(self.backend.clone()), Backend::keep_topology);
+    }
+
+    fn retention(&mut self) {
+        let Backend { store, tail, broker, .. } = self.backend.clone();
         let given = &self.config.settings.retention;
         let max_bytes = given.max_bytes.map(|size| size.as_u64());
         if given.max_age.is_some() || max_bytes.is_some() {
@@ -70,8 +89,15 @@ impl Planes<'_> {
                 RetentionPolicy { max_age: given.max_age, max_bytes, min_age: given.min_age };
             let retention = Retention::new(store.clone(), tail.clone(), policy);
             self.supervisor.spawn("retention", Arc::new(retention), Retention::run);
+            let roll_call = RollCall { store: store.clone(), tail, broker };
+            self.supervisor.spawn("roll call", Arc::new(roll_call), RollCall::run);
         }
-        index
+        let (audit_max_age, dead_letters_max_age) =
+            (given.audit_max_age, given.dead_letters_max_age);
+        if audit_max_age.is_some() || dead_letters_max_age.is_some() {
+            let archives = ArchiveRetention { store, audit_max_age, dead_letters_max_age };
+            self.supervisor.spawn("archive retention", Arc::new(archives), ArchiveRetention::run);
+        }
     }
 
     fn relay(&mut self) {
@@ -88,7 +114,8 @@ impl Planes<'_> {
         let prefetch = if embedded { 256 } else { 32 };
         let worker = Worker {
             broker: self.backend.broker.clone(),
-            log: self.backend.store.clone(),
+            store: self.backend.store.clone(),
+            health: self.health.clone(),
             appender,
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
@@ -140,13 +167,15 @@ impl Planes<'_> {
     fn ingestion(&mut self, appender: Arc<Appender>) -> Vec<Route> {
         let (Backend { store, tail, broker, .. }, limits) =
             (self.backend, self.config.settings.limits);
-        let packer = Arc::new(Packer::new(broker.clone(), limits.backlog));
+        let packer =
+            Arc::new(Packer::new(broker.clone(), limits.backlog_limit(), self.health.clone()));
         self.supervisor.spawn("packer", packer.clone(), Packer::run);
         self.supervisor.spawn("backlog", packer.clone(), Packer::watch_backlog);
+        self.supervisor.spawn("broker probe", packer.clone(), Packer::probe_broker);
         let ingestion = Ingestion {
             catalog: self.config.catalog.clone(),
             limits,
-            budget: Budget::new(&limits),
+            budget: Budget::new(&limits, self.health.clone()),
             packer,
             broker: broker.clone(),
             log: store.clone(),
@@ -166,7 +195,9 @@ impl Planes<'_> {
             catalog: self.config.catalog.clone(),
             metrics: self.metrics.clone(),
             subscribers: self.config.subscribers.iter().map(|spec| spec.name.clone()).collect(),
-            most_backlog: self.config.settings.limits.backlog,
+            backlog_limit: self.config.settings.limits.backlog_limit(),
+            health: self.health.clone(),
+            responses: self.responses.clone(),
             heartbeat: self.config.settings.feed.heartbeat,
             shared: Shared::default(),
         });
@@ -180,6 +211,8 @@ impl Planes<'_> {
             store: self.backend.store.clone(),
             metrics: self.metrics.clone(),
             queues: self.backend.topology.queues.iter().map(|queue| queue.name.clone()).collect(),
+            backlog_limit: self.config.settings.limits.backlog_limit(),
+            reading: Default::default(),
         });
         self.supervisor.spawn_draining("dead letters", dead_letters.clone(), DeadLetters::archive);
         dead_letters.routes()

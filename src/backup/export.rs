@@ -1,4 +1,5 @@
-//! Writes a backup, a page at a time. Nodes may go on serving meanwhile.
+//! Writes a backup, a page at a time. Nodes may go on serving meanwhile. What is damaged is left
+//! out and named, so that the rest can be saved.
 
 use std::{io::Write, ops::RangeInclusive};
 
@@ -7,54 +8,126 @@ use indicatif::ProgressBar;
 use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
     broker::embedded::EmbeddedBroker,
-    event::{Seq, json::Json, time},
-    storage::{LetterQuery, Order, Select, Store, state},
+    event::{Seq, time},
+    storage::{
+        LetterQuery, Order, Result, Select, Store, StoreError,
+        damage::{Salvaged, read_consecutive, salvage},
+        state::{self, Totals, Trimmed},
+    },
 };
 
 const PAGE: usize = 2000;
+const MAX_LOSSES_NAMED: usize = 20;
 
-/// Returns the head that the backup reaches to.
+pub struct Exported {
+    /// The seq that the backup reaches to.
+    pub head: Seq,
+    /// The first of the things that could not be read.
+    pub losses: Vec<String>,
+}
+
 pub async fn export(
     store: &dyn Store,
     queues: Option<&EmbeddedBroker>,
     out: &mut dyn Write,
     progress: &ProgressBar,
-) -> Result<Seq, BackupError> {
+) -> Result<Exported, BackupError> {
     if state::IMPORTING.load(store).await? {
         return Err("an import into this store has not finished, so it is not whole".into());
     }
-    let log = Some(state::LOG_ID.load(store).await?).filter(|log| !log.is_nil());
-    // Each of these is read before the one that must not be behind it.
-    let header = Header {
-        format: FORMAT,
-        exported_at: time::now(),
-        log: log
-            .ok_or("no Throughline has served from this store. Are its settings the node's?")?,
-        trimmed: state::TRIMMED.load(store).await?,
-        totals: state::TOTALS.load(store).await?,
-        relayed: state::RELAYED.load(store).await?,
-        head: store.head().await?,
-    };
+    let header = header(store).await?;
     let (trimmed, head) = (header.trimmed.through, header.head);
     progress.set_length(head - trimmed);
 
-    let mut writer = Writer { store, out, progress, lines: 0 };
+    let mut writer = Writer { store, out, progress, lines: 0, losses: Vec::new() };
+    if header.has_lost_its_end {
+        writer.lose(format!("the entries after {head}"));
+    }
     writer.write(&Line::Header(header))?;
     // These come first, to get ahead of retention at once.
-    let whole = writer.entries(trimmed + 1..=head).await? == head - trimmed;
-    writer.entries(1..=trimmed).await?;
+    writer.log(trimmed + 1..=head).await?;
+    let records = |range, limit| store.read(Select::Range(range), Order::OldestFirst, limit);
+    writer
+        .all("the records of seqs", 1..=trimmed, records, |e| Ok((e.seq(), Line::Entry(e))))
+        .await?;
     // Past the head, retention may have taken a record's value for one that the backup lacks.
-    if !whole || state::TRIMMED.load(store).await?.through > head {
-        return Err("retention trimmed entries before they were exported: export again".into());
+    if state::TRIMMED.load(store).await?.through > head && writer.losses.is_empty() {
+        return Err(OVERTAKEN.into());
     }
-    writer.audit(1..=head).await?;
+    let audit = |range, limit| store.audit(range, Order::OldestFirst, limit);
+    writer
+        .all("the audit of seqs", 1..=head, audit, |line| Ok((line.seq, Line::Audit(line))))
+        .await?;
     writer.dead_letters().await?;
     if let Some(queues) = queues {
         writer.messages(queues).await?;
     }
     writer.write(&Line::End { lines: writer.lines })?;
     writer.out.flush()?;
-    Ok(head)
+    Ok(Exported { head, losses: writer.losses })
+}
+
+const OVERTAKEN: &str = "retention trimmed entries before they were exported: export again";
+
+async fn header(store: &dyn Store) -> Result<Header, BackupError> {
+    let log = Some(state::LOG_ID.load(store).await?).filter(|log| !log.is_nil());
+    let log =
+        log.ok_or("no Throughline has served from this store. Are its settings the node's?")?;
+    // Each of these is read before the one that must not be behind it.
+    let mut trimmed = state::TRIMMED.load(store).await?;
+    let mut totals = state::TOTALS.load(store).await?;
+    let relayed = state::RELAYED.load(store).await?;
+    let reached = relayed.max(totals.seq);
+    let stored_head = match store.head().await {
+        Err(StoreError::Damaged(_)) => None,
+        head => Some(head?),
+    };
+    let head = last_intact(store, stored_head, reached, trimmed.through).await?;
+
+    if head < trimmed.through {
+        trimmed = Trimmed { through: head, removed: head, ..trimmed };
+    }
+    if head < totals.seq {
+        // With the whole log at hand, they are counted anew.
+        totals =
+            if trimmed.through == 0 { Totals::default() } else { Totals { seq: head, ..totals } };
+    }
+    Ok(Header {
+        format: FORMAT,
+        exported_at: time::now(),
+        log,
+        head,
+        has_lost_its_end: stored_head != Some(head) || head < reached,
+        relayed: relayed.min(head),
+        trimmed,
+        totals,
+    })
+}
+
+/// A log must end with an entry, since the next seq follows from it.
+async fn last_intact(
+    store: &dyn Store,
+    head: Option<Seq>,
+    reached: Seq,
+    trimmed: Seq,
+) -> Result<Seq> {
+    let is_intact =
+        async |seq| match store.read(Select::Seqs(vec![seq]), Order::OldestFirst, 1).await {
+            Err(StoreError::Damaged(_)) => Ok(false),
+            page => page.map(|page| !page.is_empty()),
+        };
+    let mut last = head.unwrap_or(reached);
+    while head.is_none() && is_intact(last + 1).await? {
+        last += 1;
+    }
+    while last > 0 && !is_intact(last).await? {
+        // Retention has overtaken us, which the export itself will find.
+        if state::TRIMMED.load(store).await?.through > trimmed.max(last - 1) {
+            break;
+        }
+        last -= 1;
+    }
+    Ok(last)
 }
 
 struct Writer<'a> {
@@ -62,6 +135,7 @@ struct Writer<'a> {
     out: &'a mut dyn Write,
     progress: &'a ProgressBar,
     lines: u64,
+    losses: Vec<String>,
 }
 
 impl Writer<'_> {
@@ -71,53 +145,109 @@ impl Writer<'_> {
         Ok(self.out.write_all(b"\n")?)
     }
 
-    async fn entries(&mut self, mut range: RangeInclusive<Seq>) -> Result<u64, BackupError> {
-        let before = self.lines;
-        loop {
-            let page =
-                self.store.read(Select::Range(range.clone()), Order::OldestFirst, PAGE).await?;
-            let Some(last) = page.last() else { return Ok(self.lines - before) };
-            range = Order::OldestFirst.rest(&range, last.seq());
-            self.progress.inc(page.len() as u64);
-            page.into_iter().try_for_each(|entry| self.write(&Line::Entry(entry)))?;
+    fn lose(&mut self, what: String) {
+        match self.losses.len() {
+            ..MAX_LOSSES_NAMED => self.losses.push(what),
+            MAX_LOSSES_NAMED => self.losses.push("and more".into()),
+            _ => {}
         }
     }
 
-    async fn audit(&mut self, mut range: RangeInclusive<Seq>) -> Result<(), BackupError> {
-        loop {
-            let page = self.store.audit(range.clone(), Order::OldestFirst, PAGE).await?;
-            let Some(last) = page.last() else { return Ok(()) };
-            range = Order::OldestFirst.rest(&range, last.seq);
-            for line in page {
-                self.write(&Line::Audit { seq: line.seq, fact: Json::parse(line.fact)? })?;
-            }
+    async fn log(&mut self, mut range: RangeInclusive<Seq>) -> Result<(), BackupError> {
+        while !range.is_empty() {
+            let first = *range.start();
+            let count = match read_consecutive(self.store, range.clone(), Order::OldestFirst, PAGE)
+                .await?
+            {
+                Salvaged::Intact(page) => {
+                    let count = page.len() as u64;
+                    page.into_iter().try_for_each(|entry| self.write(&Line::Entry(entry)))?;
+                    count
+                }
+                Salvaged::Damaged(damaged) => {
+                    if state::TRIMMED.load(self.store).await?.through >= first {
+                        return Err(OVERTAKEN.into());
+                    }
+                    let to = *damaged.end();
+                    self.write(&Line::Damaged { from: first, to })?;
+                    self.lose(format!("the entries {first} to {to}"));
+                    to + 1 - first
+                }
+            };
+            self.progress.inc(count);
+            range = first + count..=*range.end();
         }
+        Ok(())
+    }
+
+    /// Writes the items that are numbered within `range`, whose numbers need not be consecutive.
+    async fn all<T, F: Future<Output = Result<Vec<T>>>>(
+        &mut self,
+        what: &str,
+        mut range: RangeInclusive<u64>,
+        read: impl Fn(RangeInclusive<u64>, usize) -> F,
+        numbered_line: impl Fn(T) -> Result<(u64, Line), BackupError>,
+    ) -> Result<(), BackupError> {
+        while !range.is_empty() {
+            let mut last = *range.end();
+            match salvage(range.clone(), Order::OldestFirst, PAGE, &read).await? {
+                Salvaged::Intact(page) => {
+                    for item in page {
+                        let line;
+                        (last, line) = numbered_line(item)?;
+                        self.write(&line)?;
+                    }
+                }
+                Salvaged::Damaged(damaged) => {
+                    last = *damaged.end();
+                    self.lose(format!("{what} {} to {last}", damaged.start()));
+                }
+            }
+            range = Order::OldestFirst.rest(&range, last);
+        }
+        Ok(())
     }
 
     async fn dead_letters(&mut self) -> Result<(), BackupError> {
-        let mut query = LetterQuery::default();
+        let (mut query, mut limit) = (LetterQuery::default(), PAGE);
         loop {
-            let page = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
-            let Some(last) = page.last() else { return Ok(()) };
-            query.after = Some(last.id);
-            for letter in page {
-                let body = Body::new(&letter.body);
-                self.write(&Line::DeadLetter(letter.with_body(body)))?;
+            match self.store.letters(&query, Order::OldestFirst, limit).await {
+                Err(StoreError::Damaged(_)) if limit > 1 => limit /= 2,
+                Err(StoreError::Damaged(_)) => {
+                    query.after = self.store.letter_ids(&query, 1).await.unwrap_or_default().pop();
+                    let Some(id) = query.after else {
+                        self.lose("the rest of the dead letters".into());
+                        return Ok(());
+                    };
+                    self.lose(format!("the dead letter {id}"));
+                }
+                page => {
+                    let page = page?;
+                    let Some(last) = page.last() else { return Ok(()) };
+                    (query.after, limit) = (Some(last.id), PAGE);
+                    for letter in page {
+                        let body = Body::new(&letter.body);
+                        self.write(&Line::DeadLetter(letter.with_body(body)))?;
+                    }
+                }
             }
         }
     }
 
     async fn messages(&mut self, queues: &EmbeddedBroker) -> Result<(), BackupError> {
-        let mut after = 0;
-        loop {
-            let page = queues.waiting(after).await?;
-            let Some((last, _)) = page.last() else { return Ok(()) };
-            after = *last;
-            for (_, message) in page {
-                let (properties, body) =
-                    (serde_json::from_str(&message.properties)?, Body::new(&message.body));
-                self.write(&Line::Message { queue: message.queue, properties, body })?;
+        let ids = match queues.waiting_ids().await.map_err(StoreError::from) {
+            Err(StoreError::Damaged(_)) => {
+                self.lose("the queued messages".into());
+                return Ok(());
             }
-        }
+            ids => ids?,
+        };
+        let read = async |ids, limit| Ok(queues.waiting(ids, limit).await?);
+        self.all("the queued messages", ids, read, |(id, message)| {
+            let (properties, body) =
+                (serde_json::from_str(&message.properties)?, Body::new(&message.body));
+            Ok((id as u64, Line::Message { queue: message.queue, properties, body }))
+        })
+        .await
     }
 }

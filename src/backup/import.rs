@@ -43,6 +43,20 @@ pub fn read_header(input: &mut dyn BufRead) -> Result<Header, BackupError> {
     Ok(serde_json::from_str::<First<Header>>(&line).map_err(no_backup)?.header)
 }
 
+pub async fn check_empty(store: &dyn Store) -> Result<(), BackupError> {
+    if !store.lease(Uuid::new_v4(), Duration::ZERO).await? {
+        return Err("a node is serving from this store. Stop every node, and import again".into());
+    }
+    let used = store.head().await? > 0
+        || store.count_letters().await? > 0
+        || !store.audit(0..=i64::MAX as u64, Order::OldestFirst, 1).await?.is_empty()
+        || !store.state(state::IMPORTING.key).await?.is_empty();
+    match used {
+        true => Err(NOT_EMPTY.into()),
+        false => Ok(()),
+    }
+}
+
 pub struct Import<'a> {
     pub store: &'a dyn Store,
     pub broker: &'a dyn Broker,
@@ -62,9 +76,9 @@ struct Batch {
 }
 
 impl Import<'_> {
+    /// Call [`check_empty`] first.
     pub async fn run(&self, input: &mut dyn BufRead) -> Result<(), BackupError> {
         let (store, header) = (self.store, &self.header);
-        self.check_empty().await?;
         state::IMPORTING.save(store, 1, &true).await?;
         self.copy(input).await.map_err(|error| {
             format!(
@@ -76,23 +90,6 @@ impl Import<'_> {
         state::TOTALS.save(store, header.totals.seq, &header.totals).await?;
         header.trimmed.save(store).await?;
         Ok(state::IMPORTING.save(store, 2, &false).await?)
-    }
-
-    async fn check_empty(&self) -> Result<(), BackupError> {
-        let store = self.store;
-        if !store.lease(Uuid::new_v4(), Duration::ZERO).await? {
-            return Err(
-                "a node is serving from this store. Stop every node, and import again".into()
-            );
-        }
-        let used = store.head().await? > 0
-            || store.count_letters().await? > 0
-            || !store.audit(0..=i64::MAX as u64, Order::OldestFirst, 1).await?.is_empty()
-            || !store.state(state::IMPORTING.key).await?.is_empty();
-        match used {
-            true => Err(NOT_EMPTY.into()),
-            false => Ok(()),
-        }
     }
 
     async fn copy(&self, input: &mut dyn BufRead) -> Result<(), BackupError> {
@@ -113,9 +110,11 @@ impl Import<'_> {
                     }
                     batch.entries.push(entry);
                 }
-                Line::Audit { seq, fact } => {
-                    batch.audit.push(AuditLine { seq, fact: fact.view().get().into() })
+                Line::Damaged { from, to } if from == reached + 1 && to >= from => reached = to,
+                Line::Damaged { .. } => {
+                    return Err(at_line(&format!("should be entry {}", reached + 1)).into());
                 }
+                Line::Audit(line) => batch.audit.push(line),
                 Line::DeadLetter(letter) => {
                     let body = self.body(&letter.queue, &letter.body)?;
                     batch.letters.push(letter.with_body(body));

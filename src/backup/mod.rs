@@ -2,6 +2,7 @@
 
 mod export;
 mod import;
+mod spool;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
@@ -11,16 +12,17 @@ use uuid::Uuid;
 
 use crate::{
     broker::Properties,
-    event::{Entry, Seq, json::Json},
+    event::{Entry, Seq},
     storage::{
-        DeadLetter,
+        AuditLine, DeadLetter,
         state::{Totals, Trimmed},
     },
 };
-pub use export::export;
-pub use import::{Import, NOT_EMPTY, read_header};
+pub use export::{Exported, export};
+pub use import::{Import, NOT_EMPTY, check_empty, read_header};
+pub use spool::Spool;
 
-const FORMAT: usize = 1;
+const FORMAT: usize = 2;
 
 pub type BackupError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -30,10 +32,12 @@ enum Line {
     Header(Header),
     /// Those above `trimmed` in order, and then the records' values below it.
     Entry(Entry),
-    Audit {
-        seq: Seq,
-        fact: Json,
+    /// In place of entries that could not be read.
+    Damaged {
+        from: Seq,
+        to: Seq,
     },
+    Audit(AuditLine),
     DeadLetter(DeadLetter<Body>),
     /// One that waits in an embedded queue.
     Message {
@@ -54,6 +58,9 @@ pub struct Header {
     exported_at: Timestamp,
     pub log: Uuid,
     pub head: Seq,
+    /// The log had gone further than `head`, so whoever has read it must be told that it is another.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_lost_its_end: bool,
     relayed: Seq,
     trimmed: Trimmed,
     totals: Totals,

@@ -24,12 +24,12 @@ use crate::{
     broker::{Broker, BrokerError, Destination, Message, Properties, Unconfirmed},
     event::{Entry, Fact, Seq},
     metrics::{Metrics, Stage},
+    outage::TaskError,
     outage::doubling,
     storage::{
         Store, Stretch, Tail,
         state::{self, Trouble},
     },
-    supervisor::Interruption,
 };
 
 const LEASE_TERM: Duration = Duration::from_secs(3);
@@ -77,7 +77,7 @@ impl Relay {
         }
     }
 
-    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
         while let Some(stored) = stop.run_until_cancelled(self.take_lease()).await {
             let stored = stored?;
             self.cursor.send_modify(|cursor| *cursor = stored.max(*cursor));
@@ -96,7 +96,7 @@ impl Relay {
     }
 
     /// Returns the stored cursor. A node that cannot publish leaves the lease to one that can.
-    async fn take_lease(&self) -> Result<Seq, Interruption> {
+    async fn take_lease(&self) -> Result<Seq, TaskError> {
         loop {
             self.broker.ready().await?;
             if self.store.lease(self.node, LEASE_TERM).await? {
@@ -106,7 +106,7 @@ impl Relay {
         }
     }
 
-    async fn hold_lease(&self) -> Result<(), Interruption> {
+    async fn hold_lease(&self) -> Result<(), TaskError> {
         loop {
             sleep(LEASE_RENEWAL).await;
             if !self.store.lease(self.node, LEASE_TERM).await? {
@@ -116,22 +116,22 @@ impl Relay {
         }
     }
 
-    async fn checkpoint(&self, mut saved: Seq) -> Result<(), Interruption> {
+    async fn checkpoint(&self, mut saved: Seq) -> Result<(), TaskError> {
         let mut cursor = self.cursor.subscribe();
         loop {
-            cursor.wait_for(|cursor| *cursor > saved).await?;
+            let _ = cursor.wait_for(|cursor| *cursor > saved).await;
             saved = self.save_cursor().await?;
             sleep(CHECKPOINT_GAP).await;
         }
     }
 
-    async fn save_cursor(&self) -> Result<Seq, Interruption> {
+    async fn save_cursor(&self) -> Result<Seq, TaskError> {
         let cursor = *self.cursor.borrow();
         state::RELAYED.save(&*self.store, cursor, &cursor).await?;
         Ok(cursor)
     }
 
-    async fn sweep(&self, stop: &CancellationToken) -> Result<(), Interruption> {
+    async fn sweep(&self, stop: &CancellationToken) -> Result<(), TaskError> {
         let mut stalls = doubling(FIRST_STALL, LONGEST_STALL);
         while let Some(entries) = stop.run_until_cancelled(self.next_entries()).await {
             let entries = entries?;
@@ -162,7 +162,7 @@ impl Relay {
         Ok(())
     }
 
-    async fn next_entries(&self) -> Result<Vec<Arc<Entry>>, Interruption> {
+    async fn next_entries(&self) -> Result<Vec<Arc<Entry>>, TaskError> {
         loop {
             let cursor = *self.cursor.borrow();
             if timeout(self.poll, self.tail.grown_past(cursor)).await.is_err() {
@@ -173,6 +173,10 @@ impl Relay {
                 Stretch::Entries(entries) => return Ok(entries),
                 // Retention waits for the stored cursor, so another node has relayed these.
                 Stretch::Trimmed(through) => _ = self.cursor.send_replace(through),
+                Stretch::Damaged(through) => {
+                    tracing::error!(after = cursor, through, "damaged entries have no facts");
+                    self.cursor.send_replace(through);
+                }
             }
         }
     }

@@ -10,6 +10,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{BrokerError, Properties};
 
+/// A batch ends with the delivery that takes it past this.
+const BATCH_BYTES: usize = 2 << 20;
+
 /// When it is dropped, every delivery that was not acked goes back to its place in the queue.
 pub struct Consumer {
     deliveries: BoxStream<'static, Result<Delivery, BrokerError>>,
@@ -37,6 +40,7 @@ impl Consumer {
     pub async fn next_batch(&mut self, most: usize) -> Result<Vec<Delivery>, BrokerError> {
         let mut batch = vec![self.next().await?];
         while batch.len() < most
+            && batch.iter().map(|delivery| delivery.body.len()).sum::<usize>() < BATCH_BYTES
             && let Some(delivery) = self.next().now_or_never()
         {
             batch.push(delivery?);
@@ -50,6 +54,8 @@ impl Consumer {
 pub struct Delivery {
     pub properties: Properties,
     pub body: Bytes,
+    /// It may have overtaken others that went back to the queue with it.
+    pub is_out_of_order: bool,
     ack: Box<dyn FnOnce() -> BoxFuture<'static, ()> + Send + Sync>,
     unsettled: DropGuard,
 }
@@ -64,6 +70,7 @@ impl Delivery {
         Self {
             properties,
             body,
+            is_out_of_order: false,
             ack: Box::new(ack),
             unsettled: consumer_ended.clone().drop_guard(),
         }

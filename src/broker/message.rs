@@ -6,12 +6,20 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::topology::{DEAD_EXCHANGE, FACTS_EXCHANGE, WORK_EXCHANGE};
+use crate::event::pack;
 
 #[derive(Clone, Debug)]
 pub struct Message {
     pub destination: Destination,
     pub properties: Properties,
     pub body: Bytes,
+}
+
+impl Message {
+    /// One for the work queue that holds no event.
+    pub fn empty_pack() -> Self {
+        Self { destination: Destination::Work, properties: Properties::pack(), body: Bytes::new() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +66,11 @@ impl Properties {
     pub const EVENT_ID: &str = "x-event-id";
     /// The id of an event that should be stored before those in the message.
     pub const FOLLOWS: &str = "x-follows";
+
+    pub fn pack() -> Self {
+        let (content_type, id) = (pack::CONTENT_TYPE.into(), uuid::Uuid::now_v7().into());
+        Self { content_type: Some(content_type), message_id: Some(id), ..Self::default() }
+    }
 
     pub fn json() -> Self {
         Self { content_type: Some("application/json".into()), ..Self::default() }

@@ -14,11 +14,13 @@ pub enum Reason {
     RetriesExhausted,
     /// Handling it panicked.
     Defect,
+    /// Storing it, or comparing it with what is stored, met damaged data.
+    Damaged,
 }
 
 impl Reason {
-    pub const ALL: [Self; 4] =
-        [Self::Invalid, Self::IdConflict, Self::RetriesExhausted, Self::Defect];
+    pub const ALL: [Self; 5] =
+        [Self::Invalid, Self::IdConflict, Self::RetriesExhausted, Self::Defect, Self::Damaged];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -26,6 +28,7 @@ impl Reason {
             Self::IdConflict => "id_conflict",
             Self::RetriesExhausted => "retries_exhausted",
             Self::Defect => "defect",
+            Self::Damaged => "damaged",
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The exchanges, queues and bindings, as data. Every exchange is a topic exchange.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 pub const WORK_EXCHANGE: &str = "events";
 pub const DEAD_EXCHANGE: &str = "events.dlx";
@@ -11,6 +11,9 @@ pub const DEAD_QUEUE: &str = "events.dead";
 pub fn subscriber_queue(name: &str) -> String {
     format!("subscriber.{name}")
 }
+
+/// Each subscriber's bindings, by its name.
+pub type Bindings = BTreeMap<String, Vec<String>>;
 
 #[derive(Clone, Debug)]
 pub struct Topology {
@@ -28,6 +31,8 @@ pub struct Queue {
     pub stale_bindings: Vec<String>,
     pub retry_delays: Vec<Duration>,
     pub single_consumer: bool,
+    /// No node has declared it before.
+    pub is_new: bool,
 }
 
 impl Queue {
@@ -39,6 +44,7 @@ impl Queue {
             stale_bindings: Vec::new(),
             retry_delays: Vec::new(),
             single_consumer: false,
+            is_new: false,
         }
     }
 
@@ -73,7 +79,7 @@ impl Topology {
 }
 
 /// AMQP's topic match: `*` is one word, and `#` is any number of them.
-fn matches(binding: &str, key: &str) -> bool {
+pub(super) fn matches(binding: &str, key: &str) -> bool {
     let (mut patterns, mut words) = (binding.split('.'), key.split('.'));
     // Where to go on if the last `#` must take one more word.
     let mut fallback = None;

@@ -25,6 +25,7 @@ pub(super) fn run(config: &Config, samples: Option<&Path>) -> Result<(), Failure
         config.subscribers.len(),
         config.keys.len(),
     ))?;
+    config.warnings.iter().for_each(|warning| eprintln!("Warning: {warning}."));
     let Some(samples) = samples else { return Ok(()) };
 
     let (input, progress) = input::open(samples)?;

@@ -28,13 +28,17 @@ pub(super) struct Remote {
 
 impl Remote {
     pub fn connect(self) -> Result<Client, Failure> {
+        self.connect_waiting(Duration::from_secs(60))
+    }
+
+    pub fn connect_waiting(self, read_timeout: Duration) -> Result<Client, Failure> {
         let port = ["THROUGHLINE__HTTP__PORT", "PORT"]
             .iter()
             .find_map(|name| std::env::var(name).ok()?.parse().ok());
         let local = format!("http://127.0.0.1:{}", port.unwrap_or(3000_u16));
         let mut http = reqwest::Client::builder()
             .connect_timeout(Duration::from_secs(5))
-            .read_timeout(Duration::from_secs(60));
+            .read_timeout(read_timeout);
         if self.url.is_none() {
             http = http.no_proxy();
         }

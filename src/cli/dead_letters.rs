@@ -1,5 +1,7 @@
 //! `throughline dead-letters`.
 
+use std::time::Duration;
+
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -28,19 +30,19 @@ enum Action {
     List(Choice),
     /// Send some back to their queues
     #[command(arg_required_else_help = true)]
-    Replay {
-        /// The letters' ids
-        #[arg(conflicts_with_all = ["queue", "reason"], required_unless_present_any = ["queue", "reason"])]
-        ids: Vec<Uuid>,
-        #[command(flatten)]
-        choice: Choice,
-    },
+    Replay(Selection),
     /// Remove some for good
-    Discard {
-        /// The letters' ids
-        #[arg(required = true)]
-        ids: Vec<Uuid>,
-    },
+    #[command(arg_required_else_help = true)]
+    Discard(Selection),
+}
+
+#[derive(clap::Args)]
+struct Selection {
+    /// The letters' ids
+    #[arg(conflicts_with_all = ["queue", "reason"], required_unless_present_any = ["queue", "reason"])]
+    ids: Vec<Uuid>,
+    #[command(flatten)]
+    choice: Choice,
 }
 
 #[derive(clap::Args)]
@@ -48,7 +50,7 @@ struct Choice {
     /// Those that failed in this queue, such as events.work or subscriber.NAME
     #[arg(long)]
     queue: Option<String>,
-    /// Those with this reason: invalid, id_conflict, retries_exhausted or defect
+    /// Those with this reason: invalid, id_conflict, retries_exhausted, damaged or defect
     #[arg(long)]
     reason: Option<String>,
 }
@@ -77,41 +79,44 @@ struct Letter {
 }
 
 #[derive(Deserialize)]
-struct Replayed {
-    replayed: usize,
+struct Counted {
+    #[serde(alias = "replayed", alias = "discarded")]
+    count: usize,
 }
 
 impl DeadLetters {
     pub async fn run(self) -> Result<(), Failure> {
-        let client = self.remote.connect()?;
+        let remote = self.remote;
         match self.action {
-            Action::List(choice) => list(&client, choice.query()).await,
-            Action::Replay { ids, choice } if ids.is_empty() => {
-                let answer =
-                    fetch(client.request(Method::POST, &[PATH, "replay"], &choice.query())).await?;
-                output::line(format_args!("{} replayed", parse::<Replayed>(&answer)?.replayed))
-            }
-            Action::Replay { ids, .. } => {
-                each(&client, &ids, Method::POST, &["replay"], "replayed").await
-            }
-            Action::Discard { ids } => each(&client, &ids, Method::DELETE, &[], "discarded").await,
+            Action::List(choice) => list(&remote.connect()?, choice.query()).await,
+            Action::Replay(some) => some.apply(remote, Method::POST, &["replay"], "replayed").await,
+            Action::Discard(some) => some.apply(remote, Method::DELETE, &[], "discarded").await,
         }
     }
 }
 
-async fn each(
-    client: &Client,
-    ids: &[Uuid],
-    method: Method,
-    suffix: &[&str],
-    done: &str,
-) -> Result<(), Failure> {
-    for id in ids.iter().map(Uuid::to_string) {
-        let request = client.request(method.clone(), &[&[PATH, &id], suffix].concat(), &[]);
-        fetch(request).await.map_err(|failure| Failure::new(format!("{id}: {failure}")))?;
-        output::line(format_args!("{id} {done}"))?;
+impl Selection {
+    async fn apply(
+        self,
+        remote: Remote,
+        method: Method,
+        suffix: &[&str],
+        done: &str,
+    ) -> Result<(), Failure> {
+        // The node answers when it has gone through all of them, which can take minutes.
+        let client = remote.connect_waiting(Duration::from_hours(24))?;
+        if self.ids.is_empty() {
+            let request = client.request(method, &[&[PATH], suffix].concat(), &self.choice.query());
+            let Counted { count } = parse(&fetch(request).await?)?;
+            return output::line(format_args!("{count} {done}"));
+        }
+        for id in self.ids.iter().map(Uuid::to_string) {
+            let request = client.request(method.clone(), &[&[PATH, &id], suffix].concat(), &[]);
+            fetch(request).await.map_err(|failure| Failure::new(format!("{id}: {failure}")))?;
+            output::line(format_args!("{id} {done}"))?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 async fn list(client: &Client, choice: Vec<(&str, String)>) -> Result<(), Failure> {

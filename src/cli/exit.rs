@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io, process::ExitCode};
 
-use crate::{app::StartError, config::ConfigError, outage::OpenError, supervisor::CrashLoop};
+use crate::{app::StartError, config::ConfigError, outage::OpenError, supervisor::Aborted};
 
 /// Trying again may help: a service is unreachable, or a port or a folder is taken.
 const FAILED: u8 = 1;
@@ -43,7 +43,10 @@ impl From<ConfigError> for Failure {
 
 impl From<OpenError> for Failure {
     fn from(error: OpenError) -> Self {
-        let code = if matches!(error, OpenError::Refused(_)) { MISCONFIGURED } else { FAILED };
+        let code = match error {
+            OpenError::Refused(_) | OpenError::OtherLog(_) => MISCONFIGURED,
+            OpenError::Unreachable(_) | OpenError::Taken(_) => FAILED,
+        };
         Self { code, ..Self::new(error) }
     }
 }
@@ -57,9 +60,10 @@ impl From<StartError> for Failure {
     }
 }
 
-impl From<CrashLoop> for Failure {
-    fn from(error: CrashLoop) -> Self {
-        Self { code: DEFECT, ..Self::new(error) }
+impl From<Aborted> for Failure {
+    fn from(error: Aborted) -> Self {
+        let code = if matches!(error, Aborted::CrashLoop) { DEFECT } else { MISCONFIGURED };
+        Self { code, ..Self::new(error) }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use indicatif::ProgressBar;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 use tokio::{
     runtime::Handle,
@@ -32,6 +32,7 @@ pub(super) struct Send {
 #[derive(Deserialize)]
 struct Receipt {
     accepted: usize,
+    ids: Vec<Option<IgnoredAny>>,
     rejected: Vec<Rejection>,
 }
 
@@ -39,6 +40,18 @@ struct Receipt {
 struct Rejection {
     index: usize,
     errors: Vec<Violation>,
+}
+
+impl Receipt {
+    /// Also those that the node had no room to explain.
+    fn into_rejections(mut self) -> Vec<Rejection> {
+        let rejected = self.ids.iter().enumerate().filter(|(_, id)| id.is_none());
+        let errors = vec![Violation::new("", "is rejected: see `throughline dead-letters list`")];
+        let unexplained = rejected.skip(self.rejected.len());
+        self.rejected
+            .extend(unexplained.map(|(index, _)| Rejection { index, errors: errors.clone() }));
+        self.rejected
+    }
 }
 
 type Numbered = (usize, Box<RawValue>);
@@ -110,7 +123,7 @@ impl Sender {
             200..300 => {
                 let receipt: Receipt = parse(&body)?;
                 self.accepted += receipt.accepted;
-                receipt.rejected
+                receipt.into_rejections()
             }
             // The node's limits may be lower than our batch.
             413 if batch.len() > 1 => {

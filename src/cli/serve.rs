@@ -13,10 +13,13 @@ use super::Failure;
 use crate::{
     app::{App, Handlers},
     config::{Backend, Config},
+    http,
 };
 
 pub(super) async fn run(config: Config) -> Result<(), Failure> {
     start_logging(config.settings.log.level);
+    config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    http::raise_file_limit();
     let shutdown = on_signal()?;
     let start = App::start(&config, Handlers::new(), shutdown.clone());
     let Some(app) = shutdown.run_until_cancelled(start).await else { return Ok(()) };
@@ -41,18 +44,24 @@ fn start_logging(level: tracing::Level) {
 }
 
 fn on_signal() -> io::Result<CancellationToken> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = (!is_ignored(SignalKind::hangup())).then(SignalKind::hangup);
     let shutdown = CancellationToken::new();
-    let token = shutdown.clone();
-    tokio::spawn(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        token.cancel();
-    });
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()].into_iter().chain(hangup) {
+        let (mut signal, shutdown) = (signal(kind)?, shutdown.clone());
+        tokio::spawn(async move {
+            signal.recv().await;
+            shutdown.cancel();
+        });
+    }
     Ok(shutdown)
+}
+
+/// `nohup` starts a process with SIGHUP ignored, and a handler would undo that.
+fn is_ignored(signal: SignalKind) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & (1 << (signal.as_raw_value() - 1)) != 0)
 }
 
 fn announce(config: &Config, address: SocketAddr) {

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::{Check, Secret, Settings, sources::read_text};
+use super::{
+    Check, Secret, Settings,
+    sources::{Sources, read_text},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -81,6 +84,29 @@ pub(super) fn choose(settings: &Settings, check: &mut Check<'_>) -> Backend {
         amqp_urls,
         amqp_ca,
     }
+}
+
+/// These are no faults, since one file may serve a laptop and the services alike.
+pub(super) fn unused_settings(
+    backend: &Backend,
+    settings: &Settings,
+    sources: &Sources,
+) -> Vec<String> {
+    let Backend::Embedded { .. } = backend else { return Vec::new() };
+    let named = settings
+        .records
+        .iter()
+        .filter(|(_, kind)| kind.exchange.as_ref().is_some_and(|name| !name.is_empty()));
+    let given =
+        named.map(|(kind, _)| ["records", kind, "exchange"]).filter(|path| sources.is_given(path));
+    let explain = |path: [&str; 3]| {
+        format!(
+            "{} has no effect: the embedded back end has no exchanges. Bind a subscriber to \"{}.changed\"",
+            sources.describe(&path),
+            path[1]
+        )
+    };
+    given.map(explain).collect()
 }
 
 /// A comma only parts addresses where a scheme follows it, since a password may hold one.

@@ -16,7 +16,7 @@ pub use access::{ApiKey, Scope};
 pub use backend::Backend;
 pub use settings::{Limits, RetryPolicy, Secret, Settings};
 use sources::Sources;
-pub use subscribers::{HandlerSpec, SubscriberSpec, WebhookSpec};
+pub use subscribers::{HandlerSpec, SubscriberSpec, UNCLEAR_DELAYS, WebhookSpec};
 
 /// The process's environment, passed in.
 pub type Environment = BTreeMap<String, String>;
@@ -29,6 +29,8 @@ pub struct Config {
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub subscribers: Vec<SubscriberSpec>,
+    /// Settings that are given, and have no effect here.
+    pub warnings: Vec<String>,
 }
 
 /// Everything that is wrong, one line each.
@@ -51,8 +53,10 @@ impl Config {
         for (path, error) in settings.validate().err().iter().flat_map(garde::Report::iter) {
             check.fault(&path.to_string().split('.').collect::<Vec<_>>(), error);
         }
+        let backend = backend::choose(&settings, &mut check);
         let config = Self {
-            backend: backend::choose(&settings, &mut check),
+            warnings: backend::unused_settings(&backend, &settings, &sources),
+            backend,
             keys: access::keys(&settings, &mut check),
             catalog: Arc::new(events::catalog(&settings, &mut check)),
             classifier: Arc::new(events::classifier(&settings, &mut check)),

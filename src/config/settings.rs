@@ -7,7 +7,7 @@ use garde::Validate;
 use serde::Deserialize;
 
 use super::{Scope, backend::BackendName, subscribers::HandlerName};
-use crate::event::Classification;
+use crate::{broker::BacklogLimit, event::Classification};
 
 #[derive(Debug, Deserialize, Validate)]
 #[serde(deny_unknown_fields)]
@@ -30,6 +30,7 @@ pub struct Settings {
     #[garde(dive)]
     pub lifecycle: Lifecycle,
     pub log: Log,
+    pub webhooks: Webhooks,
     pub keys: BTreeMap<String, Key>,
     pub types: BTreeMap<String, Type>,
     pub rules: Vec<Rule>,
@@ -135,6 +136,14 @@ pub struct Limits {
     pub body_timeout: Duration,
     #[garde(range(min = 1))]
     pub backlog: u64,
+    #[garde(custom(weighs(ByteSize::mib(1), ByteSize::pib(1))))]
+    pub backlog_bytes: ByteSize,
+}
+
+impl Limits {
+    pub fn backlog_limit(&self) -> BacklogLimit {
+        BacklogLimit { messages: self.backlog, bytes: self.backlog_bytes.as_u64() }
+    }
 }
 
 #[derive(Debug, Deserialize, Validate)]
@@ -156,6 +165,10 @@ pub struct Retention {
     #[serde(with = "humantime_serde")]
     #[garde(custom(lasts("5s", "1h")))]
     pub min_age: Duration,
+    #[serde(default, with = "humantime_serde")]
+    pub audit_max_age: Option<Duration>,
+    #[serde(default, with = "humantime_serde")]
+    pub dead_letters_max_age: Option<Duration>,
 }
 
 #[derive(Debug, Deserialize, Validate)]
@@ -174,6 +187,12 @@ pub struct Lifecycle {
 pub struct Log {
     #[serde(deserialize_with = "level")]
     pub level: tracing::Level,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Webhooks {
+    pub proxy: Option<Secret>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -214,7 +233,7 @@ pub struct Subscriber {
     pub bindings: Vec<String>,
     pub ordered: Option<bool>,
     #[garde(dive)]
-    pub retry: RetryPolicy,
+    pub retry: Option<RetryPolicy>,
     pub url: Option<Secret>,
     pub url_env: Option<String>,
     pub secret: Option<Secret>,

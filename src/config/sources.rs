@@ -88,6 +88,11 @@ impl Sources {
         }
     }
 
+    /// Whether the user has set it, rather than the defaults.
+    pub fn is_given(&self, path: &[&str]) -> bool {
+        self.layers.iter().any(|(_, layer)| holds(layer, path))
+    }
+
     /// A setting's name, and where its value came from.
     pub fn describe(&self, path: &[impl AsRef<str>]) -> String {
         let path: Vec<&str> = path.iter().map(AsRef::as_ref).collect();

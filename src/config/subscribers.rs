@@ -10,6 +10,13 @@ use super::{Check, RetryPolicy, Settings, is_plain_name, settings::Subscriber};
 use crate::event::Expression;
 
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(15);
+/// Without order, the delays after a failure that may be the receiver's. The last one repeats.
+pub const UNCLEAR_DELAYS: [Duration; 4] = [
+    Duration::from_secs(1),
+    Duration::from_secs(4),
+    Duration::from_secs(15),
+    Duration::from_secs(60),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -28,6 +35,19 @@ pub struct SubscriberSpec {
     pub handler: HandlerSpec,
 }
 
+impl SubscriberSpec {
+    /// Each delay that a fact may be given in a delay queue.
+    pub fn retry_delays(&self) -> Vec<Duration> {
+        let mut delays = self.retry.delays();
+        if matches!(&self.handler, HandlerSpec::Webhook(webhook) if !webhook.has_own_retry) {
+            delays.extend(UNCLEAR_DELAYS);
+        }
+        delays.sort();
+        delays.dedup();
+        if self.ordered { Vec::new() } else { delays }
+    }
+}
+
 #[derive(Clone)]
 pub enum HandlerSpec {
     Log,
@@ -41,14 +61,27 @@ pub struct WebhookSpec {
     pub signing_key: Option<Vec<u8>>,
     pub body: Option<Expression>,
     pub timeout: Duration,
+    /// Its `retry` is given, and so applies to every answer that is no outage.
+    pub has_own_retry: bool,
+    pub proxy: Option<Url>,
 }
 
 pub(super) fn specs(settings: &Settings, check: &mut Check<'_>) -> Vec<SubscriberSpec> {
+    let proxy = settings
+        .webhooks
+        .proxy
+        .as_ref()
+        .and_then(|proxy| check.take(&["webhooks", "proxy"], http_url(proxy.expose().trim())));
     let enabled = settings.subscribers.iter().filter(|(_, given)| given.enabled != Some(false));
-    enabled.filter_map(|(name, given)| spec(name, given, check)).collect()
+    enabled.filter_map(|(name, given)| spec(name, given, proxy.as_ref(), check)).collect()
 }
 
-fn spec(name: &str, given: &Subscriber, check: &mut Check<'_>) -> Option<SubscriberSpec> {
+fn spec(
+    name: &str,
+    given: &Subscriber,
+    proxy: Option<&Url>,
+    check: &mut Check<'_>,
+) -> Option<SubscriberSpec> {
     if !is_plain_name(name) {
         check.fault(&["subscribers", name], "must be named by 1 to 64 letters, digits, _ and -");
     }
@@ -57,7 +90,7 @@ fn spec(name: &str, given: &Subscriber, check: &mut Check<'_>) -> Option<Subscri
     let handler = match check.take(&["subscribers", name, "handler"], handler)? {
         HandlerName::Log => HandlerSpec::Log,
         HandlerName::Audit => HandlerSpec::Audit,
-        HandlerName::Webhook => HandlerSpec::Webhook(Arc::new(webhook(name, given, check)?)),
+        HandlerName::Webhook => HandlerSpec::Webhook(Arc::new(webhook(name, given, proxy, check)?)),
     };
     let for_webhooks = given.url.is_some() || given.url_env.is_some() || given.body.is_some();
     if for_webhooks && given.handler != Some(HandlerName::Webhook) {
@@ -70,7 +103,7 @@ fn spec(name: &str, given: &Subscriber, check: &mut Check<'_>) -> Option<Subscri
         name: name.into(),
         bindings: given.bindings.clone(),
         ordered: given.ordered.unwrap_or(true),
-        retry: given.retry,
+        retry: given.retry.unwrap_or_default(),
         handler,
     })
 }
@@ -90,7 +123,17 @@ fn check_bindings(bindings: &[String]) -> Result<(), String> {
     }
 }
 
-fn webhook(name: &str, given: &Subscriber, check: &mut Check<'_>) -> Option<WebhookSpec> {
+fn http_url(text: &str) -> Result<Url, &'static str> {
+    let url = text.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("must be an http or https URL")
+}
+
+fn webhook(
+    name: &str,
+    given: &Subscriber,
+    proxy: Option<&Url>,
+    check: &mut Check<'_>,
+) -> Option<WebhookSpec> {
     let secret = check.secret(
         ["subscribers", name, "secret"],
         given.secret.as_ref(),
@@ -112,8 +155,12 @@ fn webhook(name: &str, given: &Subscriber, check: &mut Check<'_>) -> Option<Webh
         check.fault(&["subscribers", name, "url"], "is required, or url_env");
     }
     let (setting, url) = url?;
-    let url = url.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"));
-    let url =
-        check.take(&["subscribers", name, &setting], url.ok_or("must be an http or https URL"))?;
-    Some(WebhookSpec { url, signing_key, body, timeout: given.timeout.unwrap_or(WEBHOOK_TIMEOUT) })
+    Some(WebhookSpec {
+        url: check.take(&["subscribers", name, &setting], http_url(&url))?,
+        signing_key,
+        body,
+        timeout: given.timeout.unwrap_or(WEBHOOK_TIMEOUT),
+        has_own_retry: given.retry.is_some(),
+        proxy: proxy.cloned(),
+    })
 }

@@ -1,38 +1,50 @@
-//! Copying the write-ahead log back stops the writer for tens of milliseconds. So another thread
-//! begins shortly before the writer would, and leaves it the newest pages and the sync.
+//! When the write-ahead log is copied back into the file.
+//!
+//! That stops the writer for tens of milliseconds. So another thread begins shortly before the
+//! writer would, and leaves it the newest pages and the sync.
 
 use std::{
     path::PathBuf,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use rusqlite::Connection;
 
 use super::Database;
 
-/// A little below `wal_autocheckpoint` in [`Database::WRITER_SETTINGS`].
-const EARLY_PAGES: i64 = 15_360;
+/// Checkpoints are far apart where the disk allows, so that a page of the id index that many
+/// commits touch is copied back once.
+pub(super) const MAX_LOG_BYTES: u64 = 64 << 20;
+const PAGE_BYTES: u64 = 4096;
+/// rusqlite's own.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct EarlyCheckpoint {
+pub(super) struct Checkpoints {
     path: PathBuf,
+    /// The size of the log at which the writer copies it back, as SQLite was last told.
+    limit: u64,
     /// Kept until the log starts over, so that there is one try for each time round.
     begun: Option<JoinHandle<rusqlite::Result<()>>>,
 }
 
-impl EarlyCheckpoint {
+impl Checkpoints {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, begun: None }
+        Self { path, limit: 0, begun: None }
     }
 
-    /// If anything here fails, the writer's own checkpoint does all of the work.
-    pub fn begin_if_due(&mut self, writer: &Connection) {
-        if !is_due(writer).unwrap_or(false) {
+    /// If the other thread fails, the writer's own checkpoint does all of the work.
+    pub fn after_commit(&mut self, writer: &Connection, limit: u64) {
+        if limit != self.limit && writer.execute_batch(&limit_settings(limit)).is_ok() {
+            self.limit = limit;
+        }
+        if log_bytes(writer).unwrap_or(0) < limit - limit / 16 {
             self.finish();
         } else if self.begun.is_none() {
             let path = self.path.clone();
             let copy = move || {
                 let connection = Connection::open(path)?;
-                connection.execute_batch(Database::WRITER_SETTINGS)?;
+                connection.execute_batch(&Database::writer_settings())?;
                 connection.execute_batch("PRAGMA wal_checkpoint(PASSIVE)")
             };
             self.begun = thread::Builder::new().name("sqlite-copier".into()).spawn(copy).ok();
@@ -44,24 +56,39 @@ impl EarlyCheckpoint {
     }
 }
 
-fn is_due(writer: &Connection) -> rusqlite::Result<bool> {
+pub(super) fn limit_settings(limit: u64) -> String {
+    let (pages, kept) = (limit / PAGE_BYTES, 2 * limit);
+    format!("PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {kept};")
+}
+
+/// Gives the log's room back to the disk, unless a reader is in the way.
+pub(super) fn truncate_log(writer: &Connection) {
+    let _ = writer.busy_timeout(Duration::ZERO);
+    let _ = writer.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+    let _ = writer.busy_timeout(BUSY_TIMEOUT);
+}
+
+fn log_bytes(writer: &Connection) -> rusqlite::Result<u64> {
     let mut sizes = writer.prepare_cached("PRAGMA wal_checkpoint(NOOP)")?;
-    sizes.query_row([], |row| Ok(row.get::<_, i64>("log")? >= EARLY_PAGES))
+    sizes.query_row([], |row| Ok(row.get::<_, u64>("log")? * PAGE_BYTES))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::Growth, *};
 
     #[tokio::test]
     async fn the_log_is_copied_back_before_the_writer_would_do_it() {
-        const BYTES: i64 = (EARLY_PAGES + 100) * 4096;
+        const BYTES: u64 = MAX_LOG_BYTES - MAX_LOG_BYTES / 32;
         let folder = tempfile::tempdir().unwrap();
-        let database = Database::open(folder.path()).unwrap();
+        let database = Database::open_on(folder.path(), |_| Ok(1 << 40)).unwrap();
         let fill = format!("CREATE TABLE filler AS SELECT zeroblob({BYTES})");
-        database.write(move |connection| connection.execute_batch(&fill)).await.unwrap();
+        database
+            .write(Growth::None, move |connection| connection.execute_batch(&fill))
+            .await
+            .unwrap();
         let copied = async {
-            while database.path.metadata().unwrap().len() < BYTES as u64 {
+            while database.path.metadata().unwrap().len() < BYTES {
                 tokio::time::sleep(std::time::Duration::from_millis(10)).await;
             }
         };

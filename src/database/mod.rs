@@ -2,28 +2,49 @@
 
 mod checkpoint;
 mod open;
+mod schema;
+mod space;
 mod writer;
 
 use std::{fs::File, path::PathBuf, sync::Arc};
 
 use parking_lot::Mutex;
-use rusqlite::Connection;
+use rusqlite::{Connection, ErrorCode};
 use tokio::sync::{Semaphore, oneshot};
 
+pub use space::Growth;
 use writer::Writer;
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("SQLite: {0}")]
-pub struct DatabaseError(String);
+pub enum DatabaseError {
+    /// Trying again may help.
+    #[error("SQLite: {0}")]
+    Unavailable(String),
+    /// What is in the file is not what was written to it.
+    #[error("SQLite: {0}")]
+    Damaged(String),
+    /// The file's permissions or its schema have been changed under us.
+    #[error("SQLite: {0}")]
+    Denied(String),
+}
 
 impl From<rusqlite::Error> for DatabaseError {
     fn from(error: rusqlite::Error) -> Self {
-        Self(error.to_string())
+        use {ErrorCode::*, rusqlite::Error::*};
+        let kind = match (error.sqlite_error_code(), &error) {
+            (Some(DatabaseCorrupt | NotADatabase), _) => Self::Damaged,
+            (_, FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..)) => {
+                Self::Damaged
+            }
+            (Some(ReadOnly | PermissionDenied | Unknown), _) => Self::Denied,
+            _ => Self::Unavailable,
+        };
+        kind(error.to_string())
     }
 }
 
 fn closed<E>(_: E) -> DatabaseError {
-    DatabaseError("the database is closed".into())
+    DatabaseError::Unavailable("the database is closed".into())
 }
 
 pub struct Database {
@@ -37,23 +58,26 @@ pub struct Database {
 }
 
 impl Database {
-    /// Runs `work` in the writer's next transaction, and returns once that is on disk.
+    /// Runs `work` in the writer's next transaction, and returns once that is on disk. If another
+    /// write fails that transaction, `work` is run again in the next.
     pub async fn write<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+        growth: Growth,
+        work: impl Fn(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, DatabaseError> {
-        self.write_then(work, |value| value).await
+        self.write_then(growth, work, |outcome| outcome).await
     }
 
-    /// As [`Self::write`]. After the commit `then` runs on the writer's thread, in the order of the
-    /// writes, and whether or not anyone still waits.
+    /// As [`Self::write`]. `then` is given the outcome on the writer's thread, in the order of the
+    /// commits, and whether or not anyone still waits.
     pub async fn write_then<T: Send + 'static, U: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
-        then: impl FnOnce(T) -> U + Send + 'static,
+        growth: Growth,
+        work: impl Fn(&Connection) -> rusqlite::Result<T> + Send + 'static,
+        then: impl FnOnce(Result<T, DatabaseError>) -> Result<U, DatabaseError> + Send + 'static,
     ) -> Result<U, DatabaseError> {
         let (done, outcome) = oneshot::channel();
-        self.submit(work, move |result| drop(done.send(result.map(then))));
+        self.submit(growth, work, move |result| drop(done.send(then(result))));
         outcome.await.map_err(closed)?
     }
 
@@ -61,12 +85,21 @@ impl Database {
     /// Writes happen in the order of their submission.
     pub fn submit<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+        growth: Growth,
+        work: impl Fn(&Connection) -> rusqlite::Result<T> + Send + 'static,
         then: impl FnOnce(Result<T, DatabaseError>) + Send + 'static,
     ) {
         match &self.writer {
-            Some(writer) => writer.submit(work, then),
-            None => then(Err(DatabaseError("the database is open for reading only".into()))),
+            Some(writer) => writer.submit(growth, work, then),
+            None => then(Err(DatabaseError::Denied("it is open for reading only".into()))),
+        }
+    }
+
+    /// Returns once every write that was submitted before has its outcome.
+    pub async fn flush(&self) -> Result<(), DatabaseError> {
+        match self.writer {
+            Some(_) => self.write(Growth::None, |_| Ok(())).await,
+            None => Ok(()),
         }
     }
 
@@ -88,17 +121,23 @@ impl Database {
         Ok(read.await.map_err(closed)??)
     }
 
-    /// Whether writes work. After one has failed, as on a full disk, it tries one of its own.
+    /// Whether senders' writes work. After a commit has failed, it tries one of its own.
     pub async fn writable(&self) -> Result<(), DatabaseError> {
-        if self.writer.as_ref().is_some_and(Writer::is_well) {
-            return Ok(());
-        }
-        self.write(|connection| {
+        let is_well = self.writer.as_ref().is_some_and(Writer::is_well);
+        self.write(Growth::Probe, move |connection| {
+            if is_well {
+                return Ok(());
+            }
             let format: i64 =
                 connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
             connection.pragma_update(None, "user_version", format)
         })
         .await
+    }
+
+    /// The size of the write-ahead log's file, which grows for as long as a snapshot is open.
+    pub fn log_bytes(&self) -> u64 {
+        self.path.with_extension("db-wal").metadata().map_or(0, |file| file.len())
     }
 
     /// Finishes the writes submitted so far, and lets another process in.

@@ -3,6 +3,7 @@
 use std::{
     error::Error,
     fs::{self, File, TryLockError},
+    io,
     path::Path,
     sync::Arc,
 };
@@ -11,28 +12,38 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags};
 use tokio::sync::Semaphore;
 
-use super::{Database, Writer, checkpoint::EarlyCheckpoint};
+use super::{
+    Database, Writer,
+    checkpoint::{self, Checkpoints},
+    schema::MIGRATIONS,
+    space::{self, Space},
+};
 use crate::outage::OpenError;
 
-/// The format's version is the number of these that have been applied.
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
 const FILE_NAME: &str = "throughline.db";
 const READERS: usize = 4;
 
 impl Database {
-    /// Every commit is synced. Checkpoints are far apart, so that a page of the id index that
-    /// many commits touch is copied back once.
-    pub const WRITER_SETTINGS: &str = "
-        PRAGMA journal_mode = WAL;
-        PRAGMA synchronous = FULL;
-        PRAGMA fullfsync = ON;
-        PRAGMA cache_size = -24576;
-        PRAGMA temp_store = MEMORY;
-        PRAGMA wal_autocheckpoint = 16384;
-        PRAGMA journal_size_limit = 134217728;";
+    /// Every commit is synced.
+    pub fn writer_settings() -> String {
+        let always = "
+            PRAGMA journal_mode = WAL;
+            PRAGMA synchronous = FULL;
+            PRAGMA fullfsync = ON;
+            PRAGMA cache_size = -24576;
+            PRAGMA temp_store = MEMORY;";
+        always.to_owned() + &checkpoint::limit_settings(checkpoint::MAX_LOG_BYTES)
+    }
 
     /// Opens the database in `folder` for this process alone, creating or migrating it as needed.
     pub fn open(folder: &Path) -> Result<Self, OpenError> {
+        Self::open_on(folder, space::free_bytes)
+    }
+
+    pub(super) fn open_on(
+        folder: &Path,
+        free_bytes: fn(&Path) -> io::Result<u64>,
+    ) -> Result<Self, OpenError> {
         explain(folder, || {
             fs::create_dir_all(folder)?;
             let lock = File::create(folder.join("throughline.lock"))?;
@@ -47,15 +58,16 @@ impl Database {
             let path = folder.join(FILE_NAME);
             let mut connection = Connection::open(&path)?;
             let format = check_format(&connection, &path)?;
-            connection.execute_batch(Self::WRITER_SETTINGS)?;
+            connection.execute_batch(&Self::writer_settings())?;
             for (applied, migration) in MIGRATIONS.iter().enumerate().skip(format) {
                 let transaction = connection.transaction()?;
                 transaction.execute_batch(migration)?;
                 transaction.pragma_update(None, "user_version", applied + 1)?;
                 transaction.commit()?;
             }
+            let space = Space::new(path.clone(), free_bytes);
             Ok(Self {
-                writer: Some(Writer::start(connection, EarlyCheckpoint::new(path.clone()))?),
+                writer: Some(Writer::start(connection, space, Checkpoints::new(path.clone()))?),
                 path,
                 idle_readers: Arc::default(),
                 reader_slots: Arc::new(Semaphore::new(READERS)),

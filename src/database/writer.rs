@@ -13,7 +13,7 @@ use std::{
 use rusqlite::{Connection, TransactionBehavior};
 use tokio_util::sync::CancellationToken;
 
-use super::{DatabaseError, checkpoint::EarlyCheckpoint, closed};
+use super::{DatabaseError, Growth, checkpoint::Checkpoints, closed, space::Space};
 
 /// Keeps a steady stream of writes from putting off the commit for ever.
 const MOST_JOBS: usize = 1024;
@@ -26,7 +26,11 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn start(mut connection: Connection, mut checkpoint: EarlyCheckpoint) -> io::Result<Self> {
+    pub fn start(
+        mut connection: Connection,
+        mut space: Space,
+        mut checkpoints: Checkpoints,
+    ) -> io::Result<Self> {
         let (jobs, inbox) = mpsc::channel();
         let ended = CancellationToken::new();
         let ending = ended.clone().drop_guard();
@@ -40,13 +44,12 @@ impl Writer {
                     open = job.is_some();
                     job
                 });
-                let mut group: Vec<_> = iter::once(first).chain(waiting.take(MOST_JOBS)).collect();
-                let outcome = commit(&mut connection, &mut group);
-                failed.store(outcome.is_err(), Relaxed);
-                group.into_iter().for_each(|job| job.finish(outcome.clone()));
-                checkpoint.begin_if_due(&connection);
+                let group = iter::once(first).chain(waiting.take(MOST_JOBS));
+                let group = admit(&connection, &mut space, group);
+                commit(&mut connection, group, &failed);
+                checkpoints.after_commit(&connection, space.log_limit());
             }
-            checkpoint.finish();
+            checkpoints.finish();
             drop(connection);
             drop(ending);
         })?;
@@ -59,10 +62,11 @@ impl Writer {
 
     pub fn submit<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+        growth: Growth,
+        work: impl Fn(&Connection) -> rusqlite::Result<T> + Send + 'static,
         then: impl FnOnce(Result<T, DatabaseError>) + Send + 'static,
     ) {
-        let job = Box::new(Write { work: Some(work), value: None, then });
+        let job = Box::new(Write { growth, work, value: None, then });
         if let Err(mpsc::SendError(Some(job))) = self.jobs.send(Some(job)) {
             job.finish(Err(closed(())));
         }
@@ -74,39 +78,113 @@ impl Writer {
     }
 }
 
-/// All of the group is written, or none of it.
-fn commit(connection: &mut Connection, group: &mut [Box<dyn Job>]) -> Result<(), DatabaseError> {
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+/// Refuses the jobs that the disk has no room for, and returns the rest.
+fn admit(
+    connection: &Connection,
+    space: &mut Space,
+    group: impl Iterator<Item = Box<dyn Job>>,
+) -> Vec<Box<dyn Job>> {
+    let mut admitted = Vec::new();
+    space.refresh(connection);
     for job in group {
+        match space.take(job.growth()) {
+            Ok(()) => admitted.push(job),
+            Err(full) => job.finish(Err(full)),
+        }
+    }
+    admitted
+}
+
+/// A job that fails takes the transaction with it, as SQLite requires after a damaged page. Only
+/// that job is told so: the others are run again without it.
+fn commit(connection: &mut Connection, mut group: Vec<Box<dyn Job>>, failed: &AtomicBool) {
+    while !group.is_empty() {
+        let mut running = None;
+        let outcome = run_all(connection, &mut group, &mut running).map_err(DatabaseError::from);
+        match &outcome {
+            Err(DatabaseError::Unavailable(_)) => failed.store(true, Relaxed),
+            Err(_) if running.is_none() => failed.store(true, Relaxed),
+            Ok(()) if group.iter().any(|job| job.growth() != Growth::None) => {
+                failed.store(false, Relaxed);
+            }
+            _ => {}
+        }
+        match running {
+            Some(index) => group.remove(index).finish(outcome),
+            None => group.drain(..).for_each(|job| job.finish(outcome.clone())),
+        }
+    }
+}
+
+/// After an error, `running` is the index of the job that caused it, if one did.
+fn run_all(
+    connection: &mut Connection,
+    group: &mut [Box<dyn Job>],
+    running: &mut Option<usize>,
+) -> rusqlite::Result<()> {
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    for (index, job) in group.iter_mut().enumerate() {
+        *running = Some(index);
         job.run(&transaction)?;
     }
-    Ok(transaction.commit()?)
+    *running = None;
+    transaction.commit()
 }
 
 trait Job: Send {
+    fn growth(&self) -> Growth;
     fn run(&mut self, connection: &Connection) -> rusqlite::Result<()>;
     fn finish(self: Box<Self>, commit: Result<(), DatabaseError>);
 }
 
 struct Write<W, T, F> {
-    work: Option<W>,
+    growth: Growth,
+    work: W,
     value: Option<T>,
     then: F,
 }
 
 impl<W, T, F> Job for Write<W, T, F>
 where
-    W: FnOnce(&Connection) -> rusqlite::Result<T> + Send,
+    W: Fn(&Connection) -> rusqlite::Result<T> + Send,
     T: Send,
     F: FnOnce(Result<T, DatabaseError>) + Send,
 {
+    fn growth(&self) -> Growth {
+        self.growth
+    }
+
     fn run(&mut self, connection: &Connection) -> rusqlite::Result<()> {
-        self.value = self.work.take().map(|work| work(connection)).transpose()?;
+        self.value = Some((self.work)(connection)?);
         Ok(())
     }
 
     fn finish(self: Box<Self>, commit: Result<(), DatabaseError>) {
         let Self { value, then, .. } = *self;
         then(commit.and_then(|()| value.ok_or_else(|| closed(()))));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::Database, *};
+
+    #[tokio::test]
+    async fn a_write_that_fails_costs_the_others_in_its_transaction_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::open(folder.path()).unwrap();
+        // The writer is held, so that the next three are sure to share a transaction.
+        let (release, held) = mpsc::channel::<()>();
+        database.submit(Growth::None, move |_| Ok(held.recv()), drop);
+        let write =
+            |sql| database.write(Growth::None, move |connection| connection.execute(sql, []));
+        let (first, second, third, ()) = tokio::join!(
+            biased;
+            write("INSERT INTO state VALUES ('a', 1, '')"),
+            write("INSERT INTO nowhere VALUES (1)"),
+            write("UPDATE state SET version = 2"),
+            async { drop(release) },
+        );
+        assert!(matches!((first, second, third), (Ok(1), Err(DatabaseError::Denied(_)), Ok(1))));
     }
 }

@@ -10,8 +10,8 @@ use super::{CONTENT_TYPE, DeadLetters};
 use crate::{
     broker::{Delivery, Parking, Properties, Reason, topology::DEAD_QUEUE},
     event::time,
+    outage::TaskError,
     storage::DeadLetter,
-    supervisor::Interruption,
 };
 
 const PREFETCH: u16 = 32;
@@ -19,7 +19,7 @@ const PREFETCH: u16 = 32;
 const MOST_BODY_BYTES: usize = 15 << 20;
 
 impl DeadLetters {
-    pub async fn archive(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
+    pub async fn archive(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
         let Some(consumer) =
             stop.run_until_cancelled(self.broker.consume(DEAD_QUEUE, PREFETCH)).await
         else {

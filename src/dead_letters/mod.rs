@@ -2,15 +2,17 @@
 //! discarded.
 
 mod archive;
+mod replay;
 mod routes;
 
 use std::sync::Arc;
 
+use tokio::sync::Mutex;
+
 use crate::{
-    broker::{Broker, Destination, Message, Properties},
-    http::Problem,
+    broker::{BacklogLimit, Broker},
     metrics::Metrics,
-    storage::{DeadLetter, DeadLetterStore},
+    storage::DeadLetterStore,
 };
 
 pub struct DeadLetters {
@@ -19,24 +21,10 @@ pub struct DeadLetters {
     pub metrics: Arc<Metrics>,
     /// The queues that a letter can go back to.
     pub queues: Vec<String>,
+    pub backlog_limit: BacklogLimit,
+    /// One letter can be 15 MiB, so requests read them in turn.
+    pub reading: Mutex<()>,
 }
 
 /// Kept among a letter's headers, so that a pack that the broker dead-lettered is one again.
 const CONTENT_TYPE: &str = "content-type";
-
-impl DeadLetters {
-    /// Sends each letter back to its own queue, with a fresh retry budget. A letter is only removed
-    /// once the broker has it, so a replay that dies halfway repeats some and loses none.
-    async fn replay(&self, letters: Vec<DeadLetter>) -> Result<(), Problem> {
-        let ids = letters.iter().map(|letter| letter.id).collect();
-        let message = |DeadLetter { id, queue, mut headers, body, .. }| {
-            let content_type = headers.remove(CONTENT_TYPE);
-            let properties =
-                Properties { content_type, message_id: Some(id.into()), retry_count: 0, headers };
-            Message { destination: Destination::Queue(queue), properties, body }
-        };
-        self.broker.publish(&letters.into_iter().map(message).collect::<Vec<_>>()).await?;
-        self.store.remove_letters(ids).await?;
-        Ok(())
-    }
-}

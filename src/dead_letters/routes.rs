@@ -23,7 +23,6 @@ const QUEUE: Param = Param::new("queue", "string", "the name of a queue");
 const REASON: Param = Param::new("reason", "string", "a reason, such as invalid");
 const AFTER: Param = Param::new("after", "string", "a letter's id, to page oldest first");
 const BEFORE: Param = Param::new("before", "string", "a letter's id, to page newest first");
-const REPLAY_PAGE: usize = 500;
 
 impl DeadLetters {
     pub fn routes(self: &Arc<Self>) -> Vec<Route> {
@@ -31,8 +30,13 @@ impl DeadLetters {
         vec![
             Route::new((Method::GET, "/dead-letters"), admin, self, list)
                 .summary("List dead letters")
+                .paged()
                 .params(&[QUEUE, REASON, AFTER, BEFORE, Param::LIMIT])
                 .answers::<LetterPage<'_>>(200),
+            Route::new((Method::DELETE, "/dead-letters"), admin, self, discard_many)
+                .summary("Discard the dead letters of a queue or a reason")
+                .params(&[QUEUE, REASON])
+                .answers::<Discarded>(200),
             Route::new((Method::POST, "/dead-letters/replay"), admin, self, replay_many)
                 .summary("Replay the dead letters of a queue or a reason")
                 .params(&[QUEUE, REASON])
@@ -93,6 +97,11 @@ struct Replayed {
     replayed: usize,
 }
 
+#[derive(Serialize, ToSchema)]
+struct Discarded {
+    discarded: u64,
+}
+
 fn selection(request: &Request) -> Result<LetterQuery, Problem> {
     let query = &request.query;
     let (queue, reason) = (query.get(QUEUE)?, query.get(REASON)?);
@@ -108,6 +117,7 @@ fn selection(request: &Request) -> Result<LetterQuery, Problem> {
 async fn list(this: Arc<DeadLetters>, request: Request) -> Answer {
     let mut query = selection(&request)?;
     let order = if query.after.is_some() { Order::OldestFirst } else { Order::NewestFirst };
+    let _turn = this.reading.lock().await;
     let letters = this.store.letters(&query, order, request.query.limit()?).await?;
     let mut next = letters.last().map(|last| last.id);
     *(if order == Order::OldestFirst { &mut query.after } else { &mut query.before }) = next;
@@ -127,6 +137,7 @@ fn no_letter() -> Problem {
 
 async fn replay_one(this: Arc<DeadLetters>, request: Request) -> Answer {
     let query = LetterQuery { id: Some(letter_id(&request)?), ..LetterQuery::default() };
+    let _turn = this.reading.lock().await;
     let letter =
         this.store.letters(&query, Order::OldestFirst, 1).await?.pop().ok_or_else(no_letter)?;
     if !this.queues.contains(&letter.queue) {
@@ -144,9 +155,10 @@ struct Choice {
     reason: Option<String>,
 }
 
-async fn replay_many(this: Arc<DeadLetters>, request: Request) -> Answer {
+/// The letters that a request chooses to `verb`. It must name a queue or a reason.
+async fn choice(request: Request, verb: &str) -> Result<LetterQuery, Problem> {
     let mut query = selection(&request)?;
-    // To pass over a choice that is made in the body would replay more than was asked for.
+    // To pass over a choice that is made in the body would touch more than was asked for.
     let body = request
         .body
         .to_bytes_limited(4096)
@@ -159,24 +171,26 @@ async fn replay_many(this: Arc<DeadLetters>, request: Request) -> Answer {
             (query.queue.or(choice.queue), query.reason.or(choice.reason));
     }
     if query.queue.is_none() && query.reason.is_none() {
-        return Err(Problem::bad_request("say which letters to replay, with queue or reason"));
+        let detail = format!("say which letters to {verb}, with queue or reason");
+        return Err(Problem::bad_request(detail));
     }
+    Ok(query)
+}
 
-    // A letter that fails again is parked under a later id, and is not met a second time.
-    let newest = this.store.letters(&query, Order::NewestFirst, 1).await?.pop();
-    query.before = Some(
-        newest.map_or(Uuid::nil(), |newest| Uuid::from_u128(newest.id.as_u128().saturating_add(1))),
-    );
-    let mut replayed = 0;
-    loop {
-        let mut letters = this.store.letters(&query, Order::OldestFirst, REPLAY_PAGE).await?;
-        let Some(last) = letters.last() else { break };
-        query.after = Some(last.id);
-        letters.retain(|letter| this.queues.contains(&letter.queue));
-        replayed += letters.len();
-        this.replay(letters).await?;
-    }
+async fn replay_many(this: Arc<DeadLetters>, request: Request) -> Answer {
+    let stopping = request.stopping.clone();
+    let replayed = this.replay_all(choice(request, "replay").await?, &stopping).await?;
     Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed }))
+}
+
+async fn discard_many(this: Arc<DeadLetters>, request: Request) -> Answer {
+    // What is parked from here on has been seen by nobody, and stays.
+    let query = LetterQuery { before: Some(Uuid::now_v7()), ..choice(request, "discard").await? };
+    let mut discarded = 0;
+    while let Some(count) = this.store.remove_some_letters(&query).await? {
+        discarded += count;
+    }
+    http::ok(&Discarded { discarded })
 }
 
 async fn discard(this: Arc<DeadLetters>, request: Request) -> Answer {

@@ -3,16 +3,28 @@
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use cel::{
-    Context, Env, Program,
+    Context, Env, ExecutionError, FunctionContext, Program,
     common::{
         types::{
             CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelUInt,
         },
-        value::Val,
+        value::{CowVal, Val},
     },
 };
 
-use super::json::{JsonRef, Token, Tokens};
+use super::{
+    json::{JsonRef, Token, Tokens},
+    patterns::Patterns,
+};
+
+/// A function that borrows its arguments, where the other forms would copy them.
+type Function = Box<
+    dyn for<'context, 'call> Fn(
+            &mut FunctionContext<'context, 'call>,
+        ) -> Result<CowVal<'context, 'call>, ExecutionError>
+        + Send
+        + Sync,
+>;
 
 /// A compiled expression of one variable.
 pub struct Expression {
@@ -31,7 +43,10 @@ impl Expression {
                 errors.map(|e| format!("at line {}, column {}: {}", e.pos.0, e.pos.1, e.msg));
             placed.collect::<String>()
         })?;
-        Ok(Self { program, variable, root: Context::with_env(env) })
+        let (mut root, patterns) = (Context::with_env(env), Patterns::default());
+        let matches: Function = Box::new(move |call| patterns.matches(call));
+        root.add_function("matches", matches).map_err(|error| error.to_string())?;
+        Ok(Self { program, variable, root })
     }
 
     /// Binds the variable. Any expression of the same variable can be run in the scope.

@@ -9,6 +9,7 @@ mod fact;
 mod filter;
 pub mod json;
 pub mod pack;
+mod patterns;
 mod record;
 mod rules;
 mod schema;

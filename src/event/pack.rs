@@ -1,9 +1,11 @@
 //! Many events in one queue message, as JSON lines.
 //!
 //! A line `[receivedAt, traceparent]` tells how the events after it arrived. Every other line is
-//! one event as its sender wrote it, with its id.
+//! one event as its sender wrote it, with its id. A replayed event may have none, and then the line
+//! before it ends with a third member: the id that it gets.
 
 use jiff::Timestamp;
+use serde::Deserialize;
 use uuid::Uuid;
 
 use super::{
@@ -69,20 +71,49 @@ impl Writer {
     }
 }
 
-/// The lines of a message that should be events, each with its arrival.
-pub fn read(message: &[u8], mut arrival: Arrival) -> impl Iterator<Item = (&[u8], Arrival)> {
-    let mut start = 0;
+/// What should be an event.
+pub struct Line<'a> {
+    pub text: &'a [u8],
+    pub arrival: Arrival,
+    /// The id for the event, should it have none.
+    pub fallback_id: Option<Uuid>,
+}
+
+impl Line<'_> {
+    /// Adds it to a message as it is, valid or not. Returns false if it would not be read back as
+    /// one line that holds an event.
+    pub fn append_to(&self, message: &mut Vec<u8>) -> bool {
+        let fits = self.text.starts_with(b"{") && !self.text.contains(&b'\n');
+        if fits {
+            let Arrival { at, traceparent } = &self.arrival;
+            let heading = json::to_string(&(at, traceparent, self.fallback_id));
+            message.extend([heading.as_bytes(), b"\n", self.text, b"\n"].into_iter().flatten());
+        }
+        fits
+    }
+}
+
+/// The lines of a message that should be events.
+pub fn read(message: &[u8], mut arrival: Arrival) -> impl Iterator<Item = Line<'_>> {
+    #[derive(Deserialize)]
+    struct Heading<'a>(Timestamp, #[serde(borrow)] Option<&'a str>, #[serde(default)] Option<Uuid>);
+
+    let (mut start, mut fallback_id) = (0, None);
     let ends = memchr::memchr_iter(b'\n', message).chain([message.len()]);
     ends.filter_map(move |end| {
-        let line = &message[start..end];
+        let text = &message[start..end];
         start = end + 1;
-        if line.starts_with(b"[")
-            && let Ok((at, traceparent)) = serde_json::from_slice::<(Timestamp, _)>(line)
+        if text.starts_with(b"[")
+            && let Ok(Heading(at, traceparent, id)) = serde_json::from_slice(text)
         {
-            arrival = Arrival::new(at, traceparent);
+            (arrival, fallback_id) = (Arrival::new(at, traceparent), id);
             return None;
         }
-        (!line.is_empty()).then(|| (line, arrival.clone()))
+        (!text.is_empty()).then(|| Line {
+            text,
+            arrival: arrival.clone(),
+            fallback_id: fallback_id.take(),
+        })
     })
 }
 
@@ -122,7 +153,7 @@ mod tests {
                 }
             }
             let got = read(message.as_bytes(), Arrival::now(None))
-                .map(|(line, arrival)| (String::from_utf8(line.to_vec()).unwrap(), arrival));
+                .map(|line| (String::from_utf8(line.text.to_vec()).unwrap(), line.arrival));
             prop_assert!(got.eq(sent));
         }
     }

@@ -19,6 +19,10 @@ impl Violation {
         Self { pointer: pointer.into(), detail: detail.into() }
     }
 
+    pub fn size(&self) -> usize {
+        self.pointer.len() + self.detail.len()
+    }
+
     /// A violation at the top-level member `name`, which may be any text.
     pub fn at_member(name: &str, detail: impl Into<String>) -> Self {
         let name = excerpt(name, 200).replace('~', "~0").replace('/', "~1");

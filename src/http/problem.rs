@@ -89,12 +89,12 @@ impl From<Refusal> for Problem {
 
 impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
-        match &error {
-            StoreError::Unavailable(cause) => {
-                tracing::debug!(cause, "a request found the store away")
-            }
-            StoreError::Damaged(cause) => tracing::error!(cause, "a request met damaged data"),
+        if let StoreError::Damaged(cause) = error {
+            tracing::error!(cause, "a request met damaged data");
+            let detail = "what this needs is damaged in the store, and repeating it will not help";
+            return Self::new(StatusCode::INTERNAL_SERVER_ERROR, detail);
         }
+        tracing::debug!(cause = error.to_string(), "a request found the store away");
         Self::unavailable("the store is unavailable; repeat the request")
     }
 }

@@ -85,6 +85,10 @@ impl Preconditions {
         })
     }
 
+    pub fn any(&self) -> bool {
+        self.matching.is_some() || self.not_matching.is_some()
+    }
+
     pub fn if_match(&self, present: Option<Seq>) -> bool {
         self.matching.as_ref().is_none_or(|tags| names(tags, present))
     }

@@ -68,6 +68,7 @@ pub struct Route {
     pub(super) params: Vec<Param>,
     pub(super) accepts: &'static [&'static str],
     pub(super) answers: Vec<(u16, Content)>,
+    pub(super) is_paged: bool,
     pub(super) handler: Box<Handler>,
 }
 
@@ -96,12 +97,18 @@ impl Route {
             params: Vec::new(),
             accepts: &[],
             answers: Vec::new(),
+            is_paged: false,
             handler: Box::new(move |request| handler(state.clone(), request).boxed_local()),
         }
     }
 
     pub fn summary(self, summary: &'static str) -> Self {
         Self { summary, ..self }
+    }
+
+    /// It reads megabytes from the store, and so waits its turn.
+    pub fn paged(self) -> Self {
+        Self { is_paged: true, ..self }
     }
 
     pub fn params(mut self, params: &[Param]) -> Self {

@@ -1,6 +1,6 @@
 //! Serves the routes, and drains them when the node stops.
 
-use std::{net::TcpListener, pin::pin, sync::Arc, time::Duration};
+use std::{io, net::TcpListener, num::NonZero, pin::pin, sync::Arc, time::Duration};
 
 use actix_cors::Cors;
 use actix_web::{
@@ -13,13 +13,18 @@ use actix_web::{
 use futures_util::{TryFutureExt, future};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Access, Answer, Problem, Query, Request, Route, access::Gate, openapi};
-use crate::{config::Config, supervisor::Interruption};
+use super::{
+    Access, Answer, Problem, Query, Request, ResponseBudget, Route, access::Gate,
+    connections::Connections, openapi,
+};
+use crate::{config::Config, metrics::Metrics, outage::TaskError};
 
 pub struct Server {
     listener: TcpListener,
     gate: Gate,
     routes: Vec<Route>,
+    connections: Arc<Connections>,
+    responses: Arc<ResponseBudget>,
     stopping: CancellationToken,
     in_flight: TaskTracker,
     /// The requests' share of the drain deadline. The consumers need the rest.
@@ -31,6 +36,8 @@ impl Server {
         listener: TcpListener,
         config: &Config,
         mut routes: Vec<Route>,
+        responses: Arc<ResponseBudget>,
+        metrics: &Metrics,
         stopping: CancellationToken,
     ) -> Self {
         routes.push(openapi::route(&routes));
@@ -38,14 +45,21 @@ impl Server {
             listener,
             gate: Gate::new(&config.keys, config.settings.http.allowed_origins.clone()),
             routes,
+            connections: Arc::new(Connections::new(metrics.connections_refused.clone())),
+            responses,
             stopping,
             in_flight: TaskTracker::new(),
             drain: config.settings.lifecycle.drain / 2,
         }
     }
 
-    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
-        let this = self.clone();
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
+        self.serve(stop).await.map_err(|error| TaskError::Blocked(format!("cannot serve: {error}")))
+    }
+
+    async fn serve(self: Arc<Self>, stop: CancellationToken) -> io::Result<()> {
+        let (this, connections) = (self.clone(), self.connections.clone());
+        let workers = std::thread::available_parallelism().map_or(2, NonZero::get);
         let server = HttpServer::new(move || {
             let gatekeeper = this.clone();
             App::new()
@@ -63,6 +77,9 @@ impl Server {
                     }
                 })
         })
+        .workers(workers)
+        .max_connections(connections.accepted_at_once().div_ceil(workers))
+        .on_connect(move |stream, kept| connections.admit(stream, kept))
         .disable_signals()
         .tcp_nodelay(true)
         // Longer than proxies and clients keep an idle connection, so that they close it first.
@@ -79,10 +96,10 @@ impl Server {
             let _ = tokio::time::timeout(self.drain, self.in_flight.wait()).await;
         };
         tokio::select! {
-            ended = &mut server => return Ok(ended?),
+            ended = &mut server => return ended,
             () = drained => {}
         }
-        Ok(tokio::join!(server, handle.stop(true)).0?)
+        tokio::join!(server, handle.stop(true)).0
     }
 
     fn cors(&self) -> Cors {
@@ -132,7 +149,9 @@ impl Server {
         };
         let query = Query::parse(query, &route.params)?;
         let (stopping, in_flight) = (self.stopping.clone(), self.in_flight.clone());
-        (route.handler)(Request { http, body, query, stopping, in_flight }).await
+        let _turn = if route.is_paged { Some(self.responses.page_turn().await?) } else { None };
+        let answer = (route.handler)(Request { http, body, query, stopping, in_flight }).await;
+        self.responses.meter(answer.unwrap_or_else(|problem| problem.response())).await
     }
 }
 

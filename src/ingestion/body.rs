@@ -11,7 +11,7 @@ use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Budget, Lease, Stop};
+use super::{Budget, Lease, Stop, budget::Arriving};
 use crate::{
     config::Limits,
     event::excerpt,
@@ -20,6 +20,8 @@ use crate::{
 
 /// The least rate, in bytes a second, that a sender must keep up.
 const LEAST_RATE: f64 = 4096.0;
+/// At this rate, the largest request arrives within about two minutes.
+const FAST_RATE: f64 = 262_144.0;
 /// What a compressed body usually grows by.
 const INFLATION: usize = 12;
 
@@ -48,21 +50,26 @@ impl Upload {
         let growth = if encoding == Encoding::Identity { growth } else { growth * INFLATION };
         let declared =
             request.header(header::CONTENT_LENGTH).and_then(|length| length.parse().ok());
-        let mut lease = budget.lease(declared, growth).await?;
+        budget.check_size(declared.unwrap_or(0))?;
 
-        let mut bytes = Vec::with_capacity(declared.unwrap_or(0));
-        let mut deadline = Instant::now() + limits.body_timeout;
+        let (mut bytes, mut held) = (Vec::new(), Arriving::default());
+        let (mut started, mut deadline) = (Instant::now(), Instant::now() + limits.body_timeout);
         while let Some(chunk) = timeout_at(deadline, request.body.next()).await.map_err(too_slow)? {
             let chunk =
                 chunk.map_err(|e| Problem::bad_request(format!("the body is cut short: {e}")))?;
+            let (filled, now) = (bytes.len() + chunk.len(), Instant::now());
+            budget.check_size(filled)?;
             let earned = Duration::from_secs_f64(chunk.len() as f64 / LEAST_RATE);
-            deadline = (deadline + earned).min(Instant::now() + limits.body_timeout);
-            while bytes.len() + chunk.len() > lease.bytes() {
-                lease = budget.enlarge(lease).await?;
-                deadline = Instant::now() + limits.body_timeout;
+            deadline = (deadline + earned).min(now + limits.body_timeout);
+            if declared != Some(filled) {
+                let is_fast = (now - started).as_secs_f64() < 0.5 + filled as f64 / FAST_RATE;
+                budget.cover(&mut held, filled, declared.unwrap_or(filled), is_fast).await?;
+                // The sender is not to blame for the time that this took.
+                (started, deadline) = (started + now.elapsed(), deadline + now.elapsed());
             }
             bytes.extend_from_slice(&chunk);
         }
+        let lease = budget.lease(held, bytes.len(), growth).await?;
         Ok((Self { bytes, encoding }, lease))
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{Ingestion, Taken, formats::Events, wait::Places};
+use super::{Ingestion, Taken, formats::Events, intake::listed_count, wait::Places};
 use crate::{
     config::Scope,
     event::{Seq, Violation},
@@ -48,7 +48,7 @@ pub(super) enum Receipt {
         #[serde(skip_serializing_if = "Option::is_none")]
         #[schema(value_type = Option<Vec<Option<u64>>>)]
         seqs: Option<Vec<Option<Seq>>>,
-        /// These are kept as dead letters.
+        /// The first of them. All are kept as dead letters.
         rejected: Vec<Rejection>,
     },
 }
@@ -103,5 +103,7 @@ pub(super) fn receipt(taken: Taken, places: Option<Places>) -> Result<Receipt, P
     }
     rejected.sort_by_key(|rejection| rejection.index);
     let seqs = places.is_some().then(|| (0..ids.len()).map(|index| place(index)?.ok()).collect());
-    Ok(Receipt::Batch { accepted: ids.len() - rejected.len(), ids, seqs, rejected })
+    let accepted = ids.len() - rejected.len();
+    rejected.truncate(listed_count(rejected.iter().map(|rejection| &*rejection.errors)));
+    Ok(Receipt::Batch { accepted, ids, seqs, rejected })
 }

@@ -18,6 +18,22 @@ const IDEMPOTENCY_NAMESPACE: Uuid = uuid::uuid!("6f1d2a5e-93c4-4b7a-8e0d-5a7c31b
 /// A rejected event is parked as one message, and RabbitMQ takes none above 16 MiB.
 const MOST_PARKED_BYTES: usize = 8 << 20;
 
+/// An answer explains this many rejected events at most, in about this many bytes. Otherwise a few
+/// compressed bytes could ask for megabytes.
+const MAX_LISTED: usize = 1000;
+const MAX_LISTED_BYTES: usize = 200 << 10;
+
+/// How many of the rejected events, with these violations, an answer explains.
+pub(super) fn listed_count<'a>(rejected: impl Iterator<Item = &'a [Violation]>) -> usize {
+    let mut bytes = 0;
+    let has_room = |violations: &&[Violation]| {
+        let has_room = bytes < MAX_LISTED_BYTES;
+        bytes += violations.iter().map(Violation::size).sum::<usize>();
+        has_room
+    };
+    rejected.take(MAX_LISTED).take_while(has_room).count()
+}
+
 /// Why a request cannot be read to its end.
 pub(super) enum Stop {
     Refused(Problem),
@@ -65,8 +81,10 @@ impl Taken {
             return Err(first.refusal.clone().into());
         }
         let past_limit = self.rejected.iter().all(|rejected| rejected.refusal.past_limit);
+        let listed =
+            listed_count(self.rejected.iter().map(|rejected| &*rejected.refusal.violations));
         let each =
-            self.rejected.iter().take(1000).flat_map(|Rejected { index, refusal, .. }| {
+            self.rejected[..listed].iter().flat_map(|Rejected { index, refusal, .. }| {
                 refusal
                     .violations
                     .iter()
@@ -185,7 +203,7 @@ impl<'a> Intake<'a> {
             ))
             .into());
         }
-        let told: usize = refusal.violations.iter().map(|v| v.pointer.len() + v.detail.len()).sum();
+        let told: usize = refusal.violations.iter().map(Violation::size).sum();
         self.make_room(body.len() + told)?;
         let body = Bytes::copy_from_slice(body);
         self.taken.rejected.push(Rejected { index, refusal, id: self.mint(), body });

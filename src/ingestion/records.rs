@@ -60,7 +60,11 @@ async fn write(
     let preconditions = Preconditions::of(request)?;
     let (change, arrival) = (RecordChange { key, value }, arrival(request));
     let holds = |seq| preconditions.if_match(seq) && preconditions.if_none_match(seq);
-    match this.appender.write_record(&change, &arrival, holds).await? {
+    match this
+        .appender
+        .write_record(&change, &arrival, preconditions.any().then_some(holds))
+        .await?
+    {
         RecordWrite::Written(seq) => {
             this.metrics.stored.inc();
             Ok(RecordView::new(&change, seq).response())

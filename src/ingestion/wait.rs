@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::Ingestion;
 use crate::{
     event::{Draft, Seq},
-    storage::Result,
+    storage::{Result, StoreError},
 };
 
 const LONGEST: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ const WHILE_STOPPING: Duration = Duration::from_secs(1);
 pub(super) type Places = HashMap<usize, std::result::Result<Seq, Seq>>;
 
 impl Ingestion {
-    /// `None` if not all of them are in the log in time.
+    /// `None` if not all of them are in the log in time, or one repeats a damaged entry.
     pub(super) async fn wait_for(
         &self,
         drafts: &[(usize, Draft)],
@@ -35,7 +35,10 @@ impl Ingestion {
             for (_, draft) in drafts.iter().rev() {
                 while pending.contains_key(&draft.entry.raw.id) {
                     let head = self.tail.head();
-                    let _ = self.look_for(draft.entry.raw.id, &mut pending, &mut places).await;
+                    let looked = self.look_for(draft.entry.raw.id, &mut pending, &mut places).await;
+                    if let Err(StoreError::Damaged(_)) = looked {
+                        return None;
+                    }
                     if pending.contains_key(&draft.entry.raw.id) {
                         let _ = tokio::time::timeout(
                             Duration::from_secs(1),
@@ -45,13 +48,14 @@ impl Ingestion {
                     }
                 }
             }
+            Some(())
         };
         let stopped = async {
             stopping.cancelled().await;
             tokio::time::sleep(WHILE_STOPPING).await;
         };
         tokio::select! {
-            in_time = tokio::time::timeout(LONGEST, stored) => in_time.ok()?,
+            in_time = tokio::time::timeout(LONGEST, stored) => in_time.ok()??,
             () = stopped => return None,
         }
         Some(places)
@@ -73,6 +77,9 @@ impl Ingestion {
                 places.insert(*index, place(stored.seq()));
             }
         });
-        found.await
+        match found.await?.first() {
+            Some(id) => Err(StoreError::Damaged(format!("the entry of {id}"))),
+            None => Ok(()),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The feed's frames and cursors, which the history shares.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use bytestring::ByteString;
 use serde::Serialize;
@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{Observation, params};
 use crate::{
-    event::{Framed, Seq, json},
+    event::{Seq, json},
     http::{Problem, Query},
     storage::Result,
 };
@@ -17,6 +17,7 @@ use crate::{
 /// Just after an election, a store can be a moment behind what a client has seen.
 pub(super) const HEAD_PATIENCE: Duration = Duration::from_secs(1);
 
+/// A frame that is no entry.
 pub(super) struct Frame {
     pub text: ByteString,
     /// The cursor to resume with after this frame.
@@ -25,12 +26,6 @@ pub(super) struct Frame {
 
 pub(super) fn frame_text(kind: &str, data: &impl Serialize) -> ByteString {
     format!(r#"{{"type":"{kind}","data":{}}}"#, json::to_string(data)).into()
-}
-
-impl From<Framed> for Frame {
-    fn from(Framed { seq, text }: Framed) -> Self {
-        Self { text, cursor: Some(seq) }
-    }
 }
 
 /// Entries that a reader will not get.
@@ -47,12 +42,17 @@ pub(super) struct Gap {
 #[serde(rename_all = "snake_case")]
 pub(super) enum GapReason {
     Trimmed,
+    Damaged,
     UnknownCursor,
 }
 
 impl Gap {
     pub fn trimmed(after: Seq, through: Seq) -> Self {
         Self { from: after + 1, to: through, reason: GapReason::Trimmed }
+    }
+
+    pub fn damaged(range: RangeInclusive<Seq>) -> Self {
+        Self { from: *range.start(), to: *range.end(), reason: GapReason::Damaged }
     }
 
     /// The reader is moved from its cursor to just before the oldest entry.

@@ -1,6 +1,6 @@
 //! `GET /healthz` and `GET /readyz`. They need no key, so they name what is down, and not why.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
 
 use actix_web::http::Method;
 use serde::Serialize;
@@ -8,7 +8,10 @@ use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use super::Observation;
-use crate::http::{self, Access, Answer, Problem, Request, Route};
+use crate::{
+    health::{Component, Fault},
+    http::{self, Access, Answer, Problem, Request, Route},
+};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -36,12 +39,36 @@ async fn ready(this: Arc<Observation>, request: Request) -> Answer {
     if request.stopping.is_cancelled() {
         return Err(Problem::unavailable("draining: this node is stopping"));
     }
-    let (store, broker) =
-        tokio::join!(timeout(PATIENCE, this.store.head()), timeout(PATIENCE, this.broker.ready()));
-    match (matches!(store, Ok(Ok(_))), matches!(broker, Ok(Ok(())))) {
-        (true, true) => http::ok(&Health { status: "ready" }),
-        (false, true) => Err(Problem::unavailable("down: store")),
-        (true, false) => Err(Problem::unavailable("down: broker")),
-        (false, false) => Err(Problem::unavailable("down: store, broker")),
+    let down: BTreeSet<_> = this.faults().await.iter().map(|fault| fault.component).collect();
+    let down: Vec<_> = down.into_iter().map(Component::as_str).collect();
+    match down.is_empty() {
+        true => http::ok(&Health { status: "ready" }),
+        false => Err(Problem::unavailable(format!("down: {}", down.join(", ")))),
     }
+}
+
+impl Observation {
+    /// What writes have met, and a service that has gone away since the last of them.
+    pub(super) async fn faults(&self) -> Vec<Fault> {
+        let (store, broker) = tokio::join!(
+            fault_in(Component::Store, self.store.head()),
+            fault_in(Component::Broker, self.broker.ready()),
+        );
+        let mut faults = self.health.faults();
+        faults.extend(store.into_iter().chain(broker));
+        faults.sort_by_key(|fault| fault.component);
+        faults.dedup_by(|a, b| a.component == b.component && a.component != Component::Task);
+        faults
+    }
+}
+
+async fn fault_in<T>(
+    component: Component,
+    check: impl Future<Output = Result<T, impl Display>>,
+) -> Option<Fault> {
+    let cause = match timeout(PATIENCE, check).await {
+        Ok(outcome) => outcome.err()?.to_string(),
+        Err(_) => format!("the {} gave no answer in {PATIENCE:?}", component.as_str()),
+    };
+    Some(Fault { component, cause })
 }

@@ -16,21 +16,24 @@ use crate::{
     config::Scope,
     event::{Entry, Fact, Seq, json::Json},
     http::{self, Access, Answer, Param, Problem, Request, Route},
-    storage::{LogStore, Order, Result, StoreError, state},
+    storage::{LogStore, Order, Result, state},
 };
 
 pub(super) fn routes(this: &Arc<Observation>) -> Vec<Route> {
     vec![
         Route::new((Method::GET, "/events"), READ, this, list)
             .summary("Page through the log")
+            .paged()
             .params(&[AFTER, BEFORE, params::LOG, Param::LIMIT])
             .params(&params::FILTERS)
             .answers::<EntryPage>(200),
         Route::new((Method::GET, "/events/{id}"), READ, this, one)
             .summary("The entry of one event")
+            .paged()
             .answers::<Entry>(200),
         Route::new((Method::GET, "/audit"), Access::Needs(Scope::Admin), this, audit)
             .summary("Page through the audited facts")
+            .paged()
             .params(&[AFTER, BEFORE, Param::LIMIT])
             .answers::<AuditPage>(200),
     ]
@@ -81,13 +84,23 @@ async fn list(this: Arc<Observation>, Request { query, .. }: Request) -> Answer 
     let mut found = this.index.search(&filter, after.max(trimmed) + 1..=last, order, limit).await?;
     // Retention may have moved on under the search.
     trimmed = this.trimmed().await?;
-    let next = found.entries.last().map(Entry::seq).filter(|_| found.more);
+    let mut next = found.entries.last().map(Entry::seq).filter(|_| found.more);
     found.entries.retain(|entry| entry.seq() > trimmed);
-    let met_the_oldest = order == Order::OldestFirst || next.is_none_or(|next| next <= trimmed);
-    let gap = match unknown {
+    let met_the_oldest = order == Order::OldestFirst
+        || (found.damaged.is_none() && next.is_none_or(|next| next <= trimmed));
+    let mut gap = match unknown {
         Some(cursor) => Some(Gap::unknown_cursor(cursor, trimmed)),
         None => (after < trimmed && met_the_oldest).then(|| Gap::trimmed(after, trimmed)),
     };
+    // A page ends at damage. It has room for one gap, so if it began with one, the next page tells.
+    match (found.damaged, gap) {
+        (Some(damaged), None) => {
+            (next, gap) = (Some(order.last(&damaged)), Some(Gap::damaged(damaged)))
+        }
+        (Some(damaged), Some(_)) if order == Order::OldestFirst => next = Some(damaged.start() - 1),
+        (Some(damaged), Some(_)) => next = Some(damaged.end() + 1),
+        (None, _) => {}
+    }
     http::ok(&EntryPage { data: found.entries, next, log: this.tail.log(), gap })
 }
 
@@ -109,6 +122,5 @@ async fn audit(this: Arc<Observation>, Request { query, .. }: Request) -> Answer
     {
         next = None;
     }
-    let facts = lines.into_iter().map(|line| Json::parse(line.fact).map_err(StoreError::from));
-    http::ok(&AuditPage { data: facts.collect::<Result<_>>()?, next })
+    http::ok(&AuditPage { data: lines.into_iter().map(|line| line.fact).collect(), next })
 }

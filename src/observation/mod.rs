@@ -2,6 +2,7 @@
 
 mod dashboard;
 mod feed;
+mod feed_page;
 mod health;
 mod history;
 mod params;
@@ -10,6 +11,7 @@ mod records;
 mod sse;
 mod stats;
 mod subscription;
+mod transport;
 mod websocket;
 
 use std::{sync::Arc, time::Duration};
@@ -21,10 +23,11 @@ use tokio::{
 };
 
 use crate::{
-    broker::Broker,
+    broker::{BacklogLimit, Broker},
     config::Scope,
     event::Catalog,
-    http::{Access, Route},
+    health::Health,
+    http::{Access, ResponseBudget, Route},
     metrics::Metrics,
     storage::{Store, Tail, index::Index},
 };
@@ -40,7 +43,9 @@ pub struct Observation {
     pub metrics: Arc<Metrics>,
     pub subscribers: Vec<String>,
     /// The backlog at which senders are refused, from which the queue's status follows.
-    pub most_backlog: u64,
+    pub backlog_limit: BacklogLimit,
+    pub health: Arc<Health>,
+    pub responses: Arc<ResponseBudget>,
     pub heartbeat: Duration,
     pub shared: Shared,
 }
@@ -50,9 +55,9 @@ pub struct Shared {
     stats_frame: watch::Sender<ByteString>,
     /// Events accepted, and entries appended, per second.
     rates: watch::Sender<[f64; 2]>,
-    /// A client that stops reading keeps the page that it was sending, so only a few get large ones.
-    catch_up_turns: Arc<Semaphore>,
-    /// Reads ahead for a client, off the thread that sends to it.
+    /// Bounds the pages that are read, and not yet in the budget.
+    page_turns: Semaphore,
+    /// Reads for a client, off the thread that sends to it.
     runtime: Handle,
 }
 
@@ -61,7 +66,7 @@ impl Default for Shared {
         Self {
             stats_frame: watch::Sender::default(),
             rates: watch::Sender::default(),
-            catch_up_turns: Arc::new(Semaphore::new(8)),
+            page_turns: Semaphore::new(4),
             runtime: Handle::current(),
         }
     }

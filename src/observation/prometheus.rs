@@ -14,6 +14,8 @@ use prometheus_client::{
 
 use super::{Observation, READ, stats::Stats};
 use crate::{
+    broker::BacklogLimit,
+    health::Component,
     http::{Answer, Problem, Request, Route},
     metrics::Labels,
 };
@@ -27,7 +29,7 @@ pub(super) fn route(this: &Arc<Observation>) -> Route {
 }
 
 async fn serve(this: Arc<Observation>, _: Request) -> Answer {
-    let (gauges, mut text) = (gauges(&this.stats().await, this.most_backlog), String::new());
+    let (gauges, mut text) = (gauges(&this.stats().await, this.backlog_limit), String::new());
     encode_registry(&mut text, this.metrics.registry())
         .and_then(|()| encode(&mut text, &gauges))
         .map_err(Problem::unavailable)?;
@@ -35,16 +37,29 @@ async fn serve(this: Arc<Observation>, _: Request) -> Answer {
 }
 
 /// A gauge that cannot be read is left out.
-fn gauges(stats: &Stats, most_backlog: u64) -> Registry {
+fn gauges(stats: &Stats, limit: BacklogLimit) -> Registry {
     let mut registry = Registry::with_prefix("throughline");
     let count = |count: Option<u64>| count.map(|count| count as f64);
     let flag = |flag: bool| Some(f64::from(u8::from(flag)));
+    let is_up = |component| flag(stats.faults.iter().all(|fault| fault.component != component));
     for (name, help, value) in [
-        ("store_up", "Whether this node can read the store", flag(stats.head.is_some())),
-        ("broker_up", "Whether this node can reach the broker", flag(stats.queue_depth.is_some())),
+        ("ready", "Whether this node can do all of its work", flag(stats.faults.is_empty())),
+        ("store_up", "Whether the store takes this node's writes", is_up(Component::Store)),
+        ("broker_up", "Whether the broker takes this node's messages", is_up(Component::Broker)),
+        (
+            "damaged_entries",
+            "Entries found unreadable on this node",
+            count(Some(stats.damaged_entries)),
+        ),
         ("log_head", "The last seq", count(stats.head)),
         ("queue_depth", "Messages in the work queue", count(stats.queue_depth)),
-        ("queue_limit", "The depth at which senders are refused", count(Some(most_backlog))),
+        ("queue_limit", "The depth at which senders are refused", count(Some(limit.messages))),
+        (
+            "queue_bytes",
+            "Bytes of accepted events that wait in the broker",
+            count(stats.queue_bytes),
+        ),
+        ("queue_bytes_limit", "The bytes at which senders are refused", count(Some(limit.bytes))),
         ("dead_letters", "Dead letters that are kept now", count(stats.failed_count)),
         ("outbox_lag", "Entries that are not yet relayed", count(stats.outbox_lag)),
         (
@@ -54,7 +69,7 @@ fn gauges(stats: &Stats, most_backlog: u64) -> Registry {
         ),
         (
             "feed_lag_seconds",
-            "How long the newest entry took to reach this node's feed",
+            "For how long this node's feed has been behind the log",
             count(stats.change_stream_lag_ms).map(|ms| ms / 1000.0),
         ),
     ] {

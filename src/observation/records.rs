@@ -26,10 +26,12 @@ pub(super) fn routes(this: &Arc<Observation>) -> Vec<Route> {
     vec![
         Route::new((Method::GET, "/records/{kind}"), READ, this, list)
             .summary("List the records of a kind, by id")
+            .paged()
             .params(&[AFTER, Param::LIMIT])
             .answers::<RecordPage<'_>>(200),
         Route::new((Method::GET, "/records/{kind}/{id}"), READ, this, one)
             .summary("A record's value")
+            .paged()
             .answers::<RecordView<'_>>(200)
             .answers_with(304, &[]),
     ]

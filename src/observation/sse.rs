@@ -1,15 +1,16 @@
 //! `GET /sse`: the same frames as server-sent events.
 
-use std::{convert::Infallible, fmt::Write, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use actix_web::{
     HttpResponse,
     http::{Method, header},
 };
-use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 
-use super::{Observation, READ, feed::Position, params, subscription::Subscription};
+use super::{
+    Observation, READ, feed::Position, params, subscription::Subscription, transport::Transport,
+};
 use crate::http::{Answer, Problem, Request, Route};
 
 const MEDIA_TYPE: &str = "text/event-stream";
@@ -40,19 +41,9 @@ async fn serve(this: Arc<Observation>, request: Request) -> Answer {
     if request.http.method() == Method::HEAD {
         return Ok(response.finish());
     }
-    let subscription = Subscription::open(this, position, filter).await?;
-    let chunks = stream::unfold(subscription, async |mut subscription| {
-        let (log, mut chunk) = (subscription.log().to_string(), String::new());
-        while chunk.is_empty() {
-            for frame in subscription.next().await {
-                if let Some(seq) = frame.cursor {
-                    let _ = writeln!(chunk, "id: {log}:{seq}");
-                }
-                chunk.extend(["data: ", &frame.text, "\n\n"]);
-            }
-        }
-        Some((Ok::<_, Infallible>(Bytes::from(chunk)), subscription))
-    });
+    let transport = Transport::ServerSentEvents { log: this.tail.log().to_string() };
+    let subscription = Subscription::open(this, position, filter, transport).await?;
+    let chunks = subscription.into_chunks().map(|chunk| Ok::<_, Infallible>(chunk.bytes));
     Ok(response.streaming(chunks.take_until(request.stopping.cancelled_owned())))
 }
 

@@ -14,10 +14,11 @@ use utoipa::ToSchema;
 
 use super::{Observation, READ, feed::frame_text};
 use crate::{
-    broker::topology::{WORK_QUEUE, subscriber_queue},
+    broker::{Depth, topology::subscriber_queue},
+    health::Fault,
     http::{self, Answer, Request, Route},
+    outage::TaskError,
     storage::state::{self, Trouble},
-    supervisor::Interruption,
 };
 
 /// A figure that takes longer is given as null.
@@ -30,13 +31,18 @@ const RATE_SAMPLES: usize = 3;
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Stats {
+    /// What keeps this node from its job. It is ready when there is none.
+    pub faults: Vec<Fault>,
     pub head: Option<u64>,
+    /// Those that readers on this node have met since it started.
+    pub damaged_entries: u64,
     /// Every entry so far, trimmed or not.
     total_processed: Option<u64>,
     /// The dead letters that are kept now.
     pub failed_count: Option<u64>,
     /// In messages, each of which can hold many events.
     pub queue_depth: Option<u64>,
+    pub queue_bytes: Option<u64>,
     queue_depth_status: Option<Status>,
     /// On this node.
     accepted_rate_per_sec: f64,
@@ -96,11 +102,12 @@ impl Observation {
             Some((totals.as_ref().map_or(head?, |totals| totals.seq), relayed, totals))
         };
         let queues: Vec<_> = self.subscribers.iter().map(|name| subscriber_queue(name)).collect();
-        let (log, failed_count, troubles, queue_depth, backlogs) = tokio::join!(
+        let (faults, log, failed_count, troubles, work, backlogs) = tokio::join!(
+            self.faults(),
             log,
             figure(store.count_letters()),
             figure(Trouble::load_all(store)),
-            figure(self.broker.depth(WORK_QUEUE)),
+            figure(self.broker.backlog()),
             join_all(queues.iter().map(|queue| figure(self.broker.depth(queue)))),
         );
 
@@ -113,7 +120,7 @@ impl Observation {
             self.subscribers.iter().zip(&queues).zip(backlogs).map(|((name, queue), backlog)| {
                 let last = trouble(queue);
                 let stats = SubscriberStats {
-                    backlog,
+                    backlog: backlog.map(|depth| depth.messages),
                     last_error: last.map(|last| last.message.clone()),
                     last_error_at: last.map(|last| last.at),
                     failing: troubles.as_ref().map(|_| last.is_some_and(|last| last.ongoing)),
@@ -121,14 +128,17 @@ impl Observation {
                 (name.clone(), stats)
             });
         Stats {
+            faults,
             head,
+            damaged_entries: self.tail.damaged_entries(),
             total_processed: head,
             failed_count,
-            queue_depth,
-            queue_depth_status: queue_depth.map(|depth| self.status(depth)),
+            queue_depth: work.map(|depth| depth.messages),
+            queue_bytes: work.map(|depth| depth.bytes),
+            queue_depth_status: work.map(|depth| self.status(depth)),
             accepted_rate_per_sec: accepted,
             processing_rate_per_sec: head.map(|_| appended),
-            change_stream_lag_ms: head.map(|_| self.tail.lag_ms()),
+            change_stream_lag_ms: head.map(|_| self.tail.lag().as_millis() as u64),
             event_type_distribution: types,
             classification_distribution: classifications,
             outbox_lag: head.zip(relayed).map(|(head, relayed)| head.saturating_sub(relayed)),
@@ -140,16 +150,16 @@ impl Observation {
         }
     }
 
-    fn status(&self, depth: u64) -> Status {
-        match depth {
-            _ if depth >= self.most_backlog.div_ceil(2) => Status::Critical,
-            _ if depth >= self.most_backlog.div_ceil(50) => Status::Warning,
+    fn status(&self, backlog: Depth) -> Status {
+        match self.backlog_limit.share(backlog) {
+            0.5.. => Status::Critical,
+            0.02.. => Status::Warning,
             _ => Status::Ok,
         }
     }
 
     /// Keeps the rates, and makes the feed's `stats` frame while anyone listens.
-    pub async fn sample(self: Arc<Self>) -> Result<(), Interruption> {
+    pub async fn sample(self: Arc<Self>) -> Result<(), TaskError> {
         let mut ticks = tokio::time::interval(SAMPLE_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut samples: VecDeque<(Instant, [u64; 2])> = VecDeque::new();

@@ -1,26 +1,37 @@
 //! One client's place in the feed, whatever carries it.
+//!
+//! Its connection asks for a chunk whenever it has room, so a client that stops reading is given
+//! nothing more. It holds only its place, and perhaps a page that the budget can take back.
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use bytestring::ByteString;
+use futures_util::{Stream, stream};
 use serde::Serialize;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::{sync::watch, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use super::{
     Observation,
     feed::{Frame, Gap, HEAD_PATIENCE, Position, frame_text},
+    feed_page::{Loaded, Page},
+    transport::Transport,
 };
 use crate::{
-    event::{Filter, Seq},
+    event::{Filter, Framed, Seq},
+    http::CHUNK_BYTES,
     metrics::Stage,
-    storage::{Result, StoreError, Stretch},
+    storage::Result,
 };
 
-/// What a client holds while it sends, unless it has one of the few turns at catching up.
-const SMALL_PAGE: usize = 32;
-const STORE_PAUSE: Duration = Duration::from_millis(500);
+/// About as many as fill a chunk.
+const MEMORY_PAGE: usize = 96;
+/// Pages from the store grow from the one to the other while each is sent within [`QUICK_PAGE`].
+const FIRST_PAGE: usize = 32;
+const LARGEST_PAGE: usize = 2048;
+const QUICK_PAGE: Duration = Duration::from_millis(200);
 
 #[derive(Serialize)]
 struct Hello {
@@ -28,124 +39,185 @@ struct Hello {
     head: Seq,
 }
 
-/// Frames, and the cursor after them.
-type Page = (Vec<Frame>, Seq);
+pub(super) struct Chunk {
+    pub bytes: Bytes,
+    /// Nothing else may be sent before the next chunk.
+    pub ends_within_frame: bool,
+}
 
 pub(super) struct Subscription {
     of: Arc<Observation>,
     filter: Arc<Filter>,
+    writer: Writer,
+    stats: watch::Receiver<ByteString>,
+    page: Option<(Page, Instant)>,
+    /// The page after that one, for a client that is quick.
+    ahead: Option<AbortOnDropHandle<Loaded>>,
+    page_entries: usize,
+}
+
+/// Fills a chunk, and keeps the client's place.
+struct Writer {
+    transport: Transport,
+    out: Vec<u8>,
+    /// Every entry up to here has been written whole, or passed over.
     cursor: Seq,
+    /// How much has been written of the entry after `cursor`.
+    written: usize,
     /// The cursor as the client has it, which lags when a filter passes over entries.
     told: Seq,
-    opening: Vec<Frame>,
-    stats: watch::Receiver<ByteString>,
-    /// With a turn, pages are large, and the next is read while the last is sent.
-    turn: Option<OwnedSemaphorePermit>,
-    ahead: Option<AbortOnDropHandle<Result<Page>>>,
+}
+
+impl Writer {
+    fn frame(&mut self, Frame { text, cursor }: Frame) {
+        self.transport.open_frame(&mut self.out, cursor, text.len());
+        self.out.extend(text.as_bytes());
+        self.transport.close_frame(&mut self.out);
+        self.told = cursor.unwrap_or(self.told);
+    }
+
+    fn gap(&mut self, gap: Gap) {
+        self.frame(gap.frame());
+        self.cursor = gap.to;
+    }
+
+    /// Returns whether the entry is now written whole. Only one that is larger than a chunk is
+    /// split, and it has its chunks to itself.
+    fn entry(&mut self, Framed { seq, text }: &Framed) -> bool {
+        if !self.out.is_empty() && self.out.len() + text.len() > CHUNK_BYTES {
+            return false;
+        }
+        if self.written == 0 {
+            self.transport.open_frame(&mut self.out, Some(*seq), text.len());
+        }
+        let end = text.len().min(self.written + CHUNK_BYTES);
+        self.out.extend_from_slice(&text.as_bytes()[self.written..end]);
+        if end < text.len() {
+            (self.cursor, self.written) = (seq - 1, end);
+            return false;
+        }
+        self.transport.close_frame(&mut self.out);
+        (self.cursor, self.told, self.written) = (*seq, *seq, 0);
+        true
+    }
 }
 
 impl Subscription {
-    pub async fn open(of: Arc<Observation>, position: Position, filter: Filter) -> Result<Self> {
+    pub async fn open(
+        of: Arc<Observation>,
+        position: Position,
+        filter: Filter,
+        transport: Transport,
+    ) -> Result<Self> {
         let unknown = of.unknown_cursor(position).await?;
         // With the store away, the feed starts from the last head that this node knows.
         let head = tokio::time::timeout(HEAD_PATIENCE, of.tail.fresh_head()).await;
         let head = head.ok().and_then(Result::ok).unwrap_or_else(|| of.tail.head());
-        let gap = match unknown {
-            Some(cursor) => Some(Gap::unknown_cursor(cursor, of.trimmed().await?)),
-            None => None,
-        };
-        let cursor = gap.map(|gap| gap.to).or(position.after).unwrap_or(head);
+        let cursor = position.after.unwrap_or(head);
+        let mut writer = Writer { transport, out: Vec::new(), cursor, written: 0, told: cursor };
         let text = frame_text("hello", &Hello { log: of.tail.log(), head });
-        let hello = Frame { text, cursor: position.after.is_none().then_some(cursor) };
-        let opening = [hello].into_iter().chain(gap.map(|gap| gap.frame())).collect();
+        writer.frame(Frame { text, cursor: position.after.is_none().then_some(cursor) });
+        if let Some(cursor) = unknown {
+            writer.gap(Gap::unknown_cursor(cursor, of.trimmed().await?));
+        }
         of.metrics.feed_clients.inc();
         let (filter, stats) = (Arc::new(filter), of.shared.stats_frame.subscribe());
-        Ok(Self { of, filter, cursor, told: cursor, opening, stats, turn: None, ahead: None })
+        Ok(Self { of, filter, writer, stats, page: None, ahead: None, page_entries: FIRST_PAGE })
     }
 
-    pub fn log(&self) -> Uuid {
-        self.of.tail.log()
+    /// It ends only if an entry that is half sent has left the log. The client then resumes, and is
+    /// told of the gap.
+    pub fn into_chunks(self) -> impl Stream<Item = Chunk> {
+        stream::unfold(self, async |mut this| {
+            while this.writer.out.is_empty() {
+                this.advance().await?;
+            }
+            let bytes = std::mem::take(&mut this.writer.out).into();
+            Some((Chunk { bytes, ends_within_frame: this.writer.written > 0 }, this))
+        })
     }
 
-    /// The next frames, which may be none. Dropping the future loses nothing.
-    pub async fn next(&mut self) -> Vec<Frame> {
-        if !self.opening.is_empty() {
-            return std::mem::take(&mut self.opening);
+    async fn advance(&mut self) -> Option<()> {
+        // A filter may pass over any number of entries, and other clients share the thread.
+        tokio::task::coop::consume_budget().await;
+        if self.writer.written == 0 {
+            tokio::select! {
+                biased;
+                Ok(()) = self.stats.changed() => self.write_stats(),
+                () = self.of.tail.grown_past(self.writer.cursor) => {}
+            }
         }
-        self.turn.take_if(|_| self.ahead.is_none());
-        let frames = tokio::select! {
-            biased;
-            Ok(()) = self.stats.changed() => {
-                let cursor = (self.cursor > self.told).then_some(self.cursor);
-                Some(vec![Frame { text: self.stats.borrow().clone(), cursor }])
-            }
-            () = self.of.tail.grown_past(self.cursor) => None,
-        };
-        let frames = match frames {
-            Some(frames) => frames,
-            None => self.entries().await,
-        };
-        self.told = frames.last().and_then(|last| last.cursor).unwrap_or(self.told);
-        frames
-    }
-
-    async fn entries(&mut self) -> Vec<Frame> {
-        if self.turn.is_none() && self.is_behind() {
-            self.turn = self.of.shared.catch_up_turns.clone().try_acquire_owned().ok();
+        if !self.writer.out.is_empty() {
+            return Some(());
         }
-        let page = match self.ahead.take() {
-            Some(ahead) => {
-                ahead.await.map_err(|error| StoreError::Unavailable(error.to_string())).flatten()
-            }
-            None => self.page().await,
-        };
-        let frames;
-        (frames, self.cursor) = match page {
-            Ok(page) => page,
-            Err(error) => {
-                tracing::debug!(cause = error.to_string(), "a feed client waits for the store");
-                tokio::time::sleep(STORE_PAUSE).await;
-                return Vec::new();
-            }
-        };
-        if self.turn.is_some() && self.is_behind() {
-            self.ahead = Some(AbortOnDropHandle::new(self.of.shared.runtime.spawn(self.page())));
+        if self.page.is_some() {
+            self.write_from_page();
+        } else if self.ahead.is_some() || !self.write_from_memory() {
+            self.take_next_page().await?;
         }
-        frames
+        Some(())
     }
 
-    fn is_behind(&self) -> bool {
-        self.of.tail.head() > self.cursor + SMALL_PAGE as Seq
+    fn write_stats(&mut self) {
+        let Writer { cursor, told, .. } = self.writer;
+        let text = self.stats.borrow().clone();
+        self.writer.frame(Frame { text, cursor: (cursor > told).then_some(cursor) });
     }
 
-    fn page(&self) -> impl Future<Output = Result<Page>> + use<> {
-        let (of, filter, cursor) = (self.of.clone(), self.filter.clone(), self.cursor);
-        let most = if self.turn.is_some() { usize::MAX } else { SMALL_PAGE };
-        async move {
-            let trimmed = |through| (vec![Gap::trimmed(cursor, through).frame()], through);
-            if most > SMALL_PAGE && filter.is_empty() {
-                return Ok(match of.tail.next_frames(cursor, most).await? {
-                    Stretch::Trimmed(through) => trimmed(through),
-                    Stretch::Entries(frames) => {
-                        let last = cursor + frames.len() as Seq;
-                        (frames.into_iter().map(Frame::from).collect(), last)
-                    }
-                });
+    /// Returns false if the next entry is not in memory.
+    fn write_from_memory(&mut self) -> bool {
+        let entries = self.of.tail.in_memory(self.writer.cursor, MEMORY_PAGE);
+        let Some(first) = entries.first() else { return false };
+        self.of.metrics.since(Stage::Feed, first.processed.enriched_at);
+        for entry in &entries {
+            if self.filter.matches(entry) && !self.writer.entry(&entry.framed()) {
+                break;
             }
-            Ok(match of.tail.next(cursor, most).await? {
-                Stretch::Trimmed(through) => trimmed(through),
-                Stretch::Entries(entries) => {
-                    entries
-                        .last()
-                        .inspect(|last| of.metrics.since(Stage::Feed, last.processed.enriched_at));
-                    let matching = entries.iter().filter(|entry| filter.matches(entry));
-                    (
-                        matching.map(|entry| entry.framed().into()).collect(),
-                        cursor + entries.len() as Seq,
-                    )
+            self.writer.cursor = entry.seq();
+        }
+        true
+    }
+
+    fn write_from_page(&mut self) {
+        let Some((page, taken_at)) = &self.page else { return };
+        let is_sent = page.frames.with(|frames| {
+            self.writer.out.reserve(CHUNK_BYTES);
+            while frames.pop_front_if(|frame| self.writer.entry(frame)).is_some() {}
+            frames.is_empty()
+        });
+        self.page_entries = match is_sent {
+            Some(false) => return,
+            Some(true) => {
+                self.writer.cursor = page.through;
+                match taken_at.elapsed() < QUICK_PAGE {
+                    true => (self.page_entries * 4).min(LARGEST_PAGE),
+                    false => self.page_entries.div_ceil(4),
                 }
-            })
+            }
+            // The client had stalled, and its page was taken back.
+            None => {
+                self.ahead = None;
+                1
+            }
+        };
+        self.page = None;
+    }
+
+    async fn take_next_page(&mut self) -> Option<()> {
+        let load = |cursor| self.of.load_page(&self.filter, cursor, self.page_entries);
+        let loading = self.ahead.take().unwrap_or_else(|| load(self.writer.cursor));
+        match loading.await.ok()? {
+            Loaded::Gap(_) if self.writer.written > 0 => return None,
+            Loaded::Gap(gap) => self.writer.gap(gap),
+            Loaded::Page(page) => {
+                let is_far_behind = self.of.tail.head() > page.through + LARGEST_PAGE as Seq;
+                if self.page_entries == LARGEST_PAGE && is_far_behind {
+                    self.ahead = Some(load(page.through));
+                }
+                self.page = Some((page, Instant::now()));
+            }
         }
+        Some(())
     }
 }
 

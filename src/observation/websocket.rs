@@ -1,20 +1,32 @@
 //! `GET /ws`.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    pin::Pin,
+    sync::Arc,
+    task::{Poll, ready},
+    time::Duration,
+};
 
-use actix_web::http::Method;
+use actix_web::{
+    body::{BodyStream, BoxBody, MessageBody},
+    http::Method,
+};
 use actix_ws::{CloseCode, CloseReason, Closed, Message, MessageStream, Session};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Observation, READ, feed::Position, params, subscription::Subscription};
+use super::{
+    Observation, READ, feed::Position, params, subscription::Subscription, transport::Transport,
+};
 use crate::http::{Answer, Problem, Request, Route, WEBSOCKET_PROTOCOL};
 
 /// A client from which nothing has come for this many heartbeats is closed.
 const SILENT_BEATS: u32 = 4;
-/// How long the close frame waits behind what such a client has not read.
-const CLOSE_PATIENCE: Duration = Duration::from_mins(30);
-const CLOSE_PATIENCE_WHEN_STOPPING: Duration = Duration::from_millis(500);
+/// The close frame is queued at once, unless the client has left many pings or pongs unread.
+const CLOSE_PATIENCE: Duration = Duration::from_millis(500);
 /// Clients have nothing to say but pings, pongs and closes.
 const MOST_FRAME_BYTES: usize = 4096;
 
@@ -36,48 +48,44 @@ async fn upgrade(this: Arc<Observation>, request: Request) -> Answer {
                 "this route is a WebSocket, and /sse is plain HTTP: {error}"
             ))
         })?;
-    let subscription = Subscription::open(this, position, filter).await?;
+    let subscription = Subscription::open(this, position, filter, Transport::WebSocket).await?;
     let incoming = incoming.max_frame_size(MOST_FRAME_BYTES);
-    actix_web::rt::spawn(in_flight.track_future(serve(
-        subscription,
-        session,
-        incoming,
-        heartbeat,
-        stopping,
-    )));
-    Ok(response)
+    actix_web::rt::spawn(in_flight.track_future(control(session, incoming, heartbeat, stopping)));
+    Ok(response.map_body(|_, control| BodyStream::new(interleave(control, subscription)).boxed()))
 }
 
-/// A send waits for as long as the client does not read, so everything else runs beside it.
-async fn serve(
+/// The session's pings, pongs and close, between the frames of the feed. It ends with the close.
+fn interleave(
+    mut control: BoxBody,
     subscription: Subscription,
+) -> impl Stream<Item = Result<Bytes, Box<dyn Error>>> {
+    let (mut chunks, mut is_within_frame) = (Box::pin(subscription.into_chunks()), false);
+    stream::poll_fn(move |cx| {
+        if !is_within_frame && let Poll::Ready(frames) = Pin::new(&mut control).poll_next(cx) {
+            return Poll::Ready(frames);
+        }
+        Poll::Ready(Some(match ready!(chunks.poll_next_unpin(cx)) {
+            Some(chunk) => {
+                is_within_frame = chunk.ends_within_frame;
+                Ok(chunk.bytes)
+            }
+            None => Err("a frame cannot be finished".into()),
+        }))
+    })
+}
+
+async fn control(
     session: Session,
     incoming: MessageStream,
     heartbeat: Duration,
     stopping: CancellationToken,
 ) {
     let reason = tokio::select! {
-        Err(Closed) = send_frames(subscription, session.clone()) => return,
         Err(Closed) = send_pings(session.clone(), heartbeat) => return,
         reason = listen(incoming, session.clone(), heartbeat * SILENT_BEATS) => reason,
         () = stopping.cancelled() => Some((CloseCode::Away, "this node is stopping: resume with after").into()),
     };
-    let stopped = async {
-        stopping.cancelled().await;
-        sleep(CLOSE_PATIENCE_WHEN_STOPPING).await;
-    };
-    tokio::select! {
-        _ = timeout(CLOSE_PATIENCE, session.close(reason)) => {}
-        () = stopped => {}
-    }
-}
-
-async fn send_frames(mut subscription: Subscription, mut session: Session) -> Result<(), Closed> {
-    loop {
-        for frame in subscription.next().await {
-            session.text(frame.text).await?;
-        }
-    }
+    let _ = timeout(CLOSE_PATIENCE, session.close(reason)).await;
 }
 
 async fn send_pings(mut session: Session, heartbeat: Duration) -> Result<(), Closed> {
@@ -93,7 +101,7 @@ async fn listen(
     mut session: Session,
     silence: Duration,
 ) -> Option<CloseReason> {
-    let mut ping: Option<bytes::Bytes> = None;
+    let mut ping: Option<Bytes> = None;
     loop {
         let next = async {
             if let Some(bytes) = ping.take() {

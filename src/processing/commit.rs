@@ -12,23 +12,26 @@ use super::{
 };
 use crate::{
     broker::{Delivery, Destination, Message, Parking, Properties, Reason, topology::WORK_QUEUE},
+    health::Check,
     metrics::Stage,
     outage::Outage,
-    storage::{Batch, Outcome},
-    supervisor::Interruption,
+    outage::TaskError,
+    storage::{Batch, LogStore, Outcome, StoreError},
 };
 
 /// How long a part of a large request waits for the part before it, which another node holds.
 /// It is bounded because that part may have been sent to be retried.
 const PREDECESSOR_WAIT: Duration = Duration::from_secs(5);
 const PREDECESSOR_POLL: Duration = Duration::from_millis(10);
+/// For how long a node is not ready after it could store none of a batch for damage.
+const DAMAGE_NOTICE: Duration = Duration::from_secs(30);
 
 impl Worker {
     pub(super) async fn commit(
         &self,
         gathered: Vec<Prepared>,
         stop: &CancellationToken,
-    ) -> Result<(), Interruption> {
+    ) -> Result<(), TaskError> {
         let mut run: Vec<Prepared> = Vec::with_capacity(gathered.len());
         for prepared in gathered {
             let follows = prepared.delivery.properties.header(Properties::FOLLOWS);
@@ -37,7 +40,9 @@ impl Worker {
                 follows.and_then(|id| id.parse().ok()).filter(|id| previous != Some(*id))
             {
                 self.append(std::mem::take(&mut run), stop).await?;
-                stop.run_until_cancelled(self.wait_until_stored(id)).await.ok_or("stopping")?;
+                stop.run_until_cancelled(self.wait_until_stored(id))
+                    .await
+                    .ok_or(TaskError::Restart)?;
             }
             run.push(prepared);
         }
@@ -45,10 +50,11 @@ impl Worker {
     }
 
     async fn wait_until_stored(&self, id: Uuid) {
+        let log: &dyn LogStore = &*self.store;
         let mut give_up = Instant::now() + PREDECESSOR_WAIT;
         while Instant::now() < give_up {
-            match self.log.find(id).await {
-                Ok(Some(_)) => return,
+            match log.find(id).await {
+                Ok(Some(_)) | Err(StoreError::Damaged(_)) => return,
                 Ok(None) => {}
                 // Nor can the other node store anything meanwhile.
                 Err(_) => give_up = Instant::now() + PREDECESSOR_WAIT,
@@ -61,18 +67,11 @@ impl Worker {
         &self,
         mut run: Vec<Prepared>,
         stop: &CancellationToken,
-    ) -> Result<(), Interruption> {
-        let mut batch =
+    ) -> Result<(), TaskError> {
+        let batch =
             Batch::new(run.iter_mut().flat_map(|prepared| std::mem::take(&mut prepared.drafts)));
-        let (mut outage, mut started) = (Outage::new("worker"), Instant::now());
-        // The deliveries stay in hand through an outage, which is no fault of theirs.
-        while let Err(error) = self.appender.append(&mut batch).await {
-            stop.run_until_cancelled(outage.pause(&error)).await.ok_or(error)?;
-            started = Instant::now();
-        }
-        self.metrics.took(Stage::Append, started.elapsed());
-
-        let (mut outcomes, mut onward) = (batch.into_outcomes(), Vec::new());
+        let (mut outcomes, mut onward) =
+            (self.store_all(batch, stop).await?.into_iter(), Vec::new());
         let (mut settled, mut waiting) = (Vec::new(), Vec::new());
         for Prepared { delivery, originals, mut parked, .. } in run {
             let paired = originals.iter().zip(&mut outcomes);
@@ -88,6 +87,40 @@ impl Worker {
         self.broker.publish(&onward).await?;
         Delivery::ack_all(waiting).await;
         Ok(())
+    }
+
+    /// The deliveries stay in hand through an outage, which is no fault of theirs.
+    async fn store_all(
+        &self,
+        mut batch: Batch,
+        stop: &CancellationToken,
+    ) -> Result<Vec<Outcome>, TaskError> {
+        if batch.is_empty() {
+            return Ok(Vec::new());
+        }
+        let failing = self.health.while_trying(Check::Append);
+        let mut outage = Outage::new("worker");
+        loop {
+            let started = Instant::now();
+            match self.appender.append(&mut batch).await {
+                Ok(()) => break self.metrics.took(Stage::Append, started.elapsed()),
+                Err(error @ StoreError::Unavailable(_)) => {
+                    failing.fail(&error);
+                    stop.run_until_cancelled(outage.pause(&error)).await.ok_or(error)?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        drop(failing);
+
+        let outcomes: Vec<_> = batch.into_outcomes().collect();
+        if let Some(Outcome::Damaged(cause)) = outcomes.first()
+            && outcomes.iter().all(|outcome| matches!(outcome, Outcome::Damaged(_)))
+        {
+            let cause = StoreError::Damaged(cause.clone()).with_advice();
+            self.health.fail_for(Check::Append, cause, DAMAGE_NOTICE);
+        }
+        Ok(outcomes)
     }
 
     /// The message that retries or parks an event, unless it is in the log.
@@ -110,9 +143,14 @@ impl Worker {
             Outcome::Conflict(seq) => {
                 (Reason::IdConflict, format!("the id is stored at seq {seq} with other content"))
             }
+            Outcome::OriginalDamaged => {
+                (Reason::Damaged, "the id is stored in an entry that cannot be read".into())
+            }
+            Outcome::Damaged(cause) => (Reason::Damaged, cause),
             Outcome::Refused(error) => (Reason::RetriesExhausted, error),
         };
-        let Some(delay) = self.retry.delay_after(attempts).filter(|_| reason != Reason::IdConflict)
+        let Some(delay) =
+            self.retry.delay_after(attempts).filter(|_| reason == Reason::RetriesExhausted)
         else {
             return Some(original.park(&Parking { reason, error, attempts }, delivery));
         };

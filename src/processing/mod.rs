@@ -4,6 +4,7 @@
 mod commit;
 mod pace;
 mod prepare;
+mod roll_call;
 
 use std::sync::Arc;
 
@@ -18,17 +19,20 @@ use crate::{
     broker::{Broker, topology::WORK_QUEUE},
     config::RetryPolicy,
     event::{Catalog, Classifier},
+    health::Health,
     metrics::Metrics,
-    storage::{Appender, LogStore},
-    supervisor::Interruption,
+    outage::TaskError,
+    storage::{Appender, Store},
 };
+pub use roll_call::RollCall;
 
 /// The most that is classified ahead of the commit in flight, in bytes of messages.
 const AHEAD_BYTES: u32 = 2 << 20;
 
 pub struct Worker {
     pub broker: Arc<dyn Broker>,
-    pub log: Arc<dyn LogStore>,
+    pub store: Arc<dyn Store>,
+    pub health: Arc<Health>,
     pub appender: Arc<Appender>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
@@ -40,13 +44,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
         let Some(consumer) =
             stop.run_until_cancelled(self.broker.consume(WORK_QUEUE, self.prefetch)).await
         else {
             return Ok(());
         };
-        let mut consumer = consumer?;
+        let (mut consumer, consumer_id) = (consumer?, uuid::Uuid::new_v4());
         let ahead = Semaphore::new(AHEAD_BYTES as usize);
         let (ready, mut gathered) = mpsc::channel(self.prefetch.into());
 
@@ -55,28 +59,32 @@ impl Worker {
             while let Some(delivery) = stop.run_until_cancelled(consumer.next()).await {
                 let delivery = delivery?;
                 let weight = delivery.body.len().min(AHEAD_BYTES as usize) as u32;
-                let room = ahead.acquire_many(weight).await?;
-                ready
-                    .send((self.prepare(delivery), room))
-                    .await
-                    .map_err(|_| "the commit has ended")?;
+                let room = ahead.acquire_many(weight).await.map_err(|_| TaskError::Restart)?;
+                ready.send((self.prepare(delivery), room)).await.map_err(|_| TaskError::Restart)?;
                 // The commit in flight shares this task, and must not wait for a whole backlog.
                 yield_now().await;
             }
-            Ok::<_, Interruption>(())
+            Ok::<_, TaskError>(())
         };
         let committing = async {
             let mut taken = Vec::new();
             while !taken.is_empty() || gathered.recv_many(&mut taken, usize::MAX).await > 0 {
-                let batch: Vec<_> = taken.drain(..).map(|(prepared, _room)| prepared).collect();
+                let batch: Vec<prepare::Prepared> =
+                    taken.drain(..).map(|(prepared, _room)| prepared).collect();
                 let (rests, started) =
                     (self.shares_writer && pace::is_crowd(&batch), Instant::now());
+                let calls =
+                    batch.iter().filter_map(|prepared| roll_call::call_in(&prepared.delivery));
+                let call = calls.max();
                 self.commit(batch, &stop).await?;
+                if let Some(call) = call {
+                    self.answer_roll_call(consumer_id, call).await;
+                }
                 if rests {
                     pace::rest(started, &mut gathered, &mut taken).await;
                 }
             }
-            Ok::<_, Interruption>(())
+            Ok::<_, TaskError>(())
         };
         tokio::try_join!(preparing, committing).map(drop)
     }

@@ -55,20 +55,22 @@ impl Worker {
         let received_at = properties.header(Properties::RECEIVED_AT).and_then(time::parse);
         let arrival =
             Arrival::new(received_at.unwrap_or(now), properties.header(Properties::TRACEPARENT));
-        let (events, fallback_id) = match properties.content_type.as_deref() {
-            Some(pack::CONTENT_TYPE) => (pack::read(body, arrival).collect(), None),
-            _ => (vec![(&body[..], arrival)], properties.header(Properties::EVENT_ID)),
+        let events = match properties.content_type.as_deref() {
+            Some(pack::CONTENT_TYPE) => pack::read(body, arrival).collect(),
+            _ => {
+                let id = properties.header(Properties::EVENT_ID).and_then(|id| id.parse().ok());
+                vec![pack::Line { text: body, arrival, fallback_id: id }]
+            }
         };
-        let fallback_id = fallback_id.and_then(|id| id.parse().ok());
-        if let Some((_, arrival)) = events.first() {
-            self.metrics.since(Stage::Queue, arrival.at);
+        if let Some(first) = events.first() {
+            self.metrics.since(Stage::Queue, first.arrival.at);
         }
 
         let attempts = properties.retry_count + 1;
         let (mut drafts, mut originals) =
             (Vec::with_capacity(events.len()), Vec::with_capacity(events.len()));
         let mut parked = Vec::new();
-        for (text, arrival) in events {
+        for pack::Line { text, arrival, fallback_id } in events {
             let mut original = Original { id: fallback_id, text: body.slice_ref(text), arrival };
             // A panic must cost one event, not stop the queue at it for ever.
             let parking =

@@ -17,6 +17,24 @@ impl Order {
         oldest_first
     }
 
+    /// The end of `range` at which a read begins.
+    pub fn first(self, range: &RangeInclusive<u64>) -> u64 {
+        if self == Self::OldestFirst { *range.start() } else { *range.end() }
+    }
+
+    /// The end of `range` at which a read ends.
+    pub fn last(self, range: &RangeInclusive<u64>) -> u64 {
+        if self == Self::OldestFirst { *range.end() } else { *range.start() }
+    }
+
+    /// The part of `range` that a read goes through before it comes to `seq`.
+    pub fn before(self, range: &RangeInclusive<u64>, seq: u64) -> RangeInclusive<u64> {
+        match self {
+            Self::OldestFirst => Self::NewestFirst.rest(range, seq),
+            Self::NewestFirst => Self::OldestFirst.rest(range, seq),
+        }
+    }
+
     /// What is left of `range` once it has been read up to and including `last`.
     pub fn rest(self, range: &RangeInclusive<u64>, last: u64) -> RangeInclusive<u64> {
         match (self, last.checked_sub(1)) {

@@ -5,11 +5,17 @@ use std::{collections::BTreeMap, marker::PhantomData};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use super::{Result, StateStore, StateValue, StoreError};
+use super::{Result, StateStore, StateValue, StoreError, damage::DamagedRanges};
 use crate::event::{Entry, Seq, json};
 
 /// The random id by which a cursor from another log is recognised.
 pub const LOG_ID: Slot<Uuid> = Slot::new("log");
+/// Tells this store from a copy of its log: no backup holds it.
+pub const STORE_ID: Slot<Uuid> = Slot::new("store");
+/// No delivery of an event up to this seq can come again: see `processing/roll_call.rs`.
+pub const SETTLED: Slot<Seq> = Slot::new("settled");
+/// The number of the latest roll call.
+pub const ROLL_CALL: Slot<u64> = Slot::new("roll-call");
 /// The broker has confirmed every fact up to this seq.
 pub const RELAYED: Slot<Seq> = Slot::new("relayed");
 pub const TOTALS: Slot<Totals> = Slot::new("totals");
@@ -48,13 +54,20 @@ pub fn latest() -> u64 {
     jiff::Timestamp::now().as_microsecond().unsigned_abs()
 }
 
-/// The log's id, which the first node to ask makes.
-pub async fn log_id(store: &dyn StateStore) -> Result<Uuid> {
-    if LOG_ID.load(store).await?.is_nil() {
-        LOG_ID.save(store, 0, &Uuid::new_v4()).await?;
+impl Slot<Uuid> {
+    /// The id, which the first node to ask makes.
+    pub async fn load_or_make(&self, store: &dyn StateStore) -> Result<Uuid> {
+        if self.load(store).await?.is_nil() {
+            self.save(store, 0, &Uuid::new_v4()).await?;
+        }
+        let id = Some(self.load(store).await?).filter(|id| !id.is_nil());
+        id.ok_or_else(|| StoreError::Unavailable("a new id is not committed yet".into()))
     }
-    let id = Some(LOG_ID.load(store).await?).filter(|id| !id.is_nil());
-    id.ok_or_else(|| StoreError::Unavailable("the log's id is not committed yet".into()))
+}
+
+/// A seq that the log is known to have reached.
+pub async fn reached(store: &dyn StateStore) -> Result<Seq> {
+    Ok(RELAYED.load(store).await?.max(TOTALS.load(store).await?.seq))
 }
 
 /// Running totals over every entry up to `seq`, trimmed or not.
@@ -64,6 +77,9 @@ pub struct Totals {
     pub bytes: u64,
     pub types: BTreeMap<String, u64>,
     pub classifications: BTreeMap<String, u64>,
+    /// What could not be read, and so is neither counted here nor in the index.
+    #[serde(default, skip_serializing_if = "DamagedRanges::is_empty")]
+    pub damaged: DamagedRanges,
 }
 
 impl Totals {

@@ -8,19 +8,27 @@ use std::{
     ops::RangeInclusive,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use parking_lot::RwLock;
-use tokio::sync::{Semaphore, watch};
+use parking_lot::{Mutex, RwLock};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::Instant,
+};
 use uuid::Uuid;
 
-use super::{Order, PageLimit, Result, Select, Store, StoreError, state};
+use super::{
+    Order, PageLimit, Result, Select, Store, StoreError,
+    damage::{DamagedRanges, Salvaged, read_consecutive},
+    integrity::head_at_least,
+    state,
+};
 use crate::{
     event::{Entry, Framed, Seq},
-    supervisor::Interruption,
+    outage::TaskError,
 };
 
 /// Counted by [`Entry::size`]. With its frame, an entry takes about three times that.
@@ -40,6 +48,18 @@ pub enum Stretch<T = Arc<Entry>> {
     Entries(Vec<T>),
     /// Retention has removed everything from the cursor up to and including this seq.
     Trimmed(Seq),
+    /// Nothing can be read from the cursor up to and including this seq.
+    Damaged(Seq),
+}
+
+impl<T> Stretch<T> {
+    pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Stretch<U> {
+        match self {
+            Self::Entries(entries) => Stretch::Entries(entries.into_iter().map(convert).collect()),
+            Self::Trimmed(through) => Stretch::Trimmed(through),
+            Self::Damaged(through) => Stretch::Damaged(through),
+        }
+    }
 }
 
 pub struct Tail {
@@ -50,7 +70,10 @@ pub struct Tail {
     head: watch::Sender<Seq>,
     /// The highest seq known to be committed, which is past `head` while the ring catches up.
     heard: watch::Sender<Seq>,
-    lag_ms: AtomicU64,
+    /// When `heard` last went ahead of `head`.
+    fell_behind_at: Mutex<Instant>,
+    /// What readers on this node have met.
+    damaged: Mutex<DamagedRanges>,
     store_reads: Semaphore,
     /// Whether the last frames from the store were too large to be read in halves.
     large_frames: AtomicBool,
@@ -86,14 +109,15 @@ impl Ring {
 
 impl Tail {
     pub async fn open(store: Arc<dyn Store>) -> Result<Self> {
-        let head = store.head().await?;
+        let head = head_at_least(&*store, state::reached(&*store).await?).await?;
         Ok(Self {
-            log: state::log_id(&*store).await?,
+            log: state::LOG_ID.load_or_make(&*store).await?,
             store,
             ring: RwLock::default(),
             head: watch::Sender::new(head),
             heard: watch::Sender::new(head),
-            lag_ms: AtomicU64::new(0),
+            fell_behind_at: Mutex::new(Instant::now()),
+            damaged: Mutex::default(),
             store_reads: Semaphore::new(STORE_READS),
             large_frames: AtomicBool::new(false),
         })
@@ -111,19 +135,45 @@ impl Tail {
         *self.heard.borrow()
     }
 
-    /// How long the newest entry took from its classification to this node's readers.
-    pub fn lag_ms(&self) -> u64 {
-        self.lag_ms.load(Relaxed)
+    fn hear(&self, seq: Seq) {
+        if self.heard() <= self.head() {
+            *self.fell_behind_at.lock() = Instant::now();
+        }
+        raise(&self.heard, seq);
+    }
+
+    /// For how long this node has known of entries that its readers cannot have yet.
+    pub fn lag(&self) -> Duration {
+        let is_behind = self.heard() > self.head();
+        if is_behind { self.fell_behind_at.lock().elapsed() } else { Duration::ZERO }
     }
 
     /// The head as the store has it now, which covers everything that any node has answered for.
     pub async fn fresh_head(&self) -> Result<Seq> {
-        raise(&self.heard, self.store.head().await?);
-        Ok(self.heard())
+        let head = head_at_least(&*self.store, self.heard()).await?;
+        self.hear(head);
+        Ok(head)
+    }
+
+    /// Counts damage that a reader has met, and logs it the first time.
+    pub(super) fn note_damage(&self, range: &RangeInclusive<Seq>) {
+        if self.damaged.lock().add(range) {
+            let (from, to) = (range.start(), range.end());
+            tracing::error!(from, to, "these entries are damaged, and readers are given a gap");
+        }
+    }
+
+    pub fn damaged_entries(&self) -> u64 {
+        self.damaged.lock().count()
     }
 
     pub async fn grown_past(&self, seq: Seq) {
         let _ = self.head.subscribe().wait_for(|head| *head > seq).await;
+    }
+
+    /// The entries right after `cursor`, if they are in the ring.
+    pub fn in_memory(&self, cursor: Seq, most: usize) -> Vec<Arc<Entry>> {
+        self.ring.read().after(cursor, most)
     }
 
     /// Waits until there is something after `cursor`, and returns a page of `most` entries or fewer.
@@ -149,21 +199,33 @@ impl Tail {
     ) -> Result<Stretch<T>> {
         self.grown_past(cursor).await;
         let most = most.min(PAGE_ENTRIES);
-        let held = self.ring.read().after(cursor, most);
+        let held = self.in_memory(cursor, most);
         if !held.is_empty() {
             return Ok(Stretch::Entries(held.iter().map(from_ring).collect()));
         }
 
         let _turn = self.store_reads.acquire().await;
-        let page = from_store(cursor + 1..=self.head().min(cursor + most as Seq)).await?;
-        let page = consecutive(page, cursor, seq_of);
+        let page = from_store(cursor + 1..=self.head().min(cursor + most as Seq)).await;
+        let (mut page, mut damaged) = (consecutive(page, cursor, seq_of)?, None);
+        if page.is_empty() {
+            let rest = cursor + 1..=self.head();
+            match read_consecutive(&*self.store, rest, Order::OldestFirst, most).await? {
+                Salvaged::Intact(entries) => {
+                    page.extend(entries.into_iter().map(|entry| from_ring(&Arc::new(entry))));
+                }
+                Salvaged::Damaged(range) => damaged = Some(range),
+            }
+        }
         // Retention moves its mark before it removes anything, so the mark is read second.
         let trimmed = state::TRIMMED.load(&*self.store).await?.through;
-        match page.is_empty() {
-            _ if trimmed > cursor => Ok(Stretch::Trimmed(trimmed)),
-            true => Err(StoreError::Unavailable(format!("entry {} cannot be read", cursor + 1))),
-            false => Ok(Stretch::Entries(page)),
-        }
+        Ok(match damaged {
+            _ if trimmed > cursor => Stretch::Trimmed(trimmed),
+            Some(range) => {
+                self.note_damage(&range);
+                Stretch::Damaged(*range.end())
+            }
+            None => Stretch::Entries(page),
+        })
     }
 
     async fn read(&self, range: RangeInclusive<Seq>) -> Result<Vec<Entry>> {
@@ -205,24 +267,23 @@ impl Tail {
         ring.evict_while(|_, bytes| bytes > RING_BYTES);
         drop(ring);
 
-        let lag = jiff::Timestamp::now().duration_since(last.processed.enriched_at);
-        self.lag_ms.store(lag.as_millis().try_into().unwrap_or(0), Relaxed);
         raise(&self.head, head);
-        raise(&self.heard, last.seq());
+        self.hear(last.seq());
     }
 
     pub(super) fn forget_through(&self, trimmed: Seq) {
         self.ring.write().evict_while(|seq, _| seq <= trimmed);
+        self.damaged.lock().forget_through(trimmed);
     }
 
     /// Listens to the store's change stream.
-    pub async fn listen(self: Arc<Self>) -> Result<(), Interruption> {
-        self.store.watch(&|seq| raise(&self.heard, seq)).await;
+    pub async fn listen(self: Arc<Self>) -> Result<(), TaskError> {
+        self.store.watch(&|seq| self.hear(seq)).await;
         Ok(())
     }
 
     /// Reads into the ring what other nodes have appended, once for all readers.
-    pub async fn follow(self: Arc<Self>) -> Result<(), Interruption> {
+    pub async fn follow(self: Arc<Self>) -> Result<(), TaskError> {
         let mut heard = self.heard.subscribe();
         loop {
             let (head, target) = (self.head(), *heard.borrow_and_update());
@@ -235,11 +296,10 @@ impl Tail {
             let held = self.ring.read().entries.range(head + 1..).next().map(|(seq, _)| *seq);
             let page = match target - head > MOST_BEHIND {
                 true => Vec::new(),
-                false => consecutive(
-                    self.read(head + 1..=held.map_or(target, |seq| seq - 1)).await?,
-                    head,
-                    Entry::seq,
-                ),
+                false => {
+                    let page = self.read(head + 1..=held.map_or(target, |seq| seq - 1)).await;
+                    consecutive(page, head, Entry::seq)?
+                }
             };
             match page.is_empty() {
                 true => raise(&self.head, target),
@@ -249,12 +309,16 @@ impl Tail {
     }
 }
 
-/// The start of a page that follows `cursor` without a hole.
-fn consecutive<T>(mut page: Vec<T>, cursor: Seq, seq_of: fn(&T) -> Seq) -> Vec<T> {
+/// The start of a page that follows `cursor` without a hole. Of a damaged page, that is nothing.
+fn consecutive<T>(page: Result<Vec<T>>, cursor: Seq, seq_of: fn(&T) -> Seq) -> Result<Vec<T>> {
+    let mut page = match page {
+        Err(StoreError::Damaged(_)) => Vec::new(),
+        page => page?,
+    };
     let whole =
         page.iter().zip(cursor + 1..).take_while(|(item, seq)| seq_of(item) == *seq).count();
     page.truncate(whole);
-    page
+    Ok(page)
 }
 
 fn raise(mark: &watch::Sender<Seq>, seq: Seq) {

@@ -4,19 +4,32 @@
 use std::{collections::HashSet, ops::RangeInclusive, time::Duration};
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    DeadLetter, LetterQuery, Order, PageLimit, Result,
+    DeadLetter, LetterQuery, Order, PageLimit, Result, StoreError,
     index::{Keys, Segment},
 };
-use crate::event::{Entry, Framed, RecordKey, Seq};
+use crate::event::{Entry, Framed, RecordKey, Seq, json::Json};
 
 #[async_trait]
 pub trait Store:
     LogStore + RecordStore + IndexStore + StateStore + LeaseStore + AuditStore + DeadLetterStore
 {
+    /// Returns once every write that had reached the store, from any node, is durable and can be
+    /// read, or has failed for good.
+    async fn settle(&self) -> Result<()>;
+
+    /// Whether a sender's write would be taken now.
+    async fn check_writable(&self) -> Result<()>;
+
+    /// Names the indexes and tables of ours that have been dropped.
+    async fn missing_schema(&self) -> Result<Vec<String>>;
+
+    async fn restore_schema(&self) -> Result<()>;
+
     async fn close(&self);
 }
 
@@ -68,19 +81,42 @@ pub trait LogStore: Send + Sync {
 }
 
 impl dyn LogStore + '_ {
-    /// Visits the stored entries that have one of `ids`, a page at a time.
-    pub async fn find_each(&self, ids: &[Uuid], mut visit: impl FnMut(Entry)) -> Result<()> {
+    /// Visits the stored entries that have one of `ids`, a page at a time. Returns the ids whose
+    /// entries are damaged.
+    pub async fn find_each(&self, ids: &[Uuid], mut visit: impl FnMut(Entry)) -> Result<Vec<Uuid>> {
+        let mut damaged = Vec::new();
         for chunk in ids.chunks(1000) {
             let mut wanted: HashSet<Uuid> = chunk.iter().copied().collect();
-            let mut more = true;
-            while more && !wanted.is_empty() {
-                let select = Select::Ids(wanted.iter().copied().collect());
-                let page = self.read(select, Order::OldestFirst, wanted.len()).await?;
-                more = PageLimit::reached(wanted.len(), page.iter().map(Entry::size));
-                for entry in page {
-                    wanted.remove(&entry.raw.id);
-                    visit(entry);
+            match self.find_wanted(&mut wanted, &mut visit).await {
+                Err(StoreError::Damaged(_)) => {}
+                other => {
+                    other?;
+                    continue;
                 }
+            }
+            for id in wanted {
+                match self.find(id).await {
+                    Err(StoreError::Damaged(_)) => damaged.push(id),
+                    found => found?.into_iter().for_each(&mut visit),
+                }
+            }
+        }
+        Ok(damaged)
+    }
+
+    async fn find_wanted(
+        &self,
+        wanted: &mut HashSet<Uuid>,
+        visit: &mut impl FnMut(Entry),
+    ) -> Result<()> {
+        let mut more = true;
+        while more && !wanted.is_empty() {
+            let select = Select::Ids(wanted.iter().copied().collect());
+            let page = self.read(select, Order::OldestFirst, wanted.len()).await?;
+            more = PageLimit::reached(wanted.len(), page.iter().map(Entry::size));
+            for entry in page {
+                wanted.remove(&entry.raw.id);
+                visit(entry);
             }
         }
         Ok(())
@@ -146,6 +182,9 @@ pub trait StateStore: Send + Sync {
 
     /// Does nothing if the key is stored with this version or a higher one.
     async fn advance_state(&self, value: StateValue) -> Result<()>;
+
+    /// Removes the values whose keys begin with `prefix`, and whose versions are below `version`.
+    async fn remove_state(&self, prefix: &str, version: u64) -> Result<()>;
 }
 
 #[async_trait]
@@ -155,11 +194,21 @@ pub trait LeaseStore: Send + Sync {
     async fn lease(&self, node: Uuid, term: Duration) -> Result<bool>;
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// Serialised, it is a line of a backup.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct AuditLine {
     pub seq: Seq,
-    /// JSON.
-    pub fact: String,
+    pub fact: Json,
+    /// Format 1 did not keep it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub added_at: Option<Timestamp>,
+}
+
+impl AuditLine {
+    pub fn text(&self) -> &str {
+        self.fact.view().get()
+    }
 }
 
 #[async_trait]
@@ -173,6 +222,8 @@ pub trait AuditStore: Send + Sync {
         order: Order,
         limit: usize,
     ) -> Result<Vec<AuditLine>>;
+
+    async fn remove_audit(&self, range: RangeInclusive<Seq>) -> Result<()>;
 }
 
 #[async_trait]
@@ -187,8 +238,20 @@ pub trait DeadLetterStore: Send + Sync {
         limit: usize,
     ) -> Result<Vec<DeadLetter>>;
 
+    /// The first ids of the letters that `query` selects, oldest first.
+    async fn letter_ids(&self, query: &LetterQuery, limit: usize) -> Result<Vec<Uuid>>;
+
     /// Returns how many of them there were.
     async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64>;
 
     async fn count_letters(&self) -> Result<u64>;
+}
+
+impl dyn DeadLetterStore + '_ {
+    /// Removes one page of the letters that `query` selects, and returns how many that was, or
+    /// `None` if none is left.
+    pub async fn remove_some_letters(&self, query: &LetterQuery) -> Result<Option<u64>> {
+        let ids = self.letter_ids(query, 500).await?;
+        if ids.is_empty() { Ok(None) } else { self.remove_letters(ids).await.map(Some) }
+    }
 }

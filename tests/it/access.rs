@@ -36,6 +36,7 @@ const RULES: [(&str, &[&str]); 5] = [
         &[
             "GET /audit",
             "GET /dead-letters",
+            "DELETE /dead-letters",
             "POST /dead-letters/replay",
             "POST /dead-letters/{id}/replay",
             "DELETE /dead-letters/{id}",

@@ -55,7 +55,7 @@ async fn filled(site: &Site) -> Node {
     for subscriber in ["audit", "notifications"] {
         node.wait_for_stat(&format!("/subscribers/{subscriber}/backlog"), 0).await;
     }
-    until("the audit", async || node.pages("/audit?after", "0").await.len() == 2).await;
+    until("the audit", async || node.pages("/audit?after", "0").await.len() == 1).await;
     node
 }
 
@@ -88,9 +88,9 @@ async fn a_backup_moves_everything_to_the_other_back_end(site: Site) {
 async fn a_backup_that_is_cut_short_never_leaves_a_store_that_serves(site: Site) {
     let backup = fs::read_to_string(fixture("backup.jsonl")).unwrap();
     import(&site, "{\"seq\":1}", &[]).await.expect(1, &["not a backup"]);
-    import(&site, &backup.replacen("\"format\":1", "\"format\":2", 1), &[])
+    import(&site, &backup.replacen("\"format\":1", "\"format\":99", 1), &[])
         .await
-        .expect(1, &["format 2", "newer release"]);
+        .expect(1, &["format 99", "newer release"]);
 
     let lines: Vec<_> = backup.split_inclusive('\n').collect();
     let damaged = [
@@ -155,7 +155,8 @@ async fn export_says_that_rabbitmq_holds_accepted_events(site: Site) {
         body: app("a").to_string().into(),
     };
     backend.broker.publish(&[message]).await.unwrap();
-    until("the count", async || backend.broker.depth("events.work").await.unwrap() == 1).await;
+    until("the count", async || backend.broker.depth("events.work").await.unwrap().messages == 1)
+        .await;
     site.run(&["export"])
         .await
         .expect(0, &["RabbitMQ still holds accepted events that the log lacks"]);

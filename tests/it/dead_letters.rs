@@ -10,6 +10,7 @@ crate::on_both_backends!(
     letters_are_listed_filtered_and_discarded,
     a_rejected_event_is_stored_by_a_replay_once_its_type_is_declared,
     a_replay_that_dies_halfway_loses_nothing,
+    a_large_replay_leaves_room_for_senders,
 );
 crate::on_backend!(services: what_the_broker_dead_letters_itself_is_archived_and_can_be_replayed);
 
@@ -49,6 +50,14 @@ async fn letters_are_listed_filtered_and_discarded(site: Site) {
     node.post(&format!("{first}/replay"), "").await.problem(404, "no such");
     node.post("/dead-letters/replay", "").await.problem(400, "queue or reason");
     assert_eq!(node.wait_for_letters(3).await, letters[1..]);
+
+    node.delete("/dead-letters").await.problem(400, "queue or reason");
+    let discard = async |query| node.delete(&format!("/dead-letters?{query}")).await.expect(200);
+    assert_eq!(discard("queue=subscriber.audit&reason=invalid").await, json!({ "discarded": 0 }));
+    assert_eq!(discard("queue=events.work&reason=invalid").await, json!({ "discarded": 2 }));
+    assert_eq!(node.wait_for_letters(1).await, letters[3..]);
+    let arguments = ["dead-letters", "discard", "--reason", "id_conflict", "--url", &node.url("")];
+    assert_eq!(site.run(&arguments).await.expect(0, &[]).stdout, "1 discarded\n");
 }
 
 async fn a_rejected_event_is_stored_by_a_replay_once_its_type_is_declared(mut site: Site) {
@@ -77,23 +86,35 @@ async fn a_replay_that_dies_halfway_loses_nothing(mut site: Site) {
     let mut node = site.node().await;
     node.store(json!(deploys(LETTERS))).await;
     node.wait_for_stat("/failedCount", LETTERS).await;
-    site.configure("types.deploy = {}");
-    node.restart().await;
+    node.stop().await;
 
-    let mut feed = node.feed("").await;
+    // The worker waits seconds at each of these for the event that it follows, so the replay comes
+    // to the end of its share of the backlog, and is sure to be halfway when it is killed.
+    let (backend, awaited) = (site.backend().await, app("awaited"));
+    let mut waiting = throughline::broker::Message::empty_pack();
+    waiting.properties = waiting.properties.with("x-follows", awaited["id"].as_str());
+    backend.broker.publish(&vec![waiting; 17]).await.unwrap();
+    backend.store.close().await;
+    site.configure("types.deploy = {}\nlimits.backlog = 200");
+    node.revive().await;
+
     let replaying = tokio::spawn(
         node.request(reqwest::Method::POST, "/dead-letters/replay?reason=invalid").send(),
     );
-    feed.seq().await.unwrap();
+    until("a part to be replayed", async || node.stats().await["failedCount"] != LETTERS).await;
     node.end(Signal::KILL).await;
-    let _ = replaying.await;
+    assert!(replaying.await.unwrap().is_err());
 
+    let backend = site.backend().await;
+    assert!((1..LETTERS as u64).contains(&backend.store.count_letters().await.unwrap()));
+    crate::contract::append(&backend, &[awaited]).await;
+    backend.store.close().await;
     node.revive().await;
     node.post("/dead-letters/replay?reason=invalid", "").await.expect(202);
     node.wait_for_stat("/queueDepth", 0).await;
-    let log = node.wait_for_log(1 + LETTERS).await;
+    let log = node.wait_for_log(2 + LETTERS).await;
     assert_eq!(
-        log[1..]
+        log[2..]
             .iter()
             .map(|entry| entry["raw"]["payload"]["n"].as_u64())
             .collect::<BTreeSet<_>>()
@@ -101,6 +122,32 @@ async fn a_replay_that_dies_halfway_loses_nothing(mut site: Site) {
         LETTERS
     );
     assert_eq!(node.stats().await["failedCount"], 0);
+}
+
+async fn a_large_replay_leaves_room_for_senders(mut site: Site) {
+    const LETTERS: usize = 4000;
+    let mut node = site.node().await;
+    // One is no object, and so cannot be packed with the others.
+    let mut events = deploys(LETTERS);
+    events.insert(700, json!(["2026-01-01T00:00:00Z", null]));
+    node.store(json!(events)).await;
+    node.wait_for_stat("/failedCount", LETTERS + 1).await;
+    site.configure("types.deploy = {}\nlimits.backlog = 100");
+    node.restart().await;
+
+    let replay = async {
+        node.post("/dead-letters/replay?reason=invalid", "").await.expect(202);
+        node.wait_for_stat("/eventTypeDistribution/deploy", LETTERS).await;
+    };
+    let send = async {
+        loop {
+            node.store(app("live")).await;
+        }
+    };
+    tokio::select! { () = replay => {}, () = send => {} }
+    let replayed = node.pages("/events?type=deploy&limit=1000&after", "0").await;
+    assert_eq!(column(&replayed, "/raw/payload/n"), Value::from_iter(0..LETTERS));
+    node.wait_for_letters(1).await;
 }
 
 async fn what_the_broker_dead_letters_itself_is_archived_and_can_be_replayed(site: Site) {

@@ -23,8 +23,11 @@ fn close(schema: &mut Value) {
     }
 }
 
-async fn every_described_answer_is_a_real_one_and_fits_its_schema(site: Site) {
-    let node = site.node().await;
+async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site) {
+    let node = site
+        .configure("subscribers.audit.bindings = ['*.changed', 'event.critical.#']")
+        .node()
+        .await;
     let mut description = node.get("/openapi.json").await.expect(200);
     close(&mut description["components"]);
     let mut seen = BTreeSet::new();
@@ -88,6 +91,8 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(site: Site) {
         "/dead-letters/replay",
         node.post("/dead-letters/replay?reason=invalid", "").await,
     );
+
+    check("delete", "/dead-letters", node.delete("/dead-letters?reason=invalid").await);
 
     // The two streams never end, and have tests of their own.
     seen.extend(["get /ws 101".into(), "get /sse 200".into()]);

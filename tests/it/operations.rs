@@ -14,7 +14,7 @@ use crate::{
 crate::on_both_backends!(
     a_traceparent_travels_into_log_lines_facts_and_webhooks,
     retention_trims_the_oldest_and_readers_are_told_of_the_gap,
-    retention_keeps_what_is_young_unrelayed_or_within_the_size,
+    retention_keeps_what_is_young_unrelayed_unsettled_or_within_the_size,
 );
 crate::on_backend!(embedded:
     metrics_count_each_outcome_and_no_label_is_a_senders,
@@ -49,7 +49,7 @@ async fn metrics_count_each_outcome_and_no_label_is_a_senders(mut site: Site) {
         ("events_stored_total", 601),
         ("events_retried_total", 1),
         ("facts_relayed_total", 601),
-        (r#"deliveries_total{subscriber="audit",outcome="handled"}"#, 1),
+        (r#"deliveries_total{subscriber="notifications",outcome="handled"}"#, 1),
         (r#"stage_seconds_count{stage="ingest"}"#, 1),
         (r#"subscriber_backlog{subscriber="audit"}"#, 0),
         ("feed_clients", 1),
@@ -176,7 +176,7 @@ async fn retention_trims_the_oldest_and_readers_are_told_of_the_gap(mut site: Si
     assert_eq!(node.store(&events[0]).await["seq"], 5001);
 }
 
-async fn retention_keeps_what_is_young_unrelayed_or_within_the_size(site: Site) {
+async fn retention_keeps_what_is_young_unrelayed_unsettled_or_within_the_size(site: Site) {
     let mut node = site.node().await;
     node.store(Value::from_iter((0..100).map(|_| with(app("a"), "padding", "x".repeat(10_000)))))
         .await;
@@ -205,6 +205,10 @@ async fn retention_keeps_what_is_young_unrelayed_or_within_the_size(site: Site) 
     let (none, long) = (Duration::ZERO, Duration::from_hours(1));
     assert_eq!(trim(Some(none), Some(0), long).await, 0);
     assert_eq!(trim(Some(long), None, none).await, 0);
+    assert_eq!(trim(Some(none), None, none).await, 0);
+    state::SETTLED.save(&*backend.store, 40, &40).await.unwrap();
+    assert_eq!(trim(Some(none), None, none).await, 40);
+    state::SETTLED.save(&*backend.store, 120, &120).await.unwrap();
     assert_eq!(trim(None, Some(320_000), none).await, 70);
     assert_eq!(trim(Some(none), None, none).await, 100);
 }

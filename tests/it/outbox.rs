@@ -29,8 +29,11 @@ crate::on_backend!(services:
     one_node_relays_and_another_takes_over_when_it_dies,
 );
 
-async fn a_placed_order_comes_back_as_a_notification_and_reaches_both_subscribers(site: Site) {
-    let node = site.node().await;
+async fn a_placed_order_comes_back_as_a_notification_and_reaches_both_subscribers(mut site: Site) {
+    let node = site
+        .configure("subscribers.audit.bindings = ['*.changed', 'event.critical.#']")
+        .node()
+        .await;
     node.put("/records/order/o-1", order(2)).await.expect(200);
     let alarm = with(critical(), "region", "eu");
     node.store(json!([app("quiet"), alarm])).await;

@@ -18,6 +18,8 @@ crate::on_backend!(embedded:
     the_environment_overrides_the_file_and_stays_text,
     a_taken_port_or_folder_is_exit_1,
     sigint_stops_as_cleanly_as_sigterm,
+    sighup_drains_the_node_unless_it_was_started_to_ignore_it,
+    an_exchange_that_has_no_effect_is_named,
 );
 crate::on_backend!(services:
     a_service_that_is_not_up_yet_is_waited_for_and_then_exit_1,
@@ -161,6 +163,29 @@ async fn sigint_stops_as_cleanly_as_sigterm(site: Site) {
     let mut feed = node.feed("").await;
     assert_eq!(node.end(Signal::INT).await, Some(0));
     assert_eq!(feed.news().await, Err(Some(1001)));
+}
+
+async fn sighup_drains_the_node_unless_it_was_started_to_ignore_it(site: Site) {
+    // The tests may themselves run under nohup, which a shell cannot undo.
+    let (binary, mut command) = (site.command(), std::process::Command::new("env"));
+    command.arg("--default-signal=HUP").arg(binary.get_program()).args(binary.get_args());
+    command.envs(&site.environment);
+    let mut node = Node::start(command, &site).await;
+    let mut feed = node.feed("").await;
+    assert_eq!(node.end(Signal::HUP).await, Some(0));
+    assert_eq!(feed.news().await, Err(Some(1001)));
+
+    let node = Node::start(site.command_after("trap '' HUP"), &site).await;
+    node.process.signal(Signal::HUP);
+    node.store(app("a")).await;
+    assert!(node.logged("stopping").is_empty());
+}
+
+async fn an_exchange_that_has_no_effect_is_named(mut site: Site) {
+    assert_eq!(site.run(&["check"]).await.expect(0, &[]).stderr, "");
+    site.configure("records.invoice.exchange = 'invoices'");
+    site.run(&["check"]).await.expect(0, &["records.invoice.exchange", "has no effect"]);
+    assert_eq!(site.node().await.logged("has no effect").len(), 1);
 }
 
 async fn a_service_that_is_not_up_yet_is_waited_for_and_then_exit_1(mut site: Site) {

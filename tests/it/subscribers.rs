@@ -30,11 +30,13 @@ crate::on_both_backends!(
     without_order_a_retry_goes_through_a_delay_queue_and_holds_nothing_up,
     a_receiver_that_is_down_gets_everything_afterwards_in_order,
     a_retry_count_outlasts_the_giving_back_of_its_delivery,
+    by_default_only_an_answer_that_blames_the_fact_parks_it,
     a_handlers_panic_is_parked_after_one_attempt,
     at_the_drain_deadline_a_notification_is_left_and_an_audit_line_is_written,
 );
 crate::on_backend!(embedded:
     a_webhook_is_signed_and_can_have_a_body_of_its_own,
+    a_webhook_goes_through_no_proxy_but_the_configured_one,
     retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_followed,
 );
 
@@ -144,6 +146,47 @@ async fn a_receiver_that_is_down_gets_everything_afterwards_in_order(mut site: S
     assert_eq!(back.wait_for_taken("secret-path", 30).await, seqs(1..=30));
     assert_eq!(node.wait_for_stat("/subscribers/down/failing", false).await["failedCount"], 0);
     assert!(node.logged("gave its deliveries back").len() > 3);
+}
+
+async fn by_default_only_an_answer_that_blames_the_fact_parks_it(mut site: Site) {
+    let (receiver, mut attempts) = (Receiver::start(), std::collections::HashMap::new());
+    receiver.answer(move |call| {
+        let attempt = attempts.entry((call.path.clone(), call.json["seq"].as_u64())).or_insert(0);
+        *attempt += 1;
+        match (call.json["seq"].as_u64(), &*call.path) {
+            (Some(1), "/ordered") => *[500, 404, 401, 408, 522].get(*attempt - 1).unwrap_or(&200),
+            (Some(1), "/any") => *[500, 422, 422, 422].get(*attempt - 1).unwrap_or(&200),
+            (Some(1), _) => 422,
+            _ => 200,
+        }
+    });
+    let subscribers = [("ordered", ""), ("any", "ordered = false"), ("picky", "")];
+    let config = subscribers.map(|(name, more)| Receiver::subscriber(receiver.port, name, more));
+    let node = site.configure(&config.concat()).node().await;
+    node.store(apps(3)).await;
+
+    assert_eq!(receiver.wait_for_taken("ordered", 3).await, seqs(1..=3));
+    assert_eq!(receiver.wait_for_taken("any", 3).await[2], 1);
+    let letter = node.wait_for_letters(1).await.remove(0);
+    assert_eq!(json!([letter["queue"], letter["attempts"]]), json!(["subscriber.picky", 4]));
+}
+
+async fn a_webhook_goes_through_no_proxy_but_the_configured_one(mut site: Site) {
+    let (receiver, proxy) = (Receiver::start(), Receiver::start());
+    let proxy_url = format!("http://127.0.0.1:{}", proxy.port);
+    for variable in ["HTTP_PROXY", "http_proxy", "ALL_PROXY"] {
+        site.set(variable, &proxy_url);
+    }
+    let hook = Receiver::subscriber(receiver.port, "hook", "");
+    let mut node = site.configure(&hook).node().await;
+    node.store(app("a")).await;
+    receiver.wait_for_taken("hook", 1).await;
+
+    site.configure(&format!("webhooks.proxy = '{proxy_url}'\n{hook}"));
+    node.restart().await;
+    node.store(app("b")).await;
+    assert_eq!(proxy.wait_for_taken("hook", 1).await, json!([2]));
+    assert_eq!(receiver.taken("hook"), [1]);
 }
 
 async fn a_retry_count_outlasts_the_giving_back_of_its_delivery(mut site: Site) {

@@ -1,4 +1,4 @@
-//! The `audit` handler: each fact is kept once, under its seq, past any retention.
+//! The `audit` handler: each fact is kept once, under its seq, past the log's retention.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,7 +6,10 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::{Failure, Handler, Manner, Received};
-use crate::storage::{AuditLine, AuditStore};
+use crate::{
+    event::time,
+    storage::{AuditLine, AuditStore},
+};
 
 pub struct Audit {
     pub store: Arc<dyn AuditStore>,
@@ -16,8 +19,9 @@ pub struct Audit {
 #[async_trait]
 impl Handler for Audit {
     async fn handle(&self, facts: &[Received]) -> Result<(), Failure> {
+        let added_at = Some(time::now());
         let lines = facts.iter().map(|Received { heading, json }| match heading.log == self.log {
-            true => Ok(AuditLine { seq: heading.seq, fact: json.view().get().into() }),
+            true => Ok(AuditLine { seq: heading.seq, fact: json.clone(), added_at }),
             // It would take the place of this log's fact of the same seq.
             false => Err(Failure::Invalid(format!("it is a fact of another log, {}", heading.log))),
         });

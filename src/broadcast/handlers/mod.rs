@@ -23,10 +23,26 @@ pub struct Received {
 pub enum Failure {
     /// Whatever takes the facts is away. It is probed until it is back, and no retry is spent.
     Away { cause: String, retry_after: Option<Duration> },
+    /// The receiver is there, and may be at fault as well as the fact. It is probed as if away, but
+    /// only for a day.
+    Unclear { cause: String, retry_after: Option<Duration> },
     /// This fact failed, and spends one retry.
     Failed { cause: String, retry_after: Option<Duration> },
     /// This fact can never work, and is parked at once.
     Invalid(String),
+    /// Parked at once too.
+    Panicked(String),
+}
+
+impl Failure {
+    pub fn cause(&self) -> &str {
+        match self {
+            Self::Away { cause, .. } | Self::Unclear { cause, .. } | Self::Failed { cause, .. } => {
+                cause
+            }
+            Self::Invalid(cause) | Self::Panicked(cause) => cause,
+        }
+    }
 }
 
 /// How a handler wants to be called.

@@ -8,7 +8,7 @@ use std::{
 use async_trait::async_trait;
 use aws_lc_rs::hmac;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use reqwest::{Client, Response, header, redirect};
+use reqwest::{Client, ClientBuilder, Proxy, Response, header, redirect};
 
 use super::{Failure, Handler, Received};
 use crate::{config::WebhookSpec, outage::root_cause};
@@ -22,7 +22,9 @@ pub struct Webhook {
 
 impl Webhook {
     pub fn new(spec: Arc<WebhookSpec>) -> reqwest::Result<Self> {
-        let client = Client::builder()
+        // The URL is a secret, so it goes to no proxy that the environment happens to name.
+        let proxy = spec.proxy.clone().map(Proxy::all).transpose()?;
+        let client = (proxy.into_iter().fold(Client::builder().no_proxy(), ClientBuilder::proxy))
             .user_agent(concat!("throughline/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .timeout(spec.timeout)
@@ -63,7 +65,10 @@ impl Webhook {
         match response.status().as_u16() {
             200..300 => Ok(()),
             429 | 502 | 503 | 504 => Err(Failure::Away { cause, retry_after }),
-            _ => Err(Failure::Failed { cause, retry_after }),
+            _ if self.spec.has_own_retry => Err(Failure::Failed { cause, retry_after }),
+            400 | 413 | 415 | 422 => Err(Failure::Failed { cause, retry_after }),
+            408 | 520..=530 => Err(Failure::Away { cause, retry_after }),
+            _ => Err(Failure::Unclear { cause, retry_after }),
         }
     }
 
@@ -98,4 +103,24 @@ fn retry_after(response: &Response) -> Option<Duration> {
         Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?,
     };
     Some(wait.min(LONGEST_RETRY_AFTER))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The test vector of the Standard Webhooks reference libraries.
+    #[test]
+    fn the_signature_is_the_published_one() {
+        let key = BASE64_STANDARD.decode("MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw").unwrap();
+        assert_eq!(
+            signature(
+                &key,
+                "msg_p5jXN8AQM9LWM0D4loKWxJek",
+                1_614_265_330,
+                r#"{"test": 2432232314}"#
+            ),
+            "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="
+        );
+    }
 }

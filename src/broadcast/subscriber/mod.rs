@@ -15,8 +15,8 @@ use crate::{
     broker::{Broker, Consumer, Delivery, topology::subscriber_queue},
     config::SubscriberSpec,
     metrics::Metrics,
+    outage::TaskError,
     storage::StateStore,
-    supervisor::Interruption,
 };
 use pace::Pace;
 
@@ -53,11 +53,11 @@ impl Subscriber {
     pub fn new(spec: SubscriberSpec, handler: Arc<dyn Handler>, around: Surroundings) -> Self {
         let queue = subscriber_queue(&spec.name);
         let reporter = Reporter::new(around.store.clone(), &queue);
-        let pace = Mutex::new(Pace::new(handler.manner().longest_pause));
+        let pace = Mutex::new(Pace::new(spec.retry, spec.ordered, handler.manner().longest_pause));
         Self { spec, queue, handler, around, pace, reporter }
     }
 
-    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), Interruption> {
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
         while let Some(consumer) =
             stop.run_until_cancelled(self.around.broker.consume(&self.queue, PREFETCH)).await
         {
@@ -81,7 +81,7 @@ impl Subscriber {
         &self,
         mut consumer: Consumer,
         release: &CancellationToken,
-    ) -> Result<(), Interruption> {
+    ) -> Result<(), TaskError> {
         let (batch, at_once) =
             if self.spec.ordered { (self.handler.manner().batch, 1) } else { (1, CONCURRENCY) };
         let mut in_flight = FuturesUnordered::new();

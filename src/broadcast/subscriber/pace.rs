@@ -1,35 +1,118 @@
-//! When a subscriber may try next. It outlives the deliveries that it is about, which go back to
-//! their queue during a long wait.
+//! What follows a failure, and when a subscriber may try next. It outlives the deliveries that it
+//! is about, which go back to their queue during a long wait.
 
 use std::time::Duration;
 
 use backon::ExponentialBackoff;
+use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::{event::Seq, outage::doubling};
+use crate::{
+    broadcast::handlers::Failure,
+    broker::{Parking, Properties, Reason},
+    config::{RetryPolicy, UNCLEAR_DELAYS},
+    event::Seq,
+    outage::doubling,
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// For how long a fact is tried while it is unclear whose fault it is.
+const UNCLEAR_FOR: Duration = Duration::from_hours(24);
+const UNCLEAR_SINCE: &str = "x-failing-since";
+const UNCLEAR_ATTEMPTS: &str = "x-failing-attempts";
+
+/// What becomes of a fact that has failed.
+#[derive(Debug)]
+pub(super) enum Next {
+    /// It is tried again where it is, when the pace allows, so that nothing overtakes it.
+    Again,
+    /// It goes through a delay queue, with these properties.
+    Later(Duration, Properties),
+    Park(Parking),
+}
 
 pub(super) struct Pace {
+    retry: RetryPolicy,
+    is_ordered: bool,
     not_before: Instant,
     longest_pause: Duration,
     pauses: ExponentialBackoff,
-    /// The fact that is being retried in place, and its attempts so far.
-    failing: Option<(Seq, u32)>,
+    /// The fact that is being retried in place, with the properties that count its attempts.
+    failing: Option<(Seq, Properties)>,
 }
 
 impl Pace {
-    pub fn new(longest_pause: Duration) -> Self {
+    pub fn new(retry: RetryPolicy, is_ordered: bool, longest_pause: Duration) -> Self {
         let pauses = doubling(FIRST_PAUSE, longest_pause);
-        Self { not_before: Instant::now(), longest_pause, pauses, failing: None }
+        Self { retry, is_ordered, not_before: Instant::now(), longest_pause, pauses, failing: None }
     }
 
     pub fn not_before(&self) -> Instant {
         self.not_before
     }
 
+    pub fn succeeded(&mut self) {
+        (self.pauses, self.failing) = (doubling(FIRST_PAUSE, self.longest_pause), None);
+    }
+
+    /// `delivered` are the properties that the fact came with.
+    pub fn failed(
+        &mut self,
+        seq: Seq,
+        delivered: &Properties,
+        failure: Failure,
+        now: Timestamp,
+    ) -> Next {
+        let mut properties = match &self.failing {
+            Some((failing, counted)) if *failing == seq => counted.clone(),
+            _ => delivered.clone(),
+        };
+        let unclear: u16 =
+            properties.header(UNCLEAR_ATTEMPTS).and_then(|count| count.parse().ok()).unwrap_or(0);
+        let attempts = properties.retry_count + u32::from(unclear) + 1;
+        let park = |reason, error| Next::Park(Parking { reason, error, attempts });
+
+        let delay = match failure {
+            Failure::Away { retry_after, .. } => {
+                self.back_off(retry_after);
+                return Next::Again;
+            }
+            Failure::Invalid(cause) => Err(park(Reason::Invalid, cause)),
+            Failure::Panicked(cause) => Err(park(Reason::Defect, cause)),
+            Failure::Failed { cause, retry_after } => {
+                self.pauses = doubling(FIRST_PAUSE, self.longest_pause);
+                self.wait(retry_after.unwrap_or_default());
+                properties.retry_count += 1;
+                let delay = self.retry.delay_after(properties.retry_count);
+                self.wait(delay.filter(|_| self.is_ordered).unwrap_or_default());
+                delay.ok_or_else(|| park(Reason::RetriesExhausted, cause))
+            }
+            Failure::Unclear { cause, retry_after } => {
+                self.back_off(retry_after);
+                let since = properties.header(UNCLEAR_SINCE).and_then(|since| since.parse().ok());
+                let since = since.unwrap_or(now);
+                properties = properties
+                    .with(UNCLEAR_SINCE, Some(since))
+                    .with(UNCLEAR_ATTEMPTS, Some(unclear.saturating_add(1)));
+                match now.duration_since(since).unsigned_abs() < UNCLEAR_FOR {
+                    true => Ok(UNCLEAR_DELAYS[usize::from(unclear).min(UNCLEAR_DELAYS.len() - 1)]),
+                    false => Err(park(Reason::RetriesExhausted, format!("{cause}, for 24 hours"))),
+                }
+            }
+        };
+        self.failing = None;
+        match delay {
+            Err(parked) => parked,
+            Ok(_) if self.is_ordered => {
+                self.failing = Some((seq, properties));
+                Next::Again
+            }
+            Ok(delay) => Next::Later(delay, properties),
+        }
+    }
+
     /// Concurrent deliveries that meet the same outage lengthen the pause only once.
-    pub fn away(&mut self, retry_after: Option<Duration>) {
+    fn back_off(&mut self, retry_after: Option<Duration>) {
         if self.not_before <= Instant::now() {
             let pause = self.pauses.next().unwrap_or(self.longest_pause);
             self.wait(pause);
@@ -37,20 +120,8 @@ impl Pace {
         self.wait(retry_after.unwrap_or_default());
     }
 
-    pub fn answered(&mut self) {
-        self.pauses = doubling(FIRST_PAUSE, self.longest_pause);
-    }
-
-    pub fn wait(&mut self, pause: Duration) {
+    fn wait(&mut self, pause: Duration) {
         self.not_before = self.not_before.max(Instant::now() + pause);
-    }
-
-    pub fn attempts_at(&self, seq: Seq) -> u32 {
-        self.failing.filter(|(failing, _)| *failing == seq).map_or(0, |(_, attempts)| attempts)
-    }
-
-    pub fn set_failing(&mut self, failing: Option<(Seq, u32)>) {
-        self.failing = failing;
     }
 }
 
@@ -58,16 +129,53 @@ impl Pace {
 mod tests {
     use super::*;
 
-    #[tokio::test(start_paused = true)]
-    async fn two_hours_of_outage_are_probed_at_most_a_minute_apart_and_spend_no_attempt() {
-        let (mut pace, start) = (Pace::new(Duration::from_secs(60)), Instant::now());
-        let mut pause = Duration::ZERO;
-        while start.elapsed() < Duration::from_hours(2) {
-            pace.away(None);
-            pause = pace.not_before() - Instant::now();
-            assert!((FIRST_PAUSE..=Duration::from_secs(60)).contains(&pause));
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    /// Fails one fact, at the pace allowed, until it is parked. Returns how, and after how long.
+    async fn until_parked(
+        is_ordered: bool,
+        fail: impl Fn(Duration) -> Failure,
+    ) -> (Parking, Duration) {
+        let (mut pace, start) =
+            (Pace::new(RetryPolicy::default(), is_ordered, MINUTE), Instant::now());
+        let mut properties = Properties::default();
+        loop {
+            let now = Timestamp::UNIX_EPOCH + start.elapsed();
+            let delay = match pace.failed(1, &properties, fail(start.elapsed()), now) {
+                Next::Park(parking) => return (parking, start.elapsed()),
+                Next::Again => Duration::ZERO,
+                Next::Later(delay, counted) => {
+                    properties = counted;
+                    delay
+                }
+            };
+            let pause = delay.max(pace.not_before() - Instant::now());
+            assert!((FIRST_PAUSE..=MINUTE).contains(&pause));
             tokio::time::sleep(pause).await;
         }
-        assert_eq!((pause.as_secs(), pace.attempts_at(1)), (60, 0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn two_days_of_outage_are_probed_at_most_a_minute_apart_and_spend_no_attempt() {
+        const OUTAGE: Duration = Duration::from_hours(48);
+        for is_ordered in [true, false] {
+            let (parking, after) = until_parked(is_ordered, |elapsed| match elapsed < OUTAGE {
+                true => Failure::Away { cause: "away".into(), retry_after: None },
+                false => Failure::Failed { cause: "refused".into(), retry_after: None },
+            })
+            .await;
+            assert_eq!((parking.attempts, &*parking.error), (4, "refused"));
+            assert!(after > OUTAGE);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_unclear_failure_is_parked_after_a_day() {
+        for is_ordered in [true, false] {
+            let unclear = |_| Failure::Unclear { cause: "500".into(), retry_after: None };
+            let (parking, after) = until_parked(is_ordered, unclear).await;
+            assert!((UNCLEAR_FOR..=UNCLEAR_FOR + MINUTE).contains(&after));
+            assert!((1440..1460).contains(&parking.attempts), "{parking:?}");
+        }
     }
 }

@@ -1,7 +1,11 @@
 //! Reads one queue by a cursor over its rows. An ack deletes a row, so a new consumer, starting
 //! from the first row, meets exactly what the last one left unsettled.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, StreamExt, future, stream};
 use rusqlite::{Connection, Params};
@@ -14,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{QueueSignals, Queued, now_ms};
 use crate::{
     broker::{BrokerError, Consumer, Delivery},
-    database::Database,
+    database::{Database, DatabaseError, Growth},
 };
 
 const PAGE_BYTES: usize = 1 << 20;
@@ -41,7 +45,8 @@ pub(super) async fn open(
 ) -> Result<Consumer, BrokerError> {
     let turn = signals.consuming.clone().lock_owned().await;
     // The last consumer's acks are ahead of this write.
-    database.write(|_| Ok(())).await?;
+    database.flush().await?;
+    signals.unreadable.store(0, Relaxed);
     let ended = CancellationToken::new();
     let reader = Reader {
         database,
@@ -80,13 +85,18 @@ impl Reader {
         self.cursor = id;
 
         let (database, ended) = (self.database.clone(), self.ended.clone());
+        let (signals, bytes) = (self.signals.clone(), body.len() as i64);
         let ack = move || {
             database.submit(
+                Growth::None,
                 move |connection| {
                     connection.prepare_cached("DELETE FROM messages WHERE id = ?")?.execute([id])
                 },
                 // A row that stays behind the cursor is only met again by a new consumer.
-                move |deleted| drop(deleted.inspect_err(|_| ended.cancel())),
+                move |deleted| match deleted {
+                    Ok(rows) => _ = signals.bytes.fetch_sub(rows as i64 * bytes, Relaxed),
+                    Err(_) => ended.cancel(),
+                },
             );
             drop(credit);
             future::ready(()).boxed()
@@ -95,14 +105,31 @@ impl Reader {
         Ok(Delivery::new(properties, body, &self.ended, ack))
     }
 
-    async fn read(&self) -> Result<VecDeque<(i64, Queued)>, BrokerError> {
-        let (parameters, limit) =
-            ((self.queue.clone(), self.cursor), self.credit.available_permits() + 1);
-        let read = self.database.read(move |connection| {
-            let sql = "SELECT * FROM messages WHERE queue = ? AND due = 0 AND id > ? ORDER BY id";
-            read_page(connection, sql, parameters, limit)
-        });
-        Ok(read.await?.into())
+    /// A damaged row is lost whatever we do, and must not hold up those behind it.
+    async fn read(&mut self) -> Result<VecDeque<(i64, Queued)>, BrokerError> {
+        const NEXT: &str = "FROM messages WHERE queue = ? AND due = 0 AND id > ? ORDER BY id";
+        let mut limit = self.credit.available_permits() + 1;
+        loop {
+            let parameters = (self.queue.clone(), self.cursor);
+            let asked = parameters.clone();
+            let read = self.database.read(move |connection| {
+                read_page(connection, &format!("SELECT * {NEXT}"), asked, limit)
+            });
+            match read.await {
+                Err(DatabaseError::Damaged(_)) if limit > 1 => limit = 1,
+                Err(DatabaseError::Damaged(cause)) => {
+                    let id = self.database.read(move |connection| {
+                        let sql = format!("SELECT id {NEXT} LIMIT 1");
+                        connection.query_row(&sql, parameters, |row| row.get(0))
+                    });
+                    self.cursor = id.await?;
+                    self.signals.unreadable.fetch_add(1, Relaxed);
+                    let (queue, id) = (&*self.queue, self.cursor);
+                    tracing::error!(queue, id, cause, "a damaged message is passed over");
+                }
+                page => return Ok(page?.into()),
+            }
+        }
     }
 
     /// Moves the retries whose delay is over to the back of the queue.
@@ -117,13 +144,14 @@ impl Reader {
         if any.await? {
             let signals = self.signals.clone();
             let moved = self.database.write_then(
+                Growth::None,
                 move |connection| {
                     let copy = format!("INSERT INTO messages SELECT NULL, queue, 0, properties, body {DUE} ORDER BY due, id");
                     connection.execute(&copy, parameters.clone())?;
-                    connection.execute(&format!("DELETE {DUE}"), parameters)
+                    connection.execute(&format!("DELETE {DUE}"), parameters.clone())
                 },
                 // The moved rows are not among the recent ones, which so are no longer all there is.
-                move |_| *signals.recent.lock() = Default::default(),
+                move |moved| moved.map(|_| *signals.recent.lock() = Default::default()),
             );
             moved.await?;
         }

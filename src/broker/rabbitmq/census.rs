@@ -1,6 +1,6 @@
 //! Counts what waits in the queues, without declaring any.
 
-use super::{Addresses, Link, declare::retry_queue, look_at};
+use super::{Addresses, Dialer, Link, declare::retry_queue, look_at};
 use crate::broker::{BrokerError, topology::Topology};
 
 pub struct QueueCount {
@@ -15,7 +15,7 @@ pub async fn census(
     addresses: Addresses,
     topology: &Topology,
 ) -> Result<Vec<QueueCount>, BrokerError> {
-    let link = Link::new("census", addresses, None);
+    let link = Link::new(Dialer::new("census", addresses));
     let mut counts = Vec::new();
     for queue in &topology.queues {
         let delayed = queue.retry_delays.iter().map(|delay| retry_queue(&queue.name, *delay));

@@ -9,7 +9,7 @@ use lapin::{
     types::{AMQPValue, FieldTable},
 };
 
-use super::short;
+use super::{NOT_FOUND, reply_code, short};
 use crate::broker::topology::{DEAD_EXCHANGE, FACTS_EXCHANGE, Queue, Topology, WORK_EXCHANGE};
 
 /// A message only expires at the head of its queue, so each delay has a queue to itself.
@@ -19,6 +19,29 @@ pub(super) fn retry_queue(queue: &str, delay: Duration) -> String {
 
 pub(super) async fn all(connection: &Connection, topology: &Topology) -> lapin::Result<()> {
     let channel = connection.create_channel().await?;
+    exchanges(&channel, topology).await?;
+    for queue in &topology.queues {
+        with_retry_queues(&channel, queue).await?;
+        for key in &queue.bindings {
+            bind(&channel, &queue.name, queue.exchange, key).await?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn bind(
+    channel: &Channel,
+    queue: &str,
+    exchange: &str,
+    key: &str,
+) -> lapin::Result<()> {
+    channel
+        .queue_bind(short(queue)?, short(exchange)?, short(key)?, Default::default(), none())
+        .await
+}
+
+/// With the bindings between them.
+pub(super) async fn exchanges(channel: &Channel, topology: &Topology) -> lapin::Result<()> {
     let branches = topology.branches.iter().map(|(exchange, _)| exchange.as_str());
     for exchange in [WORK_EXCHANGE, DEAD_EXCHANGE, FACTS_EXCHANGE].into_iter().chain(branches) {
         let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
@@ -28,24 +51,39 @@ pub(super) async fn all(connection: &Connection, topology: &Topology) -> lapin::
         let (to, from) = (short(exchange)?, short(FACTS_EXCHANGE)?);
         channel.exchange_bind(to, from, short(key)?, Default::default(), none()).await?;
     }
-    for queue in &topology.queues {
-        with_retry_queues(&channel, queue).await?;
-        let (name, exchange) = (short(&queue.name)?, short(queue.exchange)?);
-        for key in &queue.bindings {
-            let (name, exchange) = (name.clone(), exchange.clone());
-            channel.queue_bind(name, exchange, short(key)?, Default::default(), none()).await?;
-        }
-    }
     Ok(())
 }
 
-/// Only at a node's start. On a reconnect it could undo what a newer configuration has bound.
-pub(super) async fn unbind_stale(
+pub(super) async fn find_queue(
+    connection: &Connection,
+    name: &str,
+) -> lapin::Result<Option<lapin::Queue>> {
+    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+    match connection.create_channel().await?.queue_declare(short(name)?, passive, none()).await {
+        Err(error) if reply_code(&error) == Some(NOT_FOUND) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// The queues that have been declared before, and are gone.
+pub(super) async fn missing(
     connection: &Connection,
     topology: &Topology,
-) -> lapin::Result<()> {
+    new_ones_too: bool,
+) -> lapin::Result<Vec<String>> {
+    let mut missing = Vec::new();
+    for queue in topology.queues.iter().filter(|queue| new_ones_too || !queue.is_new) {
+        if find_queue(connection, &queue.name).await?.is_none() {
+            missing.push(queue.name.clone());
+        }
+    }
+    Ok(missing)
+}
+
+/// Not on every reconnect, where it could undo what a newer configuration has bound.
+pub(super) async fn unbind_stale(connection: &Connection, queues: &[Queue]) -> lapin::Result<()> {
     let channel = connection.create_channel().await?;
-    for queue in &topology.queues {
+    for queue in queues {
         for key in &queue.stale_bindings {
             channel
                 .queue_unbind(short(&queue.name)?, short(queue.exchange)?, short(key)?, none())

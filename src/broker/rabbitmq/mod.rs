@@ -3,30 +3,43 @@
 mod census;
 mod consume;
 mod declare;
+mod dialer;
 mod link;
+mod owner;
 mod properties;
 mod publish;
+mod restore;
+mod sanitize;
+mod sizes;
+mod transport;
 
 use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use async_trait::async_trait;
 use lapin::{
+    ErrorKind,
     options::QueueDeclareOptions,
     types::{FieldTable, ShortString},
 };
+use parking_lot::Mutex;
 
-use super::{Broker, BrokerError, Consumer, Message, Unconfirmed, topology::Topology};
+use super::{
+    Broker, BrokerError, Consumer, Depth, Message, Unconfirmed,
+    topology::{Bindings, Topology},
+};
 use crate::outage::OpenError;
 pub use census::{QueueCount, census};
-pub use link::Addresses;
+pub use dialer::Addresses;
+use dialer::Dialer;
 use link::Link;
+pub use owner::{Owner, release};
 
 /// For anything that we wait on the broker for, once connected.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -36,13 +49,44 @@ pub struct RabbitBroker {
     /// consuming has a connection of its own.
     publishing: Link,
     consuming: Link,
-    /// For each queue, the deliveries in this node's hands, which RabbitMQ's count leaves out.
-    in_hand: HashMap<String, Arc<AtomicU64>>,
+    queues: HashMap<String, Arc<QueueState>>,
+    topology: Topology,
+    kept_bindings: restore::KeptBindings,
+}
+
+/// What this node knows of a queue, and RabbitMQ does not tell.
+#[derive(Default)]
+struct QueueState {
+    /// The deliveries in this node's hands, which RabbitMQ's count leaves out.
+    in_hand: AtomicU64,
+    sizes: Mutex<sizes::Sizes>,
+    /// Its messages are so large that a consumer takes only a few at once.
+    holds_large: AtomicBool,
+}
+
+impl From<OpenError> for BrokerError {
+    fn from(error: OpenError) -> Self {
+        match error {
+            OpenError::Unreachable(cause) | OpenError::Taken(cause) => Self::Unavailable(cause),
+            OpenError::Refused(cause) => Self::Denied(cause),
+            OpenError::OtherLog(cause) => Self::OtherLog(cause),
+        }
+    }
 }
 
 impl From<lapin::Error> for BrokerError {
     fn from(error: lapin::Error) -> Self {
         Self::Unavailable(format!("RabbitMQ: {error}"))
+    }
+}
+
+const NOT_FOUND: u16 = 404;
+const PRECONDITION_FAILED: u16 = 406;
+
+fn reply_code(error: &lapin::Error) -> Option<u16> {
+    match error.kind() {
+        ErrorKind::ProtocolError(refusal) => Some(refusal.get_id()),
+        _ => None,
     }
 }
 
@@ -66,19 +110,32 @@ async fn look_at(link: &Link, queue: &str) -> Result<lapin::Queue, BrokerError> 
 }
 
 impl RabbitBroker {
-    /// Connects, and declares the topology.
-    pub async fn open(addresses: Addresses, topology: Topology) -> Result<Self, OpenError> {
-        let in_hand = topology.queues.iter().map(|q| (q.name.clone(), Arc::default())).collect();
+    /// Connects, claims the vhost for `owner`, and declares the topology.
+    pub async fn open(
+        addresses: Addresses,
+        topology: Topology,
+        owner: Option<Owner>,
+    ) -> Result<Self, OpenError> {
+        let link = |purpose| {
+            let dialer = Dialer::new(purpose, addresses.clone());
+            Link::new(dialer.declaring(topology.clone(), owner.clone()))
+        };
         let broker = Self {
-            publishing: Link::new("publishing", addresses.clone(), Some(topology.clone())),
-            consuming: Link::new("consuming", addresses, Some(topology.clone())),
-            in_hand,
+            publishing: link("publishing"),
+            consuming: link("consuming"),
+            queues: topology.queues.iter().map(|q| (q.name.clone(), Arc::default())).collect(),
+            kept_bindings: restore::KeptBindings::of(&topology.queues),
+            topology,
         };
         let connection = broker.consuming.connection().await?;
-        let unbound = declare::unbind_stale(&connection, &topology).await;
+        let unbound = declare::unbind_stale(&connection, &broker.topology.queues).await;
         unbound.map_err(|error| OpenError::Unreachable(format!("RabbitMQ: {error}")))?;
         broker.publishing.connection().await?;
         Ok(broker)
+    }
+
+    fn queue(&self, name: &str) -> Arc<QueueState> {
+        self.queues.get(name).cloned().unwrap_or_default()
     }
 }
 
@@ -97,13 +154,25 @@ impl Broker for RabbitBroker {
         in_time(self.open_consumer(queue, prefetch)).await
     }
 
-    async fn depth(&self, queue: &str) -> Result<u64, BrokerError> {
-        let ready = u64::from(in_time(look_at(&self.consuming, queue)).await?.message_count());
-        Ok(ready + self.in_hand.get(queue).map_or(0, |count| count.load(Relaxed)))
+    async fn depth(&self, queue: &str) -> Result<Depth, BrokerError> {
+        let state = self.queue(queue);
+        let published = state.sizes.lock().published_so_far();
+        let found = in_time(look_at(&self.consuming, queue)).await?;
+        let messages = u64::from(found.message_count()) + state.in_hand.load(Relaxed);
+        let bytes = state.sizes.lock().estimate(messages, published);
+        Ok(Depth { messages, bytes, consumers: found.consumer_count() as usize })
     }
 
     async fn ready(&self) -> Result<(), BrokerError> {
         in_time(self.publishing.unblocked_connection()).await.map(drop)
+    }
+
+    async fn check_writable(&self) -> Result<(), BrokerError> {
+        self.publish(&[Message::empty_pack()]).await.map_err(|failure| failure.error)
+    }
+
+    async fn restore_topology(&self, declared: &Bindings) -> Result<(), BrokerError> {
+        in_time(self.restore(declared)).await
     }
 
     async fn close(&self) {

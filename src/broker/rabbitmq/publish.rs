@@ -4,7 +4,10 @@ use futures_util::future::maybe_done;
 use lapin::{Channel, Confirmation, options::BasicPublishOptions};
 
 use super::{RabbitBroker, declare::retry_queue, in_time, properties, short};
-use crate::broker::{BrokerError, Destination, Message, Unconfirmed};
+use crate::broker::{
+    BrokerError, Destination, Message, Unconfirmed,
+    topology::{DEAD_QUEUE, WORK_QUEUE},
+};
 
 /// What is in flight at once. Each window has its own deadline.
 const WINDOW_MESSAGES: usize = 2048;
@@ -32,18 +35,35 @@ impl RabbitBroker {
         confirmed: &mut usize,
     ) -> Result<(), BrokerError> {
         let channel = self.publishing.borrow_channel().await?;
+        self.publishing.check(self.kept_bindings.make_for(&channel, window).await)?;
         let confirmations = self.publishing.check(send(&channel, window).await)?;
         // The client can attach a return to another pending publish, so one return voids them all.
-        if confirmations
-            .iter()
-            .any(|c| matches!(c, Confirmation::Ack(Some(_)) | Confirmation::Nack(Some(_))))
-        {
+        let returned = confirmations.iter().find_map(|confirmation| match confirmation {
+            Confirmation::Ack(returned) | Confirmation::Nack(returned) => returned.as_ref(),
+            Confirmation::NotRequested => None,
+        });
+        if let Some(returned) = returned {
+            let (exchange, key) = (returned.exchange.as_str(), returned.routing_key.as_str());
+            tracing::error!(
+                exchange,
+                key,
+                "a queue or a binding of ours is missing, and is restored"
+            );
             self.publishing.start_over();
             return Err(BrokerError::Unavailable("a queue or a binding is missing".into()));
         }
         channel.give_back();
         let acked = confirmations.iter().take_while(|confirmation| confirmation.is_ack()).count();
         *confirmed += acked;
+        for Message { destination, body, .. } in &window[..acked] {
+            let queue = match destination {
+                Destination::Work => WORK_QUEUE,
+                Destination::Dead(_) => DEAD_QUEUE,
+                Destination::Queue(queue) => queue,
+                Destination::Facts(_) | Destination::Delayed(..) => continue,
+            };
+            self.queue(queue).sizes.lock().publish(body.len());
+        }
         if acked == window.len() { Ok(()) } else { Err(BrokerError::Rejected) }
     }
 }

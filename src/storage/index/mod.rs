@@ -15,7 +15,7 @@ use super::{
     Store, Stretch, Tail,
     state::{self, Totals},
 };
-use crate::{event::Seq, supervisor::Interruption};
+use crate::{event::Seq, outage::TaskError};
 pub use search::Found;
 use segment::Unstored;
 pub use segment::{Keys, Segment};
@@ -45,7 +45,7 @@ impl Index {
         totals.wait_for(|totals| totals.seq >= seq).await.ok().map(|totals| totals.clone())
     }
 
-    pub async fn run(self: Arc<Self>) -> Result<(), Interruption> {
+    pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
         let store = &*self.store;
         let totals = state::TOTALS.load(store).await?;
         let indexed = store.last_segment().await?.map_or(0, |last| *Segment::seqs(last).end());
@@ -56,10 +56,11 @@ impl Index {
         tokio::try_join!(self.follow(), self.save(saved)).map(drop)
     }
 
-    async fn follow(&self) -> Result<(), Interruption> {
+    async fn follow(&self) -> Result<(), TaskError> {
         let mut unstored = self.unstored.subscribe();
         loop {
-            let cursor = unstored.wait_for(|held| held.full.len() < 2 * SAVE_AT).await?.through();
+            let _ = unstored.wait_for(|held| held.full.len() < 2 * SAVE_AT).await;
+            let cursor = unstored.borrow().through();
             match self.tail.next(cursor, usize::MAX).await? {
                 Stretch::Entries(entries) => {
                     self.totals.send_modify(|totals| {
@@ -68,8 +69,16 @@ impl Index {
                     });
                     self.unstored.send_modify(|held| entries.iter().for_each(|e| held.add(e)));
                 }
+                Stretch::Damaged(through) => {
+                    self.totals.send_modify(|totals| {
+                        totals.damaged.add(&(cursor + 1..=through));
+                        totals.seq = totals.seq.max(through);
+                    });
+                    self.unstored.send_modify(|held| held.skip_through(through));
+                }
+                // Another node has counted further than this one, and its totals are in the store.
                 Stretch::Trimmed(through) if through > self.totals.borrow().seq => {
-                    return Err("another node has counted and trimmed further than this one".into());
+                    return Err(TaskError::Restart);
                 }
                 Stretch::Trimmed(through) => {
                     _ = self.unstored.send_replace(Unstored::after(through))
@@ -78,7 +87,7 @@ impl Index {
         }
     }
 
-    async fn save(&self, mut saved: Seq) -> Result<(), Interruption> {
+    async fn save(&self, mut saved: Seq) -> Result<(), TaskError> {
         let mut unstored = self.unstored.subscribe();
         loop {
             let _ = timeout(SAVE_EVERY, unstored.wait_for(|held| held.full.len() >= SAVE_AT)).await;

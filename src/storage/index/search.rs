@@ -5,7 +5,11 @@ use std::ops::RangeInclusive;
 use super::{Index, Keys, Segment};
 use crate::{
     event::{Entry, Filter, Seq},
-    storage::{Order, PageLimit, Result, Select, Store},
+    storage::{
+        Order, PageLimit, Result, Select, Store, StoreError,
+        damage::{Salvaged, read_consecutive},
+        state,
+    },
 };
 
 /// The most segments that are asked for at once.
@@ -13,11 +17,13 @@ const SEGMENTS: usize = 32;
 /// The fewest entries that are read at once, when not all of them need match.
 const SIEVE: usize = 32;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Found {
     pub entries: Vec<Entry>,
-    /// Another match follows the last of these.
+    /// Another match may follow the last of these.
     pub more: bool,
+    /// The search ended at these seqs, which cannot be read.
+    pub damaged: Option<RangeInclusive<Seq>>,
 }
 
 /// The parts of the log, by how they are indexed.
@@ -31,11 +37,18 @@ impl Index {
     pub async fn search(
         &self,
         filter: &Filter,
-        range: RangeInclusive<Seq>,
+        mut range: RangeInclusive<Seq>,
         order: Order,
         limit: usize,
     ) -> Result<Found> {
         let conditions = Keys::of(filter);
+        range = *range.start()..=self.tail.heard().min(*range.end());
+        // The index knows nothing of entries that were damaged before it came to them.
+        let skipped = self.totals.borrow().damaged.first_within(&range, order);
+        let skipped = skipped.filter(|_| !conditions.is_empty());
+        if let Some(skipped) = &skipped {
+            range = order.before(&range, order.first(skipped));
+        }
         let (first, last) = (*range.start(), *range.end());
         let parts = if conditions.is_empty() {
             vec![Part::Unindexed(range.clone())]
@@ -47,15 +60,28 @@ impl Index {
                 Part::Unindexed(first.max(unstored.through() + 1)..=last),
             ]
         };
-        let (found, limit) = (Found { entries: Vec::new(), more: false }, PageLimit::new(limit));
+        let (found, limit) = (Found::default(), PageLimit::new(limit));
         let mut search = Search { store: &*self.store, filter, range, order, limit, found };
         for part in order.arrange(parts) {
             match part {
-                Part::Stored(range) => search.look_up(&conditions, range).await?,
+                Part::Stored(range) => match search.look_up(&conditions, range.clone()).await {
+                    // The index itself is damaged, and the log can do without it.
+                    Err(StoreError::Damaged(_)) => {
+                        let last = search.found.entries.last().map(Entry::seq);
+                        let last = last.filter(|last| range.contains(last));
+                        let rest = last.map(|last| order.rest(&range, last));
+                        search.scan(rest.unwrap_or(range)).await?;
+                    }
+                    looked_up => looked_up?,
+                },
                 Part::Unstored(seqs) => search.fetch(seqs).await?,
                 Part::Unindexed(range) => search.scan(range).await?,
             }
         }
+        if let Some(skipped) = skipped.filter(|_| !search.found.more) {
+            search.end_at(skipped);
+        }
+        search.found.damaged.iter().for_each(|damaged| self.tail.note_damage(damaged));
         Ok(search.found)
     }
 }
@@ -107,29 +133,57 @@ impl Search<'_> {
         let (mut rest, mut sieve) = (seqs.as_slice(), SIEVE);
         while !rest.is_empty() && !self.found.more {
             let some = &rest[..rest.len().min(sieve.max(self.limit.items_left() + 1))];
-            let cut_at = self.consider(Select::Seqs(some.to_vec()), some.len()).await?;
-            let done = some.iter().position(|seq| Some(*seq) == cut_at).unwrap_or(some.len() - 1);
-            (rest, sieve) = (&rest[done + 1..], (sieve * 2).min(1024));
+            let done = match self.read_whole(some).await? {
+                Some(page) => self.keep_matches(page),
+                None => {
+                    for seq in some {
+                        self.scan(*seq..=*seq).await?;
+                    }
+                    some.len()
+                }
+            };
+            (rest, sieve) = (&rest[done..], (sieve * 2).min(1024));
         }
         Ok(())
+    }
+
+    /// A page of the first of `seqs`, unless one of them is damaged or missing.
+    async fn read_whole(&self, seqs: &[Seq]) -> Result<Option<Vec<Entry>>> {
+        let page = match self.store.read(Select::Seqs(seqs.into()), self.order, seqs.len()).await {
+            Err(StoreError::Damaged(_)) => return Ok(None),
+            page => page?,
+        };
+        let is_whole = PageLimit::reached(seqs.len(), page.iter().map(Entry::size))
+            && page.iter().zip(seqs).all(|(entry, seq)| entry.seq() == *seq);
+        Ok(is_whole.then_some(page))
     }
 
     async fn scan(&mut self, mut range: RangeInclusive<Seq>) -> Result<()> {
         let mut count = self.limit.items_left() + 1;
-        while !range.is_empty() && !self.found.more {
-            let Some(last) = self.consider(Select::Range(range.clone()), count).await? else {
-                break;
-            };
-            (range, count) = (self.order.rest(&range, last), 1024);
+        loop {
+            range = *range.start().max(self.range.start())..=*range.end();
+            if range.is_empty() || self.found.more {
+                return Ok(());
+            }
+            match read_consecutive(self.store, range.clone(), self.order, count).await? {
+                Salvaged::Intact(page) => {
+                    let last = page.last().map_or(self.order.last(&range), Entry::seq);
+                    self.keep_matches(page);
+                    (range, count) = (self.order.rest(&range, last), 1024);
+                }
+                Salvaged::Damaged(damaged) => {
+                    match state::TRIMMED.load(self.store).await?.through {
+                        trimmed if trimmed < *damaged.start() => self.end_at(damaged),
+                        trimmed => self.range = trimmed + 1..=*self.range.end(),
+                    }
+                }
+            }
         }
-        Ok(())
     }
 
-    /// Reads a page and keeps its matches. If the page was full, returns its last seq.
-    async fn consider(&mut self, select: Select, count: usize) -> Result<Option<Seq>> {
-        let page = self.store.read(select, self.order, count).await?;
-        let full = PageLimit::reached(count, page.iter().map(Entry::size));
-        let cut_at = page.last().map(Entry::seq).filter(|_| full);
+    /// Returns how many entries it was given.
+    fn keep_matches(&mut self, page: Vec<Entry>) -> usize {
+        let given = page.len();
         for entry in page.into_iter().filter(|entry| self.filter.matches(entry)) {
             if self.limit.is_full() {
                 self.found.more = true;
@@ -138,7 +192,11 @@ impl Search<'_> {
             self.limit.count(entry.size());
             self.found.entries.push(entry);
         }
-        Ok(cut_at)
+        given
+    }
+
+    fn end_at(&mut self, damaged: RangeInclusive<Seq>) {
+        (self.found.more, self.found.damaged) = (true, Some(damaged));
     }
 }
 

@@ -173,6 +173,16 @@ impl Unstored {
         }
     }
 
+    /// Passes over entries that cannot be read.
+    pub fn skip_through(&mut self, seq: Seq) {
+        let last = *Segment::seqs(self.filling()).end();
+        if seq >= last {
+            self.through = last;
+            self.seal();
+        }
+        self.through = seq;
+    }
+
     fn seal(&mut self) {
         self.postings.sort_unstable();
         self.postings.dedup();

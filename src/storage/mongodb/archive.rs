@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use async_trait::async_trait;
 use bytes::Bytes;
 use mongodb::{
-    bson::{RawDocument, doc, rawdoc},
+    bson::{Document, RawDocument, doc, raw::cstr, rawdoc},
     options::Hint,
 };
 use uuid::Uuid;
@@ -17,7 +17,10 @@ use super::{
     index::binary,
 };
 use crate::{
-    event::{Seq, json},
+    event::{
+        Seq,
+        json::{self, Json},
+    },
     storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
 };
 
@@ -27,7 +30,13 @@ const LETTERS: &str = "dead_letters";
 #[async_trait]
 impl AuditStore for MongoStore {
     async fn add_audit(&self, lines: Vec<AuditLine>) -> Result<()> {
-        let documents = lines.into_iter().map(|l| rawdoc! { "_id": l.seq as i64, "fact": l.fact });
+        let documents = lines.iter().map(|line| {
+            let mut document = rawdoc! { "_id": line.seq as i64, "fact": line.text() };
+            if let Some(added_at) = line.added_at {
+                document.append(cstr!("addedAt"), date(added_at));
+            }
+            document
+        });
         self.add_missing(AUDIT, documents.collect()).await
     }
 
@@ -39,10 +48,32 @@ impl AuditStore for MongoStore {
     ) -> Result<Vec<AuditLine>> {
         let query = (doc! { "_id": between(range) }, by_id(order));
         let read = |found: &RawDocument| {
-            Ok(AuditLine { seq: id_of(found)?, fact: found.get_str("fact")?.into() })
+            Ok(AuditLine {
+                seq: id_of(found)?,
+                fact: Json::parse(found.get_str("fact")?.into())?,
+                added_at: found.get_datetime("addedAt").ok().map(instant).transpose()?,
+            })
         };
-        self.page(AUDIT, query, limit, read, |line| line.fact.len()).await
+        self.page(AUDIT, query, limit, read, |line| line.text().len()).await
     }
+
+    async fn remove_audit(&self, range: RangeInclusive<Seq>) -> Result<()> {
+        self.remove(AUDIT, doc! { "_id": between(range) }).await.map(drop)
+    }
+}
+
+fn filter(query: &LetterQuery) -> Document {
+    let conditions = [
+        ("_id", "$eq", query.id.map(String::from)),
+        ("_id", "$gt", query.after.map(String::from)),
+        ("_id", "$lt", query.before.map(String::from)),
+        ("queue", "$eq", query.queue.clone()),
+        ("reason", "$eq", query.reason.clone()),
+    ];
+    let given = conditions
+        .into_iter()
+        .filter_map(|(field, operator, value)| Some(doc! { field: { operator: value? } }));
+    doc! { "$and": given.chain([doc! {}]).collect::<Vec<_>>() }
 }
 
 fn letter(found: &RawDocument) -> Result<DeadLetter> {
@@ -82,18 +113,14 @@ impl DeadLetterStore for MongoStore {
         order: Order,
         limit: usize,
     ) -> Result<Vec<DeadLetter>> {
-        let conditions = [
-            ("_id", "$eq", query.id.map(String::from)),
-            ("_id", "$gt", query.after.map(String::from)),
-            ("_id", "$lt", query.before.map(String::from)),
-            ("queue", "$eq", query.queue.clone()),
-            ("reason", "$eq", query.reason.clone()),
-        ];
-        let given = conditions
-            .into_iter()
-            .filter_map(|(field, operator, value)| Some(doc! { field: { operator: value? } }));
-        let filter = doc! { "$and": given.chain([doc! {}]).collect::<Vec<_>>() };
-        self.page(LETTERS, (filter, by_id(order)), limit, letter, DeadLetter::size).await
+        self.page(LETTERS, (filter(query), by_id(order)), limit, letter, DeadLetter::size).await
+    }
+
+    async fn letter_ids(&self, query: &LetterQuery, limit: usize) -> Result<Vec<Uuid>> {
+        let mut options = by_id(Order::OldestFirst);
+        options.projection = Some(doc! { "_id": 1 });
+        let id = |found: &RawDocument| found.get_str("_id")?.parse().map_err(damaged);
+        self.page(LETTERS, (filter(query), options), limit, id, |_| 0).await
     }
 
     async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64> {

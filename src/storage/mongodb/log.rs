@@ -22,19 +22,22 @@ pub(super) const EVENTS: &str = "events";
 /// A larger insert is several writes, each encoded while the one before it is in flight.
 const WRITE_ENTRIES: usize = 2000;
 
-/// Errors on one document that are the server's state, not the document's fault: elections,
-/// shutdowns, interruptions, timeouts, and a lack of memory or disk.
-const PASSING: [i32; 21] = [
-    6, 7, 24, 50, 89, 91, 112, 146, 189, 262, 365, 388, 8000, 9001, 10107, 11600, 11601, 11602,
-    13435, 13436, 14031,
+/// The errors that are known to be the document's fault. Any other may be the server's state, such
+/// as a write block, and must not cost an event its retries.
+const DOCUMENT_ERRORS: [i32; 17] = [
+    15, 22, 10334, // too deep, not valid BSON, too large
+    121,   // fails the collection's validator
+    11000, // clashes on a user's unique index
+    // A user's index cannot hold it: arrays, geometry, the language of a text, a long key.
+    171, 201, 13026, 13027, 13068, 16746, 16755, 16766, 16804, 17261, 17262, 17280,
 ];
 
 fn clash(error: &IndexedWriteError) -> Option<Clash> {
     match clashing_index(error) {
         Some("_id_") => Some(Clash::Seq),
         Some("raw_id") => Some(Clash::Id),
-        _ if PASSING.contains(&error.code) => None,
-        _ => Some(Clash::Refused(format!("MongoDB error {}: {}", error.code, error.message))),
+        _ => (DOCUMENT_ERRORS.contains(&error.code))
+            .then(|| Clash::Refused(format!("MongoDB error {}: {}", error.code, error.message))),
     }
 }
 

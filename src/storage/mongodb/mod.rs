@@ -7,9 +7,10 @@ mod index;
 mod log;
 mod open;
 mod payload;
+mod schema;
 mod state;
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use async_trait::async_trait;
 use mongodb::{
@@ -30,6 +31,11 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// When an operation that nobody waits for any more is given up, with its connection.
 const ABANDON: Duration = Duration::from_secs(60);
 const DUPLICATE_KEY: i32 = 11000;
+const UNAUTHORIZED: i32 = 13;
+/// The server sends up to 16 MB in a batch, and a page uses 2. So where documents have lately been
+/// this large on average, it is asked for [`SMALL_BATCH`] at a time.
+const LARGE_DOCUMENT: usize = 128 << 10;
+const SMALL_BATCH: usize = 4;
 
 pub struct MongoStore {
     database: Database,
@@ -37,13 +43,20 @@ pub struct MongoStore {
     node: bson::oid::ObjectId,
     /// Until when the change stream rests.
     busy_until: parking_lot::Mutex<Instant>,
+    /// The collections whose last page was of large documents.
+    large: parking_lot::Mutex<HashSet<String>>,
     /// Connections belong to the runtime that opens them, and HTTP workers' runtimes end early.
     runtime: Handle,
 }
 
 impl From<Error> for StoreError {
     fn from(error: Error) -> Self {
-        Self::Unavailable(format!("MongoDB: {}", error.kind))
+        let kind = match &*error.kind {
+            ErrorKind::Authentication { .. } => Self::Denied,
+            ErrorKind::Command(failure) if failure.code == UNAUTHORIZED => Self::Denied,
+            _ => Self::Unavailable,
+        };
+        kind(format!("MongoDB: {}", error.kind))
     }
 }
 
@@ -81,20 +94,38 @@ impl MongoStore {
         read: fn(&RawDocument) -> Result<T>,
         size: fn(&T) -> usize,
     ) -> Result<Vec<T>> {
-        let collection = self.collection(collection);
         options.limit = Some(limit as i64);
-        options.batch_size = Some(limit as u32 + 1);
-        self.run(async move {
-            let mut cursor = collection.find(filter).with_options(options).await?;
-            let (mut items, mut limit) = (Vec::new(), PageLimit::new(limit));
-            while !limit.is_full() && cursor.advance().await? {
-                let item = read(cursor.current())?;
-                limit.count(size(&item));
-                items.push(item);
+        let is_projected = options.projection.is_some();
+        let mut expects_large = !is_projected && self.large.lock().contains(collection);
+        loop {
+            options.batch_size = Some(if expects_large { SMALL_BATCH } else { limit + 1 } as u32);
+            let (documents, filter, options) =
+                (self.collection(collection), filter.clone(), options.clone());
+            let page = self.run(async move {
+                let mut cursor = documents.find(filter).with_options(options).await?;
+                let (mut items, mut limit, mut bytes) = (Vec::new(), PageLimit::new(limit), 0);
+                while !limit.is_full() && cursor.advance().await? {
+                    let item = read(cursor.current())?;
+                    limit.count(size(&item));
+                    bytes += size(&item);
+                    items.push(item);
+                    if expects_large && items.len() > 32 {
+                        return Ok(None);
+                    }
+                }
+                Ok(Some((items, bytes)))
+            });
+            // They are small again, and would take a round trip for every few.
+            let Some((items, bytes)) = page.await? else {
+                self.large.lock().remove(collection);
+                expects_large = false;
+                continue;
+            };
+            if bytes > items.len() * LARGE_DOCUMENT {
+                self.large.lock().insert(collection.into());
             }
-            Ok(items)
-        })
-        .await
+            return Ok(items);
+        }
     }
 
     /// The numeric `_id`s of the matching documents.
@@ -168,6 +199,28 @@ fn clashes_on_id(error: &IndexedWriteError) -> bool {
 
 #[async_trait]
 impl Store for MongoStore {
+    /// A read at majority misses a write that the primary has and the secondaries lack. Any later
+    /// write is only acknowledged once that one has a majority too.
+    async fn settle(&self) -> Result<()> {
+        let leases = self.collection("leases");
+        let touch = bson::doc! { "$inc": { "count": 1_i64 } };
+        let barrier = bson::doc! { "_id": "barrier" };
+        self.run(async move { Ok(leases.update_one(barrier, touch).upsert(true).await.map(drop)?) })
+            .await
+    }
+
+    async fn check_writable(&self) -> Result<()> {
+        self.settle().await
+    }
+
+    async fn missing_schema(&self) -> Result<Vec<String>> {
+        self.run(schema::missing(self.database.clone())).await
+    }
+
+    async fn restore_schema(&self) -> Result<()> {
+        self.run(schema::restore(self.database.clone())).await
+    }
+
     async fn close(&self) {
         self.database.client().clone().shutdown().immediate(true).await;
     }

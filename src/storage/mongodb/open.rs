@@ -3,21 +3,17 @@
 use std::time::Duration;
 
 use mongodb::{
-    Client, Database,
+    Client,
     bson::{Document, doc, oid::ObjectId},
     error::{Error, ErrorKind},
     options::{ClientOptions, ReadConcern, ReadPreference, WriteConcern},
 };
 use tokio::{runtime::Handle, time::Instant};
 
-use super::MongoStore;
+use super::{MongoStore, UNAUTHORIZED, schema};
 use crate::outage::OpenError;
 
-/// The format's version is the number of these that have been applied. Each is a list of
-/// commands that can be run twice, and by two nodes at once.
-const MIGRATIONS: [&str; 1] = [include_str!("../../../migrations/mongodb/0001_initial.json")];
 const MONGODB_7_WIRE_VERSION: i32 = 21;
-const UNAUTHORIZED: i32 = 13;
 const REPLICA_SET_FIX: &str = "Start mongod with `--replSet rs0`, then run `rs.initiate()` once \
                                in mongosh; one member is enough";
 
@@ -44,7 +40,8 @@ impl From<Error> for OpenError {
 }
 
 impl MongoStore {
-    pub async fn open(uri: &str, name: &str) -> Result<Self, OpenError> {
+    /// A store that is only read is not migrated, so that a backup leaves it as it is.
+    pub async fn open(uri: &str, name: &str, is_read_only: bool) -> Result<Self, OpenError> {
         let mut options = ClientOptions::parse(uri).await?;
         options.app_name.get_or_insert_with(|| "throughline".into());
         // The monitor then notices a silent server within seconds, and fails what waits on it.
@@ -62,21 +59,31 @@ impl MongoStore {
         options.retry_writes = Some(false);
 
         let database = Client::with_options(options)?.database(name);
-        check_deployment(&database).await?;
-        migrate(&database).await?;
+        check_deployment(&database.run_command(doc! { "hello": 1 }).await?)?;
+        let format = schema::format(&database).await?;
+        if !is_read_only {
+            schema::migrate(&database, format).await?;
+        }
         Ok(Self {
             database,
             node: ObjectId::new(),
             busy_until: Instant::now().into(),
+            large: Default::default(),
             runtime: Handle::current(),
         })
     }
 }
 
-async fn check_deployment(database: &Database) -> Result<(), OpenError> {
-    let hello = database.run_command(doc! { "hello": 1 }).await?;
+fn check_deployment(hello: &Document) -> Result<(), OpenError> {
     if hello.get_i32("maxWireVersion").is_ok_and(|version| version < MONGODB_7_WIRE_VERSION) {
         return Err(OpenError::Refused("MongoDB is too old: upgrade it to 7.0 or later".into()));
+    }
+    if hello.get_str("msg").is_ok_and(|role| role == "isdbgrid") {
+        return Err(OpenError::Refused(
+            "MONGO_URI names a mongos, and the log cannot lie in a sharded cluster: its seqs and \
+             ids must each be unique across the whole collection. Name the members of a replica set"
+                .into(),
+        ));
     }
     match (hello.contains_key("setName"), hello.contains_key("isreplicaset")) {
         (true, _) => Ok(()),
@@ -90,27 +97,14 @@ async fn check_deployment(database: &Database) -> Result<(), OpenError> {
     }
 }
 
-async fn migrate(database: &Database) -> Result<(), OpenError> {
-    let applied = database.collection::<Document>("migrations");
-    let newest = applied.find_one(doc! {}).sort(doc! { "_id": -1 }).await?;
-    let format = newest.and_then(|newest| newest.get_i32("_id").ok()).unwrap_or(0) as usize;
-    if format > MIGRATIONS.len() {
-        let place = format!("the MongoDB database {}", database.name());
-        return Err(OpenError::newer_format(place, format, MIGRATIONS.len()));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mongos_is_refused_with_advice_of_its_own() {
+        let hello = doc! { "isWritablePrimary": true, "msg": "isdbgrid", "maxWireVersion": 25 };
+        let Err(OpenError::Refused(told)) = check_deployment(&hello) else { panic!("not refused") };
+        assert!(told.contains("mongos") && !told.contains("--replSet"), "{told}");
     }
-    for (migration, version) in MIGRATIONS.iter().zip(1..).skip(format) {
-        let failed = |cause: String| format!("migration {version} failed: {cause}");
-        let commands: Vec<Document> = serde_json::from_str(migration)
-            .map_err(|error| OpenError::Refused(failed(error.to_string())))?;
-        for mut command in commands {
-            command.insert("writeConcern", doc! { "w": "majority" });
-            let reply = database.run_command(command).await?;
-            if let Some(error) = reply.get("writeErrors").or(reply.get("writeConcernError")) {
-                return Err(OpenError::Unreachable(failed(error.to_string())));
-            }
-        }
-        let done = doc! { "$currentDate": { "appliedAt": true } };
-        applied.update_one(doc! { "_id": version }, done).upsert(true).await?;
-    }
-    Ok(())
 }

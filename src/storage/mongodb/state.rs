@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use mongodb::{
-    bson::{RawDocument, doc},
+    bson::{Document, RawDocument, doc},
     options::FindOptions,
 };
 use uuid::Uuid;
@@ -16,10 +16,14 @@ const STATE: &str = "state";
 /// There is one key for each subscriber, and a few more.
 const MOST_KEYS: usize = 100_000;
 
+fn beginning_with(prefix: &str) -> Document {
+    doc! { "$gte": prefix, "$lt": format!("{prefix}{}", char::MAX) }
+}
+
 #[async_trait]
 impl StateStore for MongoStore {
     async fn state(&self, prefix: &str) -> Result<Vec<StateValue>> {
-        let filter = doc! { "_id": { "$gte": prefix, "$lt": format!("{prefix}{}", char::MAX) } };
+        let filter = doc! { "_id": beginning_with(prefix) };
         let read = |found: &RawDocument| {
             Ok(StateValue {
                 key: found.get_str("_id")?.into(),
@@ -41,6 +45,11 @@ impl StateStore for MongoStore {
             Ok(())
         })
         .await
+    }
+
+    async fn remove_state(&self, prefix: &str, version: u64) -> Result<()> {
+        let filter = doc! { "_id": beginning_with(prefix), "version": { "$lt": version as i64 } };
+        self.remove(STATE, filter).await.map(drop)
     }
 }
 

@@ -9,16 +9,25 @@ use uuid::Uuid;
 
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
-    event::{Seq, json},
+    database::Growth,
+    event::{
+        Seq,
+        json::{self, Json},
+    },
     storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
 };
 
 #[async_trait]
 impl AuditStore for SqliteStore {
     async fn add_audit(&self, lines: Vec<AuditLine>) -> Result<()> {
-        let write = self.database.write(move |connection| {
-            let mut add = connection.prepare_cached("INSERT OR IGNORE INTO audit VALUES (?, ?)")?;
-            lines.into_iter().try_for_each(|line| add.execute((line.seq, line.fact)).map(drop))
+        let growth = Growth::Pipeline(lines.iter().map(|line| line.text().len()).sum());
+        let write = self.database.write(growth, move |connection| {
+            let sql = "INSERT OR IGNORE INTO audit VALUES (?, ?, ?)";
+            let mut add = connection.prepare_cached(sql)?;
+            lines.iter().try_for_each(|line| {
+                let added_at = line.added_at.map(Timestamp::as_millisecond);
+                add.execute((line.seq, line.text(), added_at)).map(drop)
+            })
         });
         Ok(write.await?)
     }
@@ -31,14 +40,42 @@ impl AuditStore for SqliteStore {
     ) -> Result<Vec<AuditLine>> {
         let read = self.database.read(move |connection| {
             let sql = format!(
-                "SELECT seq, fact FROM audit WHERE seq BETWEEN ? AND ? ORDER BY seq {}",
+                "SELECT * FROM audit WHERE seq BETWEEN ? AND ? ORDER BY seq {}",
                 direction(order)
             );
-            let line = |row: &Row<'_>| Ok(AuditLine { seq: row.get(0)?, fact: row.get(1)? });
-            page(connection, (&sql, range.into_inner()), limit, line, |line| line.fact.len())
+            page(connection, (&sql, range.into_inner()), limit, line, |line| line.text().len())
         });
         Ok(read.await?)
     }
+
+    async fn remove_audit(&self, range: RangeInclusive<Seq>) -> Result<()> {
+        let write = self.database.write(Growth::None, move |connection| {
+            let sql = "DELETE FROM audit WHERE seq BETWEEN ? AND ?";
+            connection.prepare_cached(sql)?.execute((range.start(), range.end()))
+        });
+        Ok(write.await.map(drop)?)
+    }
+}
+
+fn line(row: &Row<'_>) -> rusqlite::Result<AuditLine> {
+    // An export may read a file of format 1, which lacks the column.
+    let added_at = row.get::<_, Option<i64>>("added_at").unwrap_or_default();
+    let added_at = added_at.map(Timestamp::from_millisecond).transpose().map_err(damaged)?;
+    let fact = Json::parse(row.get("fact")?).map_err(damaged)?;
+    Ok(AuditLine { seq: row.get("seq")?, fact, added_at })
+}
+
+/// The conditions of `query` as SQL that begins with AND, and their values.
+fn conditions(query: &LetterQuery) -> (String, Vec<Value>) {
+    let blob = |id: Uuid| Value::Blob(id.into());
+    let conditions = [
+        (" AND id = ?", query.id.map(blob)),
+        (" AND id > ?", query.after.map(blob)),
+        (" AND id < ?", query.before.map(blob)),
+        (" AND queue = ?", query.queue.clone().map(Value::Text)),
+        (" AND reason = ?", query.reason.clone().map(Value::Text)),
+    ];
+    conditions.into_iter().filter_map(|(sql, value)| Some((sql, value?))).unzip()
 }
 
 fn letter(row: &Row<'_>) -> rusqlite::Result<DeadLetter> {
@@ -57,15 +94,16 @@ fn letter(row: &Row<'_>) -> rusqlite::Result<DeadLetter> {
 #[async_trait]
 impl DeadLetterStore for SqliteStore {
     async fn add_letters(&self, letters: Vec<DeadLetter>) -> Result<()> {
-        let write = self.database.write(move |connection| {
+        let growth = Growth::Pipeline(letters.iter().map(DeadLetter::size).sum());
+        let write = self.database.write(growth, move |connection| {
             let sql = "INSERT OR IGNORE INTO dead_letters VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
             let mut add = connection.prepare_cached(sql)?;
-            for letter in letters {
+            for letter in &letters {
                 add.execute((
                     letter.id.as_bytes(),
-                    letter.queue,
-                    letter.reason,
-                    letter.error,
+                    &letter.queue,
+                    &letter.reason,
+                    &letter.error,
                     letter.attempts,
                     letter.parked_at.as_millisecond(),
                     json::to_string(&letter.headers),
@@ -83,16 +121,7 @@ impl DeadLetterStore for SqliteStore {
         order: Order,
         limit: usize,
     ) -> Result<Vec<DeadLetter>> {
-        let blob = |id: Uuid| Value::Blob(id.into());
-        let conditions = [
-            (" AND id = ?", query.id.map(blob)),
-            (" AND id > ?", query.after.map(blob)),
-            (" AND id < ?", query.before.map(blob)),
-            (" AND queue = ?", query.queue.clone().map(Value::Text)),
-            (" AND reason = ?", query.reason.clone().map(Value::Text)),
-        ];
-        let (conditions, values): (String, Vec<_>) =
-            conditions.into_iter().filter_map(|(sql, value)| Some((sql, value?))).unzip();
+        let (conditions, values) = conditions(query);
         let read = self.database.read(move |connection| {
             let order = direction(order);
             let sql =
@@ -102,8 +131,18 @@ impl DeadLetterStore for SqliteStore {
         Ok(read.await?)
     }
 
+    async fn letter_ids(&self, query: &LetterQuery, limit: usize) -> Result<Vec<Uuid>> {
+        let (conditions, values) = conditions(query);
+        let read = self.database.read(move |connection| {
+            let sql = format!("SELECT id FROM dead_letters WHERE true{conditions} ORDER BY id");
+            let id = |row: &Row<'_>| row.get(0).map(Uuid::from_bytes);
+            page(connection, (&sql, params_from_iter(values)), limit, id, |_| 0)
+        });
+        Ok(read.await?)
+    }
+
     async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64> {
-        let write = self.database.write(move |connection| {
+        let write = self.database.write(Growth::None, move |connection| {
             let mut remove = connection.prepare_cached("DELETE FROM dead_letters WHERE id = ?")?;
             ids.iter().map(|id| Ok(remove.execute([id.as_bytes()])? as u64)).sum()
         });

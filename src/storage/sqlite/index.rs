@@ -7,6 +7,7 @@ use rusqlite::Row;
 
 use super::{SqliteStore, direction};
 use crate::{
+    database::Growth,
     event::json,
     storage::{
         IndexStore, Order, Result,
@@ -21,7 +22,8 @@ fn segment(row: &Row<'_>) -> rusqlite::Result<Segment> {
 #[async_trait]
 impl IndexStore for SqliteStore {
     async fn add_segments(&self, segments: Vec<Segment>) -> Result<()> {
-        let write = self.database.write(move |connection| {
+        let growth = Growth::Pipeline(segments.iter().map(|segment| segment.postings.len()).sum());
+        let write = self.database.write(growth, move |connection| {
             let mut add =
                 connection.prepare_cached("INSERT OR IGNORE INTO segments VALUES (?, ?)")?;
             let mut keys = Vec::new();
@@ -91,7 +93,7 @@ impl IndexStore for SqliteStore {
     }
 
     async fn remove_segments_below(&self, number: u64) -> Result<()> {
-        let write = self.database.write(move |connection| {
+        let write = self.database.write(Growth::None, move |connection| {
             let sql = "DELETE FROM segments WHERE number < ? RETURNING number, postings";
             let removed: rusqlite::Result<Vec<_>> =
                 connection.prepare_cached(sql)?.query_map([number], segment)?.collect();

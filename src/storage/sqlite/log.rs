@@ -8,12 +8,22 @@ use uuid::Uuid;
 
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
+    database::Growth,
     event::{Entry, Framed, RecordKey, Seq, json},
     storage::{Clash, Inserted, LogStore, Order, RecordStore, Result, Select},
 };
 
 fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
     Entry::from_json(row.get_ref(0)?.as_str()?).map_err(damaged)
+}
+
+fn framed(row: &Row<'_>) -> rusqlite::Result<Framed> {
+    let json = row.get_ref(0)?.as_str()?;
+    // SQLite does not notice when the last page of a long value has been zeroed.
+    match memchr::memchr(0, json.as_bytes()) {
+        None => Ok(Framed::new(row.get(1)?, json)),
+        Some(_) => Err(damaged(std::io::Error::other("an entry holds a zero byte"))),
+    }
 }
 
 struct NewRow {
@@ -63,7 +73,13 @@ impl LogStore for SqliteStore {
             json: entry.frame().slice_ref(entry.json()),
         });
         let rows: Vec<_> = rows.collect();
-        Ok(self.database.write(move |connection| insert(connection, &rows)).await?)
+        let bytes = rows.iter().map(|row| row.json.len()).sum();
+        // A record comes straight from its sender.
+        let growth = match rows.iter().all(|row| row.record.is_some()) {
+            true => Growth::Intake { bytes, backlog: 0 },
+            false => Growth::Pipeline(bytes),
+        };
+        Ok(self.database.write(growth, move |connection| insert(connection, &rows)).await?)
     }
 
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>> {
@@ -92,16 +108,15 @@ impl LogStore for SqliteStore {
     async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>> {
         let read = self.database.read(move |connection| {
             let sql = "SELECT entry, seq FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq";
-            let framed = |row: &Row<'_>| Ok(Framed::new(row.get(1)?, row.get_ref(0)?.as_str()?));
             page(connection, (sql, range.into_inner()), limit, framed, |frame| frame.text.len())
         });
         Ok(read.await?)
     }
 
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()> {
-        let write = self.database.write(move |connection| {
+        let write = self.database.write(Growth::None, move |connection| {
             let sql = "DELETE FROM events WHERE seq BETWEEN ? AND ? AND record_kind IS NULL";
-            connection.prepare_cached(sql)?.execute(range.into_inner())
+            connection.prepare_cached(sql)?.execute((range.start(), range.end()))
         });
         Ok(write.await.map(drop)?)
     }
@@ -143,11 +158,11 @@ impl RecordStore for SqliteStore {
     }
 
     async fn remove_record_versions(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()> {
-        let write = self.database.write(move |connection| {
+        let write = self.database.write(Growth::None, move |connection| {
             let sql = "DELETE FROM events WHERE record_kind = ? AND record_id = ? AND seq <= ?";
             let mut statement = connection.prepare_cached(sql)?;
-            versions.into_iter().try_for_each(|(key, through)| {
-                statement.execute((key.kind, key.id, through)).map(drop)
+            versions.iter().try_for_each(|(key, through)| {
+                statement.execute((&key.kind, &key.id, through)).map(drop)
             })
         });
         Ok(write.await?)

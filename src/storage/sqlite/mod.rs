@@ -11,7 +11,7 @@ use rusqlite::{Connection, Params, Row};
 use uuid::Uuid;
 
 use super::{LeaseStore, Order, PageLimit, Result, StateStore, StateValue, Store, StoreError};
-use crate::database::{Database, DatabaseError};
+use crate::database::{Database, DatabaseError, Growth};
 
 pub struct SqliteStore {
     database: Arc<Database>,
@@ -25,7 +25,12 @@ impl SqliteStore {
 
 impl From<DatabaseError> for StoreError {
     fn from(error: DatabaseError) -> Self {
-        Self::Unavailable(error.to_string())
+        let kind = match error {
+            DatabaseError::Unavailable(_) => Self::Unavailable,
+            DatabaseError::Damaged(_) => Self::Damaged,
+            DatabaseError::Denied(_) => Self::Denied,
+        };
+        kind(error.to_string())
     }
 }
 
@@ -63,6 +68,22 @@ fn damaged(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::E
 
 #[async_trait]
 impl Store for SqliteStore {
+    async fn settle(&self) -> Result<()> {
+        Ok(self.database.flush().await?)
+    }
+
+    async fn check_writable(&self) -> Result<()> {
+        Ok(self.database.writable().await?)
+    }
+
+    async fn missing_schema(&self) -> Result<Vec<String>> {
+        Ok(self.database.missing_schema().await?.into_keys().collect())
+    }
+
+    async fn restore_schema(&self) -> Result<()> {
+        Ok(self.database.restore_schema().await?)
+    }
+
     async fn close(&self) {
         self.database.close().await;
     }
@@ -83,10 +104,19 @@ impl StateStore for SqliteStore {
     }
 
     async fn advance_state(&self, state: StateValue) -> Result<()> {
-        let write = self.database.write(move |connection| {
+        let write = self.database.write(Growth::None, move |connection| {
             let sql = "INSERT INTO state VALUES (?1, ?2, ?3)
                        ON CONFLICT DO UPDATE SET version = ?2, value = ?3 WHERE version < ?2";
-            connection.prepare_cached(sql)?.execute((state.key, state.version, state.value))
+            connection.prepare_cached(sql)?.execute((&state.key, state.version, &state.value))
+        });
+        Ok(write.await.map(drop)?)
+    }
+
+    async fn remove_state(&self, prefix: &str, version: u64) -> Result<()> {
+        let prefix = prefix.to_owned();
+        let write = self.database.write(Growth::None, move |connection| {
+            let sql = "DELETE FROM state WHERE substr(key, 1, length(?1)) = ?1 AND version < ?2";
+            connection.prepare_cached(sql)?.execute((&prefix, version))
         });
         Ok(write.await.map(drop)?)
     }

@@ -54,9 +54,12 @@ async fn messages_come_in_order_with_their_properties(site: Site) {
     for n in 0..3000 {
         next(&mut consumer, n).await.ack().await;
     }
-    until("the one in hand to be all", async || broker.depth(WORK_QUEUE).await.unwrap() == 1).await;
+    until("the one in hand to be all", async || {
+        broker.depth(WORK_QUEUE).await.unwrap().messages == 1
+    })
+    .await;
     first.ack().await;
-    until("an empty queue", async || broker.depth(WORK_QUEUE).await.unwrap() == 0).await;
+    until("an empty queue", async || broker.depth(WORK_QUEUE).await.unwrap().messages == 0).await;
 }
 
 async fn what_is_left_unsettled_comes_again_first_however_often(site: Site) {
@@ -126,10 +129,15 @@ async fn facts_reach_the_queues_that_bind_them(site: Site) {
         "event.critical.com.example.#",
     ];
     broker.publish(&keys.map(|key| message(Destination::Facts(key.into()), key))).await.unwrap();
-    for queue in ["subscriber.audit", "subscriber.notifications"] {
+    broker.publish(&[message(Destination::Facts("last.changed".into()), "last")]).await.unwrap();
+    for (queue, bodies) in [
+        ("subscriber.audit", &[keys[1], "last"][..]),
+        ("subscriber.notifications", &[keys[1], keys[3], "last"]),
+    ] {
         let mut consumer = broker.consume(queue, 8).await.unwrap();
-        next(&mut consumer, keys[1]).await.ack().await;
-        next(&mut consumer, keys[3]).await.ack().await;
+        for body in bodies {
+            next(&mut consumer, body).await.ack().await;
+        }
     }
 }
 

@@ -274,7 +274,7 @@ async fn state_only_moves_forward(site: Site) {
         state::RELAYED.save(&*backend.store, version, &version).await.unwrap();
         assert_eq!(state::RELAYED.load(&*backend.store).await.unwrap(), stored);
     }
-    assert_eq!(state::log_id(&*backend.store).await.unwrap(), backend.tail.log());
+    assert_eq!(state::LOG_ID.load_or_make(&*backend.store).await.unwrap(), backend.tail.log());
 }
 
 async fn a_newer_format_is_refused_untouched(site: Site) {

@@ -8,7 +8,7 @@ pub use log::append;
 use throughline::event::{Arrival, Catalog, Draft, EventLimits};
 
 /// An event as the consumer would hand it to the appender.
-fn draft(event: impl ToString) -> Draft {
+pub fn draft(event: impl ToString) -> Draft {
     let mut catalog = Catalog::new(EventLimits { bytes: 1 << 20, depth: 64 });
     catalog.declare_type("*", None).unwrap();
     let (text, arrival) = (event.to_string(), Arrival::now(None));

@@ -1,6 +1,6 @@
 //! What happened in a run, and whether the promise held.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::json;
 
@@ -8,9 +8,11 @@ use serde_json::json;
 pub struct History {
     /// What was answered with 2xx: events' ids, and the names of record writes.
     pub accepted: Vec<String>,
+    /// Those of them that were sent again so late that retention may have taken the first copy.
+    pub resent_late: HashSet<String>,
     /// The seq and that name of each entry.
     pub log: Vec<(u64, String)>,
-    /// The seqs that a feed client saw, over all of its connections.
+    /// The seqs that a feed client saw, or was told were trimmed, over all of its connections.
     pub feed: Vec<u64>,
     /// The seqs that each subscriber was given, repeats included.
     pub subscribers: BTreeMap<String, Vec<u64>>,
@@ -30,7 +32,8 @@ impl History {
         }
         let missing = self.accepted.iter().filter(|id| !stored.contains_key(id.as_str()));
         breaches.extend(missing.map(|id| format!("{id} was accepted, and is not in the log")));
-        let doubled = stored.iter().filter(|(_, count)| **count > 1);
+        let doubled =
+            stored.iter().filter(|(id, count)| **count > 1 && !self.resent_late.contains(**id));
         breaches.extend(doubled.map(|(id, count)| format!("{id} is in the log {count} times")));
 
         let mut whole = |who: &str, seqs: Vec<u64>| {
@@ -44,7 +47,7 @@ impl History {
         whole("the log", self.log.iter().map(|(seq, _)| *seq).collect());
         whole("the feed", self.feed.clone());
         for (name, seqs) in &self.subscribers {
-            let mut seen = std::collections::HashSet::new();
+            let mut seen = HashSet::new();
             whole(name, seqs.iter().copied().filter(|seq| seen.insert(*seq)).collect());
         }
 
@@ -64,6 +67,7 @@ fn the_harness_can_fail() {
     let ids = || ["a", "b", "c"].map(String::from);
     let sound = History {
         accepted: ids().into(),
+        resent_late: ["c".into()].into(),
         log: (1..).zip(ids()).collect(),
         feed: vec![1, 2, 3],
         subscribers: [("hook".into(), vec![1, 2, 1, 2, 3])].into(),

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use reqwest::Method;
 use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use tokio::time::{sleep, sleep_until};
 
-use super::rig::Rig;
+use super::rig::{MIN_AGE, Rig};
 use crate::support::{events::*, eventually, process::Signal, services::Mongo, until};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,6 +17,8 @@ pub enum Fault {
     FreezeRelay,
     KillMongo,
     KillRabbit,
+    /// For longer than retention's `min_age`.
+    KillRabbitForLong,
     CutMongo,
     CutRabbit,
     BlackHoleMongo,
@@ -45,6 +47,7 @@ impl Rig {
             Fault::FreezeRelay => self.freeze_the_relay().await,
             Fault::KillMongo | Fault::KillPrimary => self.kill_the_primary(lasting).await,
             Fault::KillRabbit | Fault::KillQueueLeader => self.kill_a_queues_leader(lasting).await,
+            Fault::KillRabbitForLong => self.kill_a_queues_leader(sleep(MIN_AGE * 2)).await,
             Fault::CutMongo | Fault::CutRabbit => {
                 let proxy = &self.proxies[usize::from(fault == Fault::CutRabbit)];
                 proxy.cut();
@@ -54,9 +57,13 @@ impl Rig {
             Fault::BlackHoleMongo | Fault::BlackHoleRabbit => {
                 let proxy = &self.proxies[usize::from(fault == Fault::BlackHoleRabbit)];
                 proxy.black_hole();
-                // RabbitMQ holds a silent connection's deliveries for up to six seconds, however
-                // short the silence was.
-                sleep(Duration::from_secs(2) + 2 * (lasting.deadline() - Instant::now())).await;
+                // Half of them end before anything has timed out.
+                let more = Duration::from_millis(if self.random.bool() {
+                    self.random.u64(..5000)
+                } else {
+                    0
+                });
+                sleep_until(lasting.deadline() + more).await;
                 proxy.restore();
             }
             Fault::FiftyReconnects => self.reconnect_fifty_times().await,
@@ -140,7 +147,7 @@ impl Rig {
         tokio::task::block_in_place(|| watermark("0"));
         let node = &self.nodes[0];
         until("a refusal", async || node.post("/events", app("a")).await.status == 503).await;
-        node.get("/readyz").await.problem(503, "broker");
+        node.wait_until_down("broker", "").await;
         tokio::task::block_in_place(|| watermark("0.6"));
     }
 }

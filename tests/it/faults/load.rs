@@ -1,16 +1,16 @@
 //! Steady traffic from senders that behave as the contract asks, and a reader that resumes.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use reqwest::Method;
-use serde_json::Value;
 use tokio::{
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use super::rig::MIN_AGE;
 use crate::support::{
     client::{Client, Reply},
     events::*,
@@ -23,9 +23,16 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// A `stats` frame comes every second, or every third while a service is away.
 const SILENCE: Duration = Duration::from_secs(4);
 
+#[derive(Default)]
+pub struct Sent {
+    /// What was answered 2xx.
+    pub accepted: Vec<String>,
+    pub resent_late: HashSet<String>,
+}
+
 pub struct Load {
     stop: CancellationToken,
-    senders: JoinSet<Vec<String>>,
+    senders: JoinSet<Sent>,
     pub feed: Arc<Mutex<Vec<u64>>>,
     _reader: AbortOnDropHandle<()>,
 }
@@ -45,25 +52,20 @@ impl Load {
         }
     }
 
-    /// Stops the senders, and returns what they were answered 2xx for.
-    pub async fn accepted(&mut self) -> Vec<String> {
+    /// Stops the senders.
+    pub async fn finish(&mut self) -> Sent {
         self.stop.cancel();
-        std::mem::take(&mut self.senders).join_all().await.concat()
+        let mut all = Sent::default();
+        for sent in std::mem::take(&mut self.senders).join_all().await {
+            all.accepted.extend(sent.accepted);
+            all.resent_late.extend(sent.resent_late);
+        }
+        all
     }
 }
 
-/// What names an entry in a history.
-pub fn name_of(raw: &Value) -> String {
-    let id = if raw["type"] == "record" { &raw["payload"]["id"] } else { &raw["id"] };
-    id.as_str().unwrap().to_owned()
-}
-
-async fn send(
-    nodes: Vec<Client>,
-    mut random: fastrand::Rng,
-    stop: CancellationToken,
-) -> Vec<String> {
-    let mut accepted = Vec::new();
+async fn send(nodes: Vec<Client>, mut random: fastrand::Rng, stop: CancellationToken) -> Sent {
+    let mut sent = Sent::default();
     while !stop.is_cancelled() {
         let (method, path, body, names) = if random.u8(..10) == 0 {
             let id = uuid::Uuid::new_v4().to_string();
@@ -76,11 +78,13 @@ async fn send(
                 Method::POST,
                 "/events".into(),
                 events.clone().into(),
-                events.iter().map(name_of).collect(),
+                events.iter().map(|event| event["id"].as_str().unwrap().to_owned()).collect(),
             )
         };
         // Anything but a 2xx leaves the outcome unknown, so the same request goes to any node again.
+        let (first_try, mut tries) = (Instant::now(), 0);
         loop {
+            tries += 1;
             let request =
                 nodes[random.usize(..nodes.len())].request(method.clone(), &path).timeout(PATIENCE);
             let status =
@@ -92,9 +96,12 @@ async fn send(
                 Ok(other) => panic!("a sender was answered {other}"),
             }
         }
-        accepted.extend(names);
+        if tries > 1 && first_try.elapsed() > MIN_AGE {
+            sent.resent_late.extend(names.clone());
+        }
+        sent.accepted.extend(names);
     }
-    accepted
+    sent
 }
 
 async fn read(nodes: Vec<Client>, seen: Arc<Mutex<Vec<u64>>>) {
@@ -105,9 +112,12 @@ async fn read(nodes: Vec<Client>, seen: Arc<Mutex<Vec<u64>>>) {
             continue;
         };
         while let Ok(Ok(frame)) = timeout(SILENCE, feed.frame()).await {
-            // A gap goes into the history as a seq that cannot be right.
-            if frame["type"] != "stats" {
-                seen.lock().push(frame["data"]["seq"].as_u64().unwrap_or(0));
+            let number = |name| frame["data"][name].as_u64().unwrap_or(0);
+            if frame["data"]["reason"] == "trimmed" {
+                seen.lock().extend(number("from")..=number("to"));
+            } else if frame["type"] != "stats" {
+                // Any other gap goes into the history as a seq that cannot be right.
+                seen.lock().push(number("seq"));
             }
         }
     }

@@ -37,7 +37,11 @@ async fn three_nodes_lose_nothing_to_kills_restarts_or_a_frozen_relay() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_lost_when_a_service_dies_or_raises_an_alarm() {
-    survives(Layout::Services(1), [KillMongo, KillRabbit, MemoryAlarm, KillNode, StopNode]).await;
+    survives(
+        Layout::Services(1),
+        [KillMongo, KillRabbit, KillRabbitForLong, MemoryAlarm, KillNode, StopNode],
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -75,6 +79,7 @@ mod soak {
             (FreezeRelay, 6),
             (KillMongo, 6),
             (KillRabbit, 6),
+            (KillRabbitForLong, 8),
             (CutMongo, 10),
             (CutRabbit, 10),
             (BlackHoleMongo, 8),

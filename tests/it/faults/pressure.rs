@@ -1,7 +1,5 @@
 //! Running out of something: disk, oplog, a reader's attention, room in the queue.
 
-use std::process::Command;
-
 use mongodb::bson::{Document, doc};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::{Value, json};
@@ -67,14 +65,7 @@ pub async fn pass_a_stalled_client(site: Site, events: u64, padding: usize) {
 
 /// A limit on the size of files stands in for the disk, since making a small one takes root.
 async fn a_full_disk_is_503_until_there_is_room(site: Site) {
-    let binary = site.command();
-    let mut shell = Command::new("sh");
-    shell
-        .args(["-c", r#"trap '' XFSZ; exec "$@""#, "sh"])
-        .arg(binary.get_program())
-        .args(binary.get_args());
-    shell.env_clear().envs(&site.environment);
-    let node = Node::start(shell, &site).await;
+    let node = Node::start(site.command_after("trap '' XFSZ"), &site).await;
     let limit = |current| {
         prlimit(
             Pid::from_raw(node.process.id() as i32),
@@ -95,6 +86,7 @@ async fn a_full_disk_is_503_until_there_is_room(site: Site) {
         }
     }
     assert!(!accepted.is_empty());
+    until("the node to say so", async || !node.is_ready().await).await;
     node.get("/events").await.expect(200);
 
     limit(None);
@@ -102,7 +94,7 @@ async fn a_full_disk_is_503_until_there_is_room(site: Site) {
     accepted.push(node.store(app("room again")).await["id"].take());
     assert_eq!(column(&feed.entries(accepted.len()).await, "/raw/id"), json!(accepted));
     assert_eq!(node.wait_for_stat("/outboxLag", 0).await["failedCount"], 0);
-    node.get("/readyz").await.expect(200);
+    until("the node to be ready", async || node.is_ready().await).await;
 }
 
 async fn a_backlog_costs_no_memory_and_past_its_bound_is_503(mut site: Site) {

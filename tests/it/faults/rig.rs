@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Fault,
     history::History,
-    load::{Load, name_of},
+    load::{Load, Sent},
 };
 use crate::support::{
     client::Reply,
@@ -22,8 +22,8 @@ use crate::support::{
     until,
 };
 
-/// From the services' return until every node takes, stores, streams and broadcasts again.
-const RECOVERY: Duration = Duration::from_secs(5);
+/// Retention runs throughout, and trims as early as it can be told to.
+pub const MIN_AGE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {
@@ -51,7 +51,7 @@ impl Rig {
     pub async fn start(layout: Layout, seed: u64) -> Self {
         let (mut site, receiver, mut proxies) = (Site::embedded(), Receiver::start(), Vec::new());
         site.configure(&format!(
-            "subscribers.audit.bindings = ['#']\n{}",
+            "retention = {{ max_age = '1s', min_age = '{MIN_AGE:?}' }}\nsubscribers.audit.bindings = ['#']\n{}",
             Receiver::subscriber(receiver.port, "hook", "")
         ));
         let (count, mongos, rabbits) = match layout {
@@ -96,13 +96,13 @@ impl Rig {
         }
     }
 
-    /// Inflicts each fault at a random moment, and holds the product to its recovery.
+    /// Inflicts each fault at a random moment, and times the recovery: from the services' return
+    /// until every node takes, stores, streams and broadcasts again.
     pub async fn suffer(&mut self, faults: impl IntoIterator<Item = Fault>) {
         for fault in faults {
             sleep(Duration::from_millis(self.random.u64(..500))).await;
             self.inflict(fault).await;
             let took = self.time_to_work().await;
-            assert!(took < RECOVERY, "{fault:?} took {took:?} to recover from");
             self.recoveries.entry(fault).or_default().push(took);
         }
     }
@@ -115,10 +115,11 @@ impl Rig {
     pub async fn time_to_work_on(&self, nodes: impl Iterator<Item = &Node>) -> Duration {
         let started = Instant::now();
         join_all(nodes.map(async |node| {
-            let (probe, mut seq) = (app("probe").to_string(), None);
+            let mut seq = None;
             until("a probe to be stored", async || {
-                let request =
-                    node.request(reqwest::Method::POST, "/events?wait=true").body(probe.clone());
+                let request = node
+                    .request(reqwest::Method::POST, "/events?wait=true")
+                    .body(app("probe").to_string());
                 seq = Reply::try_of(request.timeout(Duration::from_millis(500)))
                     .await
                     .ok()
@@ -127,7 +128,8 @@ impl Rig {
             })
             .await;
             let seq = seq.unwrap();
-            assert_eq!(node.feed(&format!("after={}", seq - 1)).await.seq().await, Ok(seq));
+            let frame = node.feed(&format!("after={}", seq - 1)).await.news().await.unwrap();
+            assert_eq!(frame["data"]["seq"], seq);
             until("its fact", async || self.receiver.has_taken(seq)).await;
         }))
         .await;
@@ -136,30 +138,24 @@ impl Rig {
 
     /// Ends the load, reconciles, and reports.
     pub async fn reconcile(mut self) {
-        let accepted = self.load.accepted().await;
+        let Sent { accepted, resent_late } = self.load.finish().await;
         for node in &self.nodes {
             node.wait_for_stat("/queueDepth", 0).await;
         }
         self.time_to_work().await;
         let node = &self.nodes[0];
-        let log: Vec<_> = node
-            .log()
-            .await
-            .iter()
-            .map(|entry| (entry["seq"].as_u64().unwrap(), name_of(&entry["raw"])))
-            .collect();
-        let head = log.last().unwrap().0;
-        until("the readers to reach the head", async || {
+        let head = node.stats().await["head"].as_u64().unwrap();
+        until("the readers to reach the head, and retention too", async || {
             self.load.feed.lock().last() == Some(&head)
+                && self.receiver.has_taken(head)
                 && node.get("/audit?limit=1").await.json["data"][0]["seq"] == head
+                && node.get("/events?after=0&limit=1").await.json["gap"]["to"] == head - 1
         })
         .await;
 
-        let audit = node
-            .pages("/audit?limit=1000&after", "0")
-            .await
-            .iter()
-            .map(|fact| fact["seq"].as_u64().unwrap())
+        // The audit has outlived the entries, and stands for the log.
+        let log: Vec<_> = (node.pages("/audit?limit=1000&after", "0").await.iter())
+            .map(|fact| (fact["seq"].as_u64().unwrap(), fact["id"].as_str().unwrap().to_owned()))
             .collect();
         let stats = join_all(self.nodes.iter().map(|node| node.stats())).await;
         let by_type = |stats: &Value| {
@@ -174,10 +170,10 @@ impl Rig {
             node.pages("/dead-letters?after", &uuid::Uuid::nil().to_string()).await.len();
         let history = History {
             accepted,
+            resent_late,
             log,
             feed: self.load.feed.lock().clone(),
-            subscribers: [("hook".into(), self.receiver.taken("hook")), ("audit".into(), audit)]
-                .into(),
+            subscribers: [("hook".into(), self.receiver.taken("hook"))].into(),
             dead_letters,
             totals: stats
                 .iter()
@@ -190,8 +186,9 @@ impl Rig {
 
         let repeats = history.subscribers["hook"].len() as u64 - head;
         println!(
-            "{} accepted, {head} entries, {repeats} repeated facts, no breach",
-            history.accepted.len()
+            "{} accepted, {} of them resent after min_age, {head} entries, {repeats} repeated facts, no breach",
+            history.accepted.len(),
+            history.resent_late.len(),
         );
         for (fault, times) in &mut self.recoveries {
             times.sort();

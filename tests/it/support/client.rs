@@ -133,6 +133,22 @@ impl Client {
             .is_ok_and(|reply| reply.status == 200)
     }
 
+    /// Waits until `/readyz`, `/stats` and `/metrics` all say that `component` is down, and why.
+    pub async fn wait_until_down(&self, component: &str, cause: &str) {
+        super::until(&format!("{component} to be down for {cause:?}"), async || {
+            let is_it = |fault: &Value| {
+                fault["component"] == component && fault["cause"].as_str().unwrap().contains(cause)
+            };
+            let ready = self.get("/readyz").await;
+            ready.status == 503
+                && ready.text().contains(component)
+                && self.stats().await["faults"].as_array().unwrap().iter().any(is_it)
+                && self.metric("throughline_ready").await == Some(0.0)
+                && self.metric(&format!("throughline_{component}_up")).await != Some(1.0)
+        })
+        .await;
+    }
+
     /// Posts events, and waits until they are stored.
     pub async fn store(&self, events: impl ToString) -> Value {
         self.post("/events?wait=true", events).await.expect(200)

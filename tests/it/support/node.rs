@@ -51,6 +51,10 @@ impl Node {
     /// Sends a signal, and returns the exit code.
     pub async fn end(&mut self, signal: Signal) -> Option<i32> {
         self.process.signal(signal);
+        self.exit_code().await
+    }
+
+    pub async fn exit_code(&mut self) -> Option<i32> {
         eventually("the node to end", async || self.process.status()).await.code()
     }
 

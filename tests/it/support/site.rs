@@ -130,6 +130,15 @@ impl Site {
         command
     }
 
+    /// As [`Self::command`], after these shell commands, such as a `ulimit`.
+    pub fn command_after(&self, script: &str) -> Command {
+        let (binary, mut shell) = (self.command(), Command::new("sh"));
+        shell.args(["-c", &format!(r#"{script} && exec "$@""#), "sh"]);
+        shell.arg(binary.get_program()).args(binary.get_args());
+        shell.env_clear().envs(&self.environment).current_dir(self.folder.path());
+        shell
+    }
+
     /// Runs the binary to its end.
     pub async fn run(&self, arguments: &[&str]) -> Ran {
         let mut command = self.command();
@@ -170,6 +179,18 @@ impl Site {
         let channel = connection.create_channel().await.unwrap();
         channel.confirm_select(Default::default()).await.unwrap();
         channel
+    }
+
+    /// Removes these entries behind the node's back.
+    pub async fn delete_entries(&self, seqs: std::ops::RangeInclusive<i64>) {
+        use mongodb::bson::{Document, doc};
+        if self.kind == Kind::Services {
+            let filter = doc! { "_id": { "$gte": seqs.start(), "$lte": seqs.end() } };
+            self.mongo().await.collection::<Document>("events").delete_many(filter).await.unwrap();
+        } else {
+            let sql = "DELETE FROM events WHERE seq BETWEEN ? AND ?";
+            self.sqlite().execute(sql, seqs.into_inner()).unwrap();
+        }
     }
 
     /// Has the store itself refuse every event from `source`, or none.

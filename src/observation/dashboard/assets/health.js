@@ -1,6 +1,6 @@
 // One answer to "does the pipeline keep up?", and the tone of each stage behind it.
 
-/** @import { Stats, Subscriber } from './samples.js' */
+/** @import { Fault, Stats, Subscriber } from './samples.js' */
 import { count, counted, duration } from './format.js';
 
 /** @typedef {'ok' | 'warning' | 'critical' | 'unknown'} Tone */
@@ -10,6 +10,23 @@ const SLOW_FEED_MS = 2_000;
 // A busy relay is always a batch behind, so its backlog is judged by how long it takes to clear.
 const SLOW_RELAY_SECONDS = 5;
 const SMALL_BACKLOG = 1_000;
+
+/** @type {Record<Fault['component'], string>} */
+const FAULT_TITLES = {
+  store: 'Store not taking writes',
+  broker: 'Broker not taking events',
+  backlog: 'Backlog full',
+  memory: 'Senders refused',
+  task: 'Pipeline blocked',
+};
+
+/**
+ * @param {Stats | null} stats
+ * @param {Fault['component'][]} components
+ */
+export function isDown(stats, ...components) {
+  return stats?.faults.some((fault) => components.includes(fault.component)) ?? false;
+}
 
 /**
  * @param {Stats | null} stats
@@ -59,10 +76,16 @@ export function verdict(stats, relayRate) {
   if (queueDepth === null) {
     return say('critical', 'Broker not answering', 'The work queue cannot be read.');
   }
+  const [fault] = stats.faults;
+  if (fault) return say('critical', FAULT_TITLES[fault.component], fault.cause);
   const waiting = `The work queue holds ${counted(queueDepth, 'message')}.`;
   if (queueDepthStatus === 'critical') return say('critical', 'Falling behind', waiting);
   if (outboxError) return say('critical', 'Relay stalled', outboxError);
   if (queueDepthStatus === 'warning') return say('warning', 'Backlog building', waiting);
+
+  if (stats.damagedEntries > 0) {
+    return say('warning', 'Log damaged', `Entries that cannot be read: ${count(stats.damagedEntries)}.`);
+  }
 
   for (const state of ['failing', 'behind']) {
     const names = Object.entries(stats.subscribers)

@@ -20,6 +20,7 @@ export const ADVICE = {
   id_conflict:
     'Its id is stored with other content. A replay parks it again; send it with a new id.',
   retries_exhausted: 'Every attempt failed. Replay it once the cause is mended.',
+  damaged: 'It met damaged data in the store. Replay it once the store is restored.',
   defect: 'Handling it panicked. Replay it after an upgrade, and report the error.',
 };
 

@@ -4,7 +4,7 @@
 /** @import { Stats } from './samples.js' */
 import { byId, setText } from './dom.js';
 import { UNKNOWN, count, duration, rate } from './format.js';
-import { feedTone, relayTone, verdict } from './health.js';
+import { feedTone, isDown, relayTone, verdict } from './health.js';
 
 /**
  * @param {string} id
@@ -47,10 +47,12 @@ export function drawPipeline(stats, relayRate) {
   byId('failed-count').classList.toggle('attention', Boolean(stats?.failedCount));
 
   const queue = stats?.queueDepthStatus ?? 'unknown';
-  stage('ingestion', stats?.queueDepth == null ? 'unknown' : 'ok', null);
+  const ingestion = stats?.queueDepth == null ? 'unknown' : 'ok';
+  stage('ingestion', isDown(stats, 'broker', 'backlog', 'memory') ? 'critical' : ingestion, null);
   stage('queue', queue, accepted ?? stored);
   stage('processing', stored == null ? 'unknown' : queue, stored);
-  stage('storage', stats?.head == null ? 'unknown' : 'ok', stored);
+  const storage = stats?.head == null ? 'unknown' : 'ok';
+  stage('storage', isDown(stats, 'store') ? 'critical' : storage, stored);
   stage('observation', feedTone(stats), stored);
   stage('relay', relayTone(stats, relayRate), relayRate);
 

@@ -9,7 +9,7 @@
  * @property {{receivedAt: string, enrichedAt: string, classification: Classification,
  *   tags: string[], subject: string | null, traceparent?: string}} processed
  *
- * @typedef {{from: number, to: number, reason: 'trimmed' | 'unknown_cursor'}} Gap
+ * @typedef {{from: number, to: number, reason: 'trimmed' | 'damaged' | 'unknown_cursor'}} Gap
  *
  * @typedef {object} Row
  * @property {number} seq For a gap, the last seq that it covers.
@@ -35,6 +35,7 @@ export function gapRow(gap) {
 
 /** @param {Gap} gap */
 export function describeGap({ from, to, reason }) {
+  if (reason === 'damaged') return `Gap: entries ${count(from)} to ${count(to)} are damaged.`;
   return reason === 'trimmed'
     ? `Gap: retention removed entries ${count(from)} to ${count(to)}.`
     : `Gap: the server’s log does not continue from entry ${count(from)}. ` +

@@ -9,7 +9,11 @@
  * @property {string | null} lastErrorAt
  * @property {boolean | null} failing
  *
+ * @typedef {{component: 'store' | 'broker' | 'backlog' | 'memory' | 'task', cause: string}} Fault
+ *
  * @typedef {object} Stats
+ * @property {Fault[]} faults
+ * @property {number} damagedEntries
  * @property {number | null} head
  * @property {number | null} failedCount
  * @property {number | null} queueDepth

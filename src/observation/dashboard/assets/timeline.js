@@ -126,7 +126,7 @@ export class Timeline {
     const stretch = this.shown;
     if (stretch[end] !== cursor) return;
     stretch[end] = page.next;
-    if (end === 'newer') stretch.addNewer([...page.gaps, ...page.rows]);
+    if (end === 'newer') stretch.addNewer([...page.gaps, ...page.rows].sort((a, b) => a.seq - b.seq));
     else if (this.#held) stretch.addOlder([...page.rows, ...page.gaps]);
     else {
       // The live stretch must keep its newest rows, so what does not fit goes from its old end.
@@ -153,7 +153,7 @@ export class Timeline {
     return {
       rows: data.map(({ seq }, index) => ({ seq, text: texts[index] ?? '' })),
       gaps: gap ? [gapRow(gap)] : [],
-      next: gap && end === 'older' ? null : next,
+      next: gap?.reason === 'trimmed' && end === 'older' ? null : next,
     };
   }
 }

@@ -13,6 +13,8 @@ pub struct Mongo {
     pub port: u16,
     /// What a client adds to its URI, such as TLS options.
     pub options: String,
+    /// `user:password@`, where one is needed.
+    pub login: String,
 }
 
 impl Mongo {
@@ -37,8 +39,36 @@ impl Mongo {
         members
     }
 
+    /// A replica set of one with the users `root` and `app`, whose passwords are their names. Clients
+    /// from here on log in as `root`.
+    pub async fn with_users() -> Self {
+        // Users are made first, and a key file that only its owner can read then turns checks on.
+        let script = r#"[ -e {dir}/key ] && set -- "$@" --keyFile {dir}/key; exec "$@""#;
+        let (wrapper, set) = (["sh", "-c", script, "sh"], ["--replSet", "rs0"]);
+        let mut mongo = Self::launch_by(Provider::chosen(), &wrapper, &set, Vec::new()).await;
+        Self::initiate(&[&mongo]).await;
+        for (name, role) in [("root", "root"), ("app", "readWriteAnyDatabase")] {
+            mongo.admin(doc! { "createUser": name, "pwd": name, "roles": [role] }).await.unwrap();
+        }
+        mongo.server.run(&["sh", "-c", "umask 077; echo sharedsecret > key"]);
+        mongo.server.kill();
+        mongo.server.revive();
+        mongo.login = "root:root@".into();
+        Self::primary(&[&mongo]).await;
+        mongo
+    }
+
     pub async fn launch(
         provider: Provider,
+        arguments: &[&str],
+        files: Vec<(&'static str, String)>,
+    ) -> Self {
+        Self::launch_by(provider, &[], arguments, files).await
+    }
+
+    async fn launch_by(
+        provider: Provider,
+        wrapper: &[&str],
         arguments: &[&str],
         files: Vec<(&'static str, String)>,
     ) -> Self {
@@ -55,7 +85,8 @@ impl Mongo {
             "--nounixsocket",
             "--quiet",
         ];
-        let command = always.iter().chain(arguments).map(ToString::to_string).collect();
+        let command =
+            wrapper.iter().chain(&always).chain(arguments).map(ToString::to_string).collect();
         let recipe = Recipe {
             image: ("mongo", "8.0"),
             command,
@@ -63,7 +94,12 @@ impl Mongo {
             ports: vec![port],
             ..Recipe::default()
         };
-        Self { server: Server::start(provider, recipe).await, port, options: String::new() }
+        Self {
+            server: Server::start(provider, recipe).await,
+            port,
+            options: String::new(),
+            login: String::new(),
+        }
     }
 
     pub async fn initiate(members: &[&Self]) {
@@ -102,14 +138,14 @@ impl Mongo {
 
     /// The URI by way of `port`, which may be a proxy's.
     pub fn uri_through(&self, port: u16) -> String {
-        format!("mongodb://localhost:{port}/?directConnection=true{}", self.options)
+        format!("mongodb://{}localhost:{port}/?directConnection=true{}", self.login, self.options)
     }
 
     pub async fn client(&self) -> Client {
         Client::with_uri_str(self.uri_through(self.port)).await.unwrap()
     }
 
-    async fn admin(&self, command: Document) -> Option<Document> {
+    pub async fn admin(&self, command: Document) -> Option<Document> {
         let uri = self.uri_through(self.port) + "&serverSelectionTimeoutMS=200";
         Client::with_uri_str(uri).await.unwrap().database("admin").run_command(command).await.ok()
     }

@@ -16,6 +16,7 @@ use testcontainers::{
 use super::BACKGROUND;
 use crate::support::process::{AtExit, Process, allow_many_files};
 
+const CONTAINER_DIR: &str = "/tmp";
 const PACKAGES: [&str; 2] = ["mongodb=8.0", "rabbitmq-server=4.2"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,8 +81,8 @@ pub fn conda(program: &str) -> Command {
     });
     let prefix = PREFIX.as_ref().unwrap_or_else(|why| panic!("{why}"));
     let folders = ["lib/rabbitmq/sbin", "bin"].map(|folder| prefix.join(folder));
-    let mut command =
-        Command::new(folders.iter().map(|f| f.join(program)).find(|path| path.exists()).unwrap());
+    let installed = folders.iter().map(|folder| folder.join(program)).find(|path| path.exists());
+    let mut command = Command::new(installed.unwrap_or_else(|| program.into()));
     let path = format!("{}:/usr/bin:/bin", folders[1].display());
     command.env_clear().env("PATH", path).env("LANG", "C.UTF-8").stdin(Stdio::null());
     command
@@ -163,7 +164,8 @@ impl Server {
     pub fn run(&self, words: &[&str]) {
         match &self.running {
             Running::Container(container, _) => {
-                docker(&[&["exec", container.as_ref().unwrap().id()], words].concat())
+                let id = container.as_ref().unwrap().id();
+                docker(&[&["exec", "--workdir", CONTAINER_DIR, id], words].concat())
             }
             Running::Local(_, folder, _) => assert_success(&mut self.local(words, folder.path())),
         }
@@ -205,15 +207,14 @@ impl Drop for Server {
 }
 
 async fn container(recipe: Recipe) -> ContainerAsync<GenericImage> {
-    const DIR: &str = "/tmp";
-    let fill = |text: &String| text.replace("{dir}", DIR);
+    let fill = |text: &String| text.replace("{dir}", CONTAINER_DIR);
     let mut request =
         GenericImage::new(recipe.image.0, recipe.image.1).with_cmd(recipe.command.iter().map(fill));
     for (name, value) in &recipe.environment {
         request = request.with_env_var(*name, fill(value));
     }
     for (name, text) in &recipe.files {
-        request = request.with_copy_to(format!("{DIR}/{name}"), fill(text).into_bytes());
+        request = request.with_copy_to(format!("{CONTAINER_DIR}/{name}"), fill(text).into_bytes());
     }
     for port in &recipe.ports {
         request = request.with_mapped_port(*port, port.tcp());

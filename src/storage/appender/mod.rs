@@ -5,6 +5,8 @@
 //! insert has just written, and the store refuses a seq that is taken. The loser of a race reads
 //! the head again, and goes on with the rest of its batch.
 
+mod records;
+
 use std::{
     collections::{HashMap, HashSet, VecDeque},
     sync::Arc,
@@ -14,8 +16,11 @@ use std::{
 use tokio::{sync::Mutex, time::Instant};
 use uuid::Uuid;
 
-use super::{Clash, Inserted, LogStore, Result, Store, StoreError, Tail, state};
-use crate::event::{Arrival, Draft, Entry, RecordChange, Seq};
+use super::{
+    Clash, Inserted, LogStore, Result, Store, StoreError, Tail, integrity::head_at_least, state,
+};
+use crate::event::{Draft, Entry, Seq};
+pub use records::RecordWrite;
 
 /// An older head is not trusted: retention may have freed the seqs above it, which would then not
 /// clash.
@@ -30,8 +35,12 @@ pub enum Outcome {
     Duplicate(Seq),
     /// The id is there already, at this seq, with other content.
     Conflict(Seq),
+    /// The id is there already, in an entry that is damaged.
+    OriginalDamaged,
     /// The store would not take it.
     Refused(String),
+    /// The place for it in the store is damaged.
+    Damaged(String),
 }
 
 /// Events on their way into the log. It keeps its progress over a failed [`Appender::append`].
@@ -46,6 +55,14 @@ impl Batch {
         Self { outcomes: Vec::with_capacity(pending.len()), pending }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty() && self.outcomes.is_empty()
+    }
+
+    fn settle_first(&mut self, outcome: Outcome) {
+        self.outcomes.extend(self.pending.pop_front().map(|(index, _)| (index, outcome)));
+    }
+
     /// One outcome for each draft, in their order, once an append has succeeded.
     pub fn into_outcomes(mut self) -> impl Iterator<Item = Outcome> {
         self.outcomes.sort_by_key(|(index, _)| *index);
@@ -53,46 +70,63 @@ impl Batch {
     }
 }
 
-#[derive(Debug)]
-pub enum RecordWrite {
-    Written(Seq),
-    /// The record has had this value since this seq.
-    Unchanged(Seq),
-    /// There was nothing to delete.
-    Absent,
-    PreconditionFailed,
-    Refused(String),
-}
-
 pub struct Appender {
     store: Arc<dyn Store>,
     tail: Arc<Tail>,
-    /// The head after this node's last insert. Its lock makes the node's writers take turns.
-    head: Mutex<Option<(Seq, Instant)>>,
+    /// Its lock makes the node's writers take turns.
+    turn: Mutex<Turn>,
+}
+
+/// What one writer leaves to the next.
+#[derive(Default)]
+struct Turn {
+    /// The head after this node's last insert.
+    head: Option<(Seq, Instant)>,
+    /// A record's change that was sent to the store, and never answered.
+    in_doubt: Option<(Entry, Instant)>,
 }
 
 impl Appender {
     pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>) -> Self {
-        Self { store, tail, head: Mutex::new(None) }
+        Self { store, tail, turn: Mutex::default() }
+    }
+
+    /// This node appends nothing until the result is dropped.
+    pub(super) async fn pause(&self) -> impl Sized {
+        self.turn.lock().await
+    }
+
+    async fn read_head(&self) -> Result<Seq> {
+        head_at_least(&*self.store, self.tail.heard()).await
     }
 
     /// Finds every event in the batch its outcome. After an error, call it again.
     pub async fn append(&self, batch: &mut Batch) -> Result<()> {
-        let mut remembered = self.head.lock().await;
+        let remembered = &mut self.turn.lock().await.head;
         let mut window = usize::MAX;
         let mut progressed = Instant::now();
         while !batch.pending.is_empty() {
             let read_at = Instant::now();
             let head = match remembered.take() {
                 Some((head, at)) if at.elapsed() < HEAD_LIFETIME => head.max(self.tail.heard()),
-                _ => self.store.head().await?,
+                _ => self.read_head().await?,
             };
             let mut entries = Vec::with_capacity(batch.pending.len().min(window));
             for ((_, draft), seq) in batch.pending.iter_mut().take(window).zip(head + 1..) {
                 draft.entry.renumber(seq);
                 entries.push(&draft.entry);
             }
-            let Inserted { count, stopped_by } = self.store.insert(&entries).await?;
+            let Inserted { count, stopped_by } = match self.store.insert(&entries).await {
+                // Which event meets the damage is found by taking them one at a time.
+                Err(StoreError::Damaged(cause)) => {
+                    if entries.len() == 1 {
+                        batch.settle_first(Outcome::Damaged(cause));
+                    }
+                    window = 1;
+                    continue;
+                }
+                inserted => inserted?,
+            };
             if self.may_be_trimmed(head + 1, read_at).await? {
                 continue;
             }
@@ -110,10 +144,7 @@ impl Appender {
                 Some(Clash::Seq) => {}
                 Some(Clash::Id) => self.settle_duplicates(batch).await?,
                 Some(Clash::Refused(cause)) => {
-                    let refused = batch.pending.pop_front();
-                    batch
-                        .outcomes
-                        .extend(refused.map(|(index, _)| (index, Outcome::Refused(cause))));
+                    batch.settle_first(Outcome::Refused(cause));
                     // A run of refused events must not have the whole batch sent again for each.
                     window = 4;
                 }
@@ -144,17 +175,20 @@ impl Appender {
         let (mut found, mut strays) = (HashMap::new(), Vec::new());
         let trimmed = state::TRIMMED.load(&*self.store).await?.through;
         let log: &dyn LogStore = &*self.store;
-        log.find_each(&ids, |stored| {
-            if stored.seq() <= trimmed && stored.record_change().is_none() {
-                return strays.push(stored.seq());
-            }
-            for (index, draft) in by_id.get(&stored.raw.id).into_iter().flatten() {
-                let same = draft.repeats(&stored.raw);
-                let outcome = if same { Outcome::Duplicate } else { Outcome::Conflict };
-                found.insert(*index, outcome(stored.seq()));
-            }
-        })
-        .await?;
+        let damaged = log
+            .find_each(&ids, |stored| {
+                if stored.seq() <= trimmed && stored.record_change().is_none() {
+                    return strays.push(stored.seq());
+                }
+                for (index, draft) in by_id.get(&stored.raw.id).into_iter().flatten() {
+                    let same = draft.repeats(&stored.raw);
+                    let outcome = if same { Outcome::Duplicate } else { Outcome::Conflict };
+                    found.insert(*index, outcome(stored.seq()));
+                }
+            })
+            .await?;
+        let resent = damaged.iter().filter_map(|id| by_id.get(id)).flatten();
+        found.extend(resent.map(|(index, _)| (*index, Outcome::OriginalDamaged)));
 
         // What lies below the mark is no longer in the log, and so is no original.
         if let Some((first, last)) = strays.iter().min().zip(strays.iter().max()) {
@@ -169,49 +203,6 @@ impl Appender {
         batch.pending = firsts;
         batch.outcomes.extend(found);
         Ok(())
-    }
-
-    /// Changes a record if `precondition` accepts the seq of its present value. The check is
-    /// exact, because the append at head + 1 only succeeds if nothing came between.
-    pub async fn write_record(
-        &self,
-        change: &RecordChange<'_>,
-        arrival: &Arrival,
-        precondition: impl Fn(Option<Seq>) -> bool,
-    ) -> Result<RecordWrite> {
-        let started = Instant::now();
-        let mut remembered = tokio::time::timeout(PATIENCE, self.head.lock())
-            .await
-            .map_err(|_| StoreError::Unavailable("an earlier write has not finished".into()))?;
-        *remembered = None;
-        let mut stray = None;
-        loop {
-            let (read_at, head) = (Instant::now(), self.store.head().await?);
-            let newest = self.store.record(&change.key, head).await?;
-            let present = newest.as_ref().and_then(|e| Some((e.seq(), e.record_change()?.value?)));
-            match (present, change.value) {
-                _ if stray.is_some() && stray == newest.as_ref().map(Entry::seq) => {}
-                _ if !precondition(present.map(|(seq, _)| seq)) => {
-                    return Ok(RecordWrite::PreconditionFailed);
-                }
-                (None, None) => return Ok(RecordWrite::Absent),
-                (Some((seq, old)), Some(new)) if old == new => {
-                    return Ok(RecordWrite::Unchanged(seq));
-                }
-                _ => {}
-            }
-            let mut entry: Entry = change.to_entry(arrival);
-            entry.renumber(head + 1);
-            match self.store.insert(&[&entry]).await?.stopped_by {
-                None if self.may_be_trimmed(head + 1, read_at).await? => stray = Some(head + 1),
-                None => {
-                    self.tail.extend([entry]);
-                    return Ok(RecordWrite::Written(head + 1));
-                }
-                Some(Clash::Refused(cause)) => return Ok(RecordWrite::Refused(cause)),
-                Some(Clash::Seq | Clash::Id) => check_patience(started)?,
-            }
-        }
     }
 }
 

@@ -1,0 +1,46 @@
+//! The tables and indexes that the file should have.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use rusqlite::Connection;
+
+use super::{Database, DatabaseError, Growth};
+
+/// The format's version is the number of these that have been applied.
+pub(super) const MIGRATIONS: [&str; 2] = [
+    include_str!("../../migrations/sqlite/0001_initial.sql"),
+    include_str!("../../migrations/sqlite/0002.sql"),
+];
+
+/// By a name such as `index events_by_record`, the statement that makes it.
+type Schema = BTreeMap<String, String>;
+
+static EXPECTED: LazyLock<Result<Schema, DatabaseError>> = LazyLock::new(|| {
+    let connection = Connection::open_in_memory()?;
+    MIGRATIONS.iter().try_for_each(|migration| connection.execute_batch(migration))?;
+    Ok(schema(&connection)?)
+});
+
+fn schema(connection: &Connection) -> rusqlite::Result<Schema> {
+    let sql = "SELECT type || ' ' || name, sql FROM sqlite_schema WHERE sql IS NOT NULL";
+    connection.prepare_cached(sql)?.query_map([], |row| row.try_into())?.collect()
+}
+
+impl Database {
+    /// What has been dropped from the file.
+    pub async fn missing_schema(&self) -> Result<Schema, DatabaseError> {
+        let (mut missing, found) = (EXPECTED.clone()?, self.read(schema).await?);
+        missing.retain(|name, _| !found.contains_key(name));
+        Ok(missing)
+    }
+
+    /// Makes what has been dropped anew. A table comes back empty.
+    pub async fn restore_schema(&self) -> Result<(), DatabaseError> {
+        let missing = self.missing_schema().await?;
+        // By their names, the tables then come before the indexes.
+        self.write(Growth::None, move |connection| {
+            missing.values().rev().try_for_each(|sql| connection.execute_batch(sql))
+        })
+        .await
+    }
+}

@@ -1,0 +1,189 @@
+//! Keeps the disk from filling up.
+//!
+//! On a disk that is really full SQLite cannot even delete, since a delete is first written to the
+//! write-ahead log. So writes that add data are refused while a reserve is still left, and senders
+//! are refused first, so that what they were promised can still go from its queue into the log.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use bytesize::ByteSize;
+use rusqlite::Connection;
+
+use super::{DatabaseError, checkpoint};
+
+const MIB: u64 = 1 << 20;
+/// The reserve is an eighth of the file within these bounds. A step of retention rewrites up to a
+/// page of the id index for each entry.
+const MIN_RESERVE: u64 = 8 * MIB;
+const MAX_RESERVE: u64 = 128 * MIB;
+/// What senders leave to the pipeline's own writes, on top of the reserve.
+const PIPELINE_MARGIN: u64 = 2 * MIB;
+/// How many times its size in the queue the smallest event takes as an entry, with its indexes.
+const EXPANSION: u64 = 4;
+/// With more room than this, a measurement is good for [`MEASUREMENT_LIFETIME`].
+const PLENTY: u64 = 1024 * MIB;
+const MEASUREMENT_LIFETIME: Duration = Duration::from_millis(100);
+/// For how long a refused sender is remembered. Its Retry-After is shorter.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
+
+/// What a write adds to the file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Growth {
+    /// Next to nothing, or it frees room. It is never refused.
+    None,
+    /// These bytes, for events that have been accepted.
+    Pipeline(usize),
+    /// These bytes from a sender, behind a backlog of so many.
+    Intake { bytes: usize, backlog: u64 },
+    /// Nothing, but it is refused while senders are.
+    Probe,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Need {
+    /// In the write-ahead log, which cannot use the file's free pages.
+    disk: u64,
+    total: u64,
+}
+
+pub(super) struct Space {
+    path: PathBuf,
+    free_bytes: fn(&Path) -> io::Result<u64>,
+    measured_at: Option<Instant>,
+    /// Free on the disk, less what the next checkpoint adds to the file.
+    disk: u64,
+    free_pages_bytes: u64,
+    reserve: u64,
+    refused_sender: Option<(Instant, Need)>,
+    has_refused: bool,
+}
+
+pub(super) fn free_bytes(path: &Path) -> io::Result<u64> {
+    let disk = rustix::fs::statvfs(path)?;
+    // Some file systems tell no size at all.
+    Ok(if disk.f_blocks == 0 { u64::MAX / 2 } else { disk.f_bavail.saturating_mul(disk.f_frsize) })
+}
+
+impl Space {
+    pub fn new(path: PathBuf, free_bytes: fn(&Path) -> io::Result<u64>) -> Self {
+        Self {
+            path,
+            free_bytes,
+            measured_at: None,
+            disk: PLENTY,
+            free_pages_bytes: 0,
+            reserve: MIN_RESERVE,
+            refused_sender: None,
+            has_refused: false,
+        }
+    }
+
+    /// How large the write-ahead log should get between checkpoints.
+    pub fn log_limit(&self) -> u64 {
+        (self.disk / 16).clamp(MIB, checkpoint::MAX_LOG_BYTES)
+    }
+
+    /// Call it between transactions. If the disk cannot be measured, writes find out for themselves.
+    pub fn refresh(&mut self, connection: &Connection) {
+        if std::mem::take(&mut self.has_refused) {
+            checkpoint::truncate_log(connection);
+        }
+        let is_recent = self.measured_at.is_some_and(|at| at.elapsed() < MEASUREMENT_LIFETIME);
+        if !(is_recent && self.disk >= PLENTY) && self.measure(connection).is_err() {
+            self.disk = PLENTY;
+        }
+    }
+
+    fn measure(&mut self, connection: &Connection) -> Result<(), Box<dyn std::error::Error>> {
+        let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, u64>(0));
+        let page = pragma("page_size")?;
+        let size = pragma("page_count")? * page;
+        let unwritten = size.saturating_sub(self.path.metadata()?.len());
+        self.disk = (self.free_bytes)(&self.path)?.saturating_sub(unwritten);
+        self.free_pages_bytes = pragma("freelist_count")? * page;
+        self.reserve = (size / 8).clamp(MIN_RESERVE, MAX_RESERVE);
+        self.measured_at = Some(Instant::now());
+        Ok(())
+    }
+
+    pub fn take(&mut self, growth: Growth) -> Result<(), DatabaseError> {
+        let need = match growth {
+            Growth::None => return Ok(()),
+            Growth::Pipeline(bytes) => Need { disk: bytes as u64, total: 2 * bytes as u64 },
+            Growth::Intake { bytes, backlog } => {
+                let total = PIPELINE_MARGIN + EXPANSION * (backlog + bytes as u64);
+                Need { disk: bytes as u64, total }
+            }
+            Growth::Probe => match self.refused_sender {
+                Some((at, need)) if at.elapsed() < REFUSAL_LIFETIME => need,
+                _ => Need { disk: 0, total: PIPELINE_MARGIN },
+            },
+        };
+        let fits = self.disk >= self.reserve / 2 + need.disk
+            && self.disk + self.free_pages_bytes >= self.reserve + need.total;
+        if fits {
+            if growth != Growth::Probe {
+                // Once in the write-ahead log, and once in the file.
+                let reused = need.disk.min(self.free_pages_bytes);
+                self.free_pages_bytes -= reused;
+                self.disk = self.disk.saturating_sub(2 * need.disk - reused);
+            }
+            return Ok(());
+        }
+        self.has_refused = true;
+        if matches!(growth, Growth::Intake { .. }) {
+            self.refused_sender = Some((Instant::now(), need));
+        }
+        Err(DatabaseError::Unavailable(format!(
+            "the disk is nearly full: the {} that are left are kept for accepted events and for \
+             trimming. Free some room, or set retention",
+            ByteSize(self.disk + self.free_pages_bytes)
+        )))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::Database, *};
+
+    const DISK: u64 = 40 * MIB;
+
+    fn used(file: &Path) -> io::Result<u64> {
+        let files = file.parent().unwrap().read_dir()?;
+        Ok(files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum())
+    }
+
+    #[tokio::test]
+    async fn senders_are_refused_first_and_deletes_never() {
+        let folder = tempfile::tempdir().unwrap();
+        let on_a_small_disk = |file: &Path| Ok(DISK.saturating_sub(used(file)?));
+        let database = Database::open_on(folder.path(), on_a_small_disk).unwrap();
+        let run = async |growth, sql: &'static str| {
+            let outcome =
+                database.write(growth, move |connection| connection.execute(sql, [])).await;
+            assert!(used(&database.path).unwrap() < DISK - MIN_RESERVE / 2);
+            outcome.is_ok()
+        };
+        run(Growth::None, "CREATE TABLE filler (bytes)").await;
+        let (bytes, fill) = (1 << 19, "INSERT INTO filler VALUES (zeroblob(1 << 19))");
+        let mut rows = [0, 0];
+        for (count, growth) in
+            rows.iter_mut().zip([Growth::Intake { bytes, backlog: MIB }, Growth::Pipeline(bytes)])
+        {
+            // A refusal has the write-ahead log emptied, which may make room for one more.
+            while run(growth, fill).await || run(growth, fill).await {
+                *count += 1;
+            }
+        }
+        assert!(rows[0] >= 40 && rows[1] >= 8, "{rows:?}");
+        assert!(database.writable().await.unwrap_err().to_string().contains("nearly full"));
+
+        assert!(run(Growth::None, "DELETE FROM filler WHERE rowid % 2 = 0").await);
+        database.writable().await.unwrap();
+        assert!(run(Growth::Intake { bytes, backlog: 0 }, fill).await);
+    }
+}

@@ -1,0 +1,132 @@
+//! Sends letters back to their own queues, with a fresh retry budget. A letter is only removed once
+//! the broker has it, so a replay that dies halfway repeats some and loses none.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::{CONTENT_TYPE, DeadLetters};
+use crate::{
+    broker::{
+        Destination, Message, Properties,
+        topology::{DEAD_QUEUE, WORK_QUEUE},
+    },
+    event::{Arrival, pack, time},
+    http::Problem,
+    storage::{DeadLetter, LetterQuery, Order},
+};
+
+const PAGE: usize = 500;
+/// A replay takes only this share of the backlog's limit, and at most these bytes, so that senders
+/// are neither refused for it nor queued far behind it.
+const BACKLOG_SHARE: f64 = 0.1;
+const BACKLOG_BYTES: u64 = 4 << 20;
+/// Letters that fail again come back one to a message.
+const DEAD_BACKLOG: u64 = 4 * PAGE as u64;
+const ROOM_POLL: Duration = Duration::from_millis(20);
+const ROOM_TIMEOUT: Duration = Duration::from_secs(45);
+
+impl DeadLetters {
+    /// Replays the letters that `query` selects, and returns how many that was.
+    pub(super) async fn replay_all(
+        &self,
+        mut query: LetterQuery,
+        stopping: &CancellationToken,
+    ) -> Result<usize, Problem> {
+        // A letter that fails again is parked under a later id, and is not met a second time.
+        let Some(newest) =
+            self.store.letters(&query, Order::NewestFirst, 1).await?.pop().map(|l| l.id)
+        else {
+            return Ok(0);
+        };
+        query.before = Some(Uuid::from_u128(newest.as_u128().saturating_add(1)));
+        let (mut replayed, mut has_added_work) = (0, false);
+        loop {
+            if has_added_work
+                && stopping.run_until_cancelled(self.wait_for_room()).await != Some(true)
+            {
+                return Err(Problem::unavailable(format!(
+                    "{replayed} were replayed, and the pipeline has no room for more: repeat the request"
+                )));
+            }
+            let _turn = self.reading.lock().await;
+            let mut letters = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
+            let Some(last) = letters.last().map(|last| last.id) else { return Ok(replayed) };
+            query.after = Some(last);
+            letters.retain(|letter| self.queues.contains(&letter.queue));
+            replayed += letters.len();
+            has_added_work = letters.iter().any(|letter| letter.queue == WORK_QUEUE);
+            self.replay(letters).await?;
+            if last == newest {
+                return Ok(replayed);
+            }
+        }
+    }
+
+    async fn wait_for_room(&self) -> bool {
+        let give_up = Instant::now() + ROOM_TIMEOUT;
+        while Instant::now() < give_up {
+            if let (Ok(backlog), Ok(dead)) =
+                tokio::join!(self.broker.backlog(), self.broker.depth(DEAD_QUEUE))
+                && self.backlog_limit.share(backlog) < BACKLOG_SHARE
+                && backlog.bytes < BACKLOG_BYTES
+                && dead.messages < DEAD_BACKLOG
+            {
+                return true;
+            }
+            sleep(ROOM_POLL).await;
+        }
+        false
+    }
+
+    pub(super) async fn replay(&self, letters: Vec<DeadLetter>) -> Result<(), Problem> {
+        let ids = letters.iter().map(|letter| letter.id).collect();
+        self.broker.publish(&messages(letters)).await?;
+        self.store.remove_letters(ids).await?;
+        Ok(())
+    }
+}
+
+/// Events are packed, as senders' are, and keep their order.
+fn messages(letters: Vec<DeadLetter>) -> Vec<Message> {
+    let (mut messages, mut lines) = (Vec::new(), Vec::new());
+    let end_pack = |lines: &mut Vec<u8>| {
+        let body = Some(std::mem::take(lines)).filter(|lines| !lines.is_empty())?.into();
+        Some(Message { body, ..Message::empty_pack() })
+    };
+    for letter in letters {
+        if lines.len() + letter.body.len() > pack::TARGET_BYTES {
+            messages.extend(end_pack(&mut lines));
+        }
+        if !as_line(&letter).is_some_and(|line| line.append_to(&mut lines)) {
+            messages.extend(end_pack(&mut lines));
+            messages.push(alone(letter));
+        }
+    }
+    messages.extend(end_pack(&mut lines));
+    messages
+}
+
+fn as_line(letter: &DeadLetter) -> Option<pack::Line<'_>> {
+    let header = |name| letter.headers.get(name).map(String::as_str);
+    let is_one_event =
+        letter.queue == WORK_QUEUE && header(CONTENT_TYPE) != Some(pack::CONTENT_TYPE);
+    let received_at = header(Properties::RECEIVED_AT).and_then(time::parse);
+    is_one_event.then(|| pack::Line {
+        text: &letter.body,
+        arrival: Arrival::new(
+            received_at.unwrap_or_else(time::now),
+            header(Properties::TRACEPARENT),
+        ),
+        fallback_id: header(Properties::EVENT_ID).and_then(|id| id.parse().ok()),
+    })
+}
+
+fn alone(DeadLetter { id, queue, mut headers, body, .. }: DeadLetter) -> Message {
+    let content_type = headers.remove(CONTENT_TYPE);
+    let properties =
+        Properties { content_type, message_id: Some(id.into()), retry_count: 0, headers };
+    Message { destination: Destination::Queue(queue), properties, body }
+}

@@ -1,0 +1,99 @@
+//! CEL's `matches`, which compiles each pattern once.
+
+use std::{collections::HashMap, sync::Arc};
+
+use cel::{
+    ExecutionError, FunctionContext,
+    common::{
+        types::{CelBool, CelString},
+        value::CowVal,
+    },
+};
+use parking_lot::RwLock;
+use regex_automata::meta::Regex;
+
+/// A rule can take its pattern from the event, so there may be any number of them. When the
+/// compiled ones take more than this, all are forgotten.
+const MAX_BYTES: usize = 32 << 20;
+/// About what a pattern takes on top of its own figure, once it has been run.
+const SEARCH_BYTES: usize = 64 << 10;
+
+type Compiled = Arc<Result<Regex, String>>;
+
+#[derive(Default)]
+pub(super) struct Patterns(RwLock<Cache>);
+
+#[derive(Default)]
+struct Cache {
+    by_source: HashMap<String, Compiled>,
+    bytes: usize,
+}
+
+impl Patterns {
+    /// For both `text.matches(pattern)` and `matches(text, pattern)`.
+    pub fn matches<'context, 'call>(
+        &self,
+        call: &FunctionContext<'context, 'call>,
+    ) -> Result<CowVal<'context, 'call>, ExecutionError> {
+        let mut strings = call.this.iter().chain(&call.args).map(|v| v.downcast_ref::<CelString>());
+        let (Some(Some(text)), Some(Some(source)), None) =
+            (strings.next(), strings.next(), strings.next())
+        else {
+            return Err(call.error("takes a string and a pattern"));
+        };
+        match &*self.compiled(source.inner()) {
+            Ok(pattern) => Ok(CowVal::owned(CelBool::from(pattern.is_match(text.inner())))),
+            Err(cause) => Err(call.error(cause)),
+        }
+    }
+
+    fn compiled(&self, source: &str) -> Compiled {
+        if let Some(known) = self.0.read().by_source.get(source) {
+            return known.clone();
+        }
+        let compiled = Arc::new(Regex::new(source).map_err(|error| {
+            format!("the pattern is not valid: {}", crate::outage::root_cause(&error))
+        }));
+        let own_bytes = compiled.as_ref().as_ref().map_or_else(String::len, Regex::memory_usage);
+        let bytes = source.len() + own_bytes + SEARCH_BYTES;
+        let mut cache = self.0.write();
+        if cache.bytes + bytes > MAX_BYTES {
+            *cache = Cache::default();
+        }
+        cache.bytes += bytes;
+        cache.by_source.insert(source.into(), compiled.clone());
+        compiled
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::{Expression, json},
+        *,
+    };
+
+    #[test]
+    fn a_pattern_is_compiled_once_and_the_cache_is_bounded() {
+        let patterns = Patterns::default();
+        assert!(Arc::ptr_eq(&patterns.compiled(r"\w+"), &patterns.compiled(r"\w+")));
+        (0..1000).for_each(|n| drop(patterns.compiled(&n.to_string())));
+        assert!(patterns.0.read().by_source.len() <= MAX_BYTES / SEARCH_BYTES);
+    }
+
+    #[test]
+    fn matches_is_a_method_and_a_function_and_fails_on_what_is_no_pattern() {
+        let run = |source| {
+            let input = json::compact(r#"{"text":"Größe 42","pattern":"^\\w+ \\d+$"}"#);
+            Expression::compile(source, "it").unwrap().render(input.view())
+        };
+        assert_eq!(run("it.text.matches(it.pattern)").unwrap(), "true");
+        assert_eq!(
+            run("[matches(it.text, '(?i)grö'), it.text.matches('^4')]").unwrap(),
+            "[true,false]"
+        );
+        assert_eq!(run("it.text.matches('(') || true").unwrap(), "true");
+        assert!(run("it.text.matches('(')").unwrap_err().contains("unclosed group"));
+        assert!(run("it.matches('a')").unwrap_err().contains("takes a string"));
+    }
+}

@@ -1,0 +1,49 @@
+//! How a frame of the feed is put on the wire, in as many pieces as it takes.
+
+use std::io::Write;
+
+use crate::event::Seq;
+
+/// The first byte of a whole text message, and the marks of its longer lengths: RFC 6455, 5.2.
+const FINAL_TEXT: u8 = 0x81;
+const LENGTH_16: u8 = 126;
+const LENGTH_64: u8 = 127;
+
+pub(super) enum Transport {
+    /// The WebSocket library would copy a whole message and queue 32 of them, for each client.
+    WebSocket,
+    ServerSentEvents {
+        log: String,
+    },
+}
+
+impl Transport {
+    /// `cursor` is the one to resume with after this frame, whose text is `length` bytes long.
+    pub fn open_frame(&self, out: &mut Vec<u8>, cursor: Option<Seq>, length: usize) {
+        match self {
+            Self::WebSocket => match u16::try_from(length) {
+                Ok(short) if short < LENGTH_16.into() => out.extend([FINAL_TEXT, short as u8]),
+                Ok(medium) => {
+                    out.extend([FINAL_TEXT, LENGTH_16].iter().chain(&medium.to_be_bytes()))
+                }
+                Err(_) => {
+                    out.extend(
+                        [FINAL_TEXT, LENGTH_64].iter().chain(&(length as u64).to_be_bytes()),
+                    );
+                }
+            },
+            Self::ServerSentEvents { log } => {
+                if let Some(seq) = cursor {
+                    let _ = writeln!(out, "id: {log}:{seq}");
+                }
+                out.extend(b"data: ");
+            }
+        }
+    }
+
+    pub fn close_frame(&self, out: &mut Vec<u8>) {
+        if let Self::ServerSentEvents { .. } = self {
+            out.extend(b"\n\n");
+        }
+    }
+}

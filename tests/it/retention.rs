@@ -1,0 +1,175 @@
+//! What retention must not take, and what must not stop it.
+
+use std::{process::Stdio, time::Duration};
+
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+use throughline::storage::{Appender, Batch};
+
+use crate::{
+    records::order,
+    support::{
+        events::*,
+        node::Node,
+        site::{Site, alone},
+        until,
+    },
+};
+
+crate::on_both_backends!(
+    an_entry_from_a_clock_that_was_ahead_does_not_stop_max_age,
+    the_audit_takes_only_record_changes_and_it_and_the_letters_can_expire,
+);
+crate::on_backend!(services: an_entry_is_kept_while_its_delivery_can_come_again);
+crate::on_backend!(embedded: an_export_that_is_not_read_does_not_grow_the_write_ahead_log);
+
+const QUICK: &str = "retention = { max_age = '1s', min_age = '5s' }";
+
+async fn trimmed(node: &Node) -> Value {
+    node.get("/events?after=0&limit=1").await.json["gap"]["to"].take()
+}
+
+/// The test plays a node that has stored an event, and whose ack then never arrives.
+async fn an_entry_is_kept_while_its_delivery_can_come_again(mut site: Site) {
+    let (backend, channel, event) = (site.backend().await, site.amqp().await, app("unacked"));
+    let (body, key) = (event.to_string(), "events.a".into());
+    let sent = channel.basic_publish(
+        "events".into(),
+        key,
+        Default::default(),
+        body.as_bytes(),
+        Default::default(),
+    );
+    sent.await.unwrap().await.unwrap();
+    channel.basic_qos(1, Default::default()).await.unwrap();
+    let consume = channel.basic_consume(
+        "events.work".into(),
+        "".into(),
+        Default::default(),
+        Default::default(),
+    );
+    let mut consumer = consume.await.unwrap();
+    consumer.next().await.unwrap().unwrap();
+    crate::contract::append(&backend, std::slice::from_ref(&event)).await;
+
+    let node = site.configure(QUICK).node().await;
+    node.store(apps(2)).await;
+    // Time enough for retention to have taken it. Nothing tells that it has decided not to.
+    tokio::time::sleep(Duration::from_secs(9)).await;
+    assert_eq!(trimmed(&node).await, Value::Null);
+
+    channel.close(200, "".into()).await.unwrap();
+    until("the trimming", async || trimmed(&node).await == 2).await;
+    assert_eq!(node.metric("throughline_events_duplicate_total").await, Some(1.0));
+    assert_eq!(node.stats().await["head"], 3);
+}
+
+async fn an_entry_from_a_clock_that_was_ahead_does_not_stop_max_age(mut site: Site) {
+    let backend = site.backend().await;
+    let drafts = (0..20).map(|index| {
+        let mut draft = crate::contract::draft(app("a"));
+        if index == 0 || (5..12).contains(&index) {
+            draft.entry.processed.enriched_at += Duration::from_hours(24 * 365);
+        }
+        draft
+    });
+    let appender = Appender::new(backend.store.clone(), backend.tail.clone());
+    appender.append(&mut Batch::new(drafts)).await.unwrap();
+    backend.store.close().await;
+    let node = site.configure(QUICK).node().await;
+    until("the trimming", async || trimmed(&node).await == 19).await;
+}
+
+async fn the_audit_takes_only_record_changes_and_it_and_the_letters_can_expire(mut site: Site) {
+    let ages =
+        |age| format!("retention = {{ audit_max_age = '{age}', dead_letters_max_age = '{age}' }}");
+    let mut node = site.configure(&ages("1h")).node().await;
+    node.store(json!([critical(), "no event"])).await;
+    node.put("/records/order/1", order(1)).await.expect(200);
+    let audit = async |node: &Node| column(&node.pages("/audit?after", "0").await, "/seq");
+    until("the audit", async || audit(&node).await == json!([2])).await;
+    node.wait_for_letters(1).await;
+    node.restart().await;
+    assert_eq!(
+        (audit(&node).await, node.stats().await["failedCount"].take()),
+        (json!([2]), json!(1))
+    );
+
+    site.configure(&ages("1s"));
+    node.restart().await;
+    until("the audit to expire", async || audit(&node).await == json!([])).await;
+    node.wait_for_stat("/failedCount", 0).await;
+    assert_eq!(node.log().await.len(), 2);
+}
+
+fn megabyte() -> Value {
+    (0..10).map(|_| with(without(app("a"), "id"), "padding", "x".repeat(100_000))).collect()
+}
+
+async fn an_export_that_is_not_read_does_not_grow_the_write_ahead_log(site: Site) {
+    use tokio::io::AsyncReadExt;
+    let node = site.node().await;
+    for _ in 0..5 {
+        node.store(megabyte()).await;
+    }
+    let mut export = tokio::process::Command::from(site.command());
+    let mut export =
+        export.arg("export").stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+    let (mut pipe, mut backup) = (export.stdout.take().unwrap(), vec![0]);
+    pipe.read_exact(&mut backup).await.unwrap();
+
+    // Each is written to the queue and to the log, so that is 240 MB.
+    for _ in 0..120 {
+        node.store(megabyte()).await;
+    }
+    let log_bytes = site.path("data/throughline.db-wal").metadata().unwrap().len();
+    assert!(log_bytes < 130 << 20, "{log_bytes}");
+
+    pipe.read_to_end(&mut backup).await.unwrap();
+    assert!(export.wait().await.unwrap().success());
+    let target = Site::embedded();
+    target
+        .run(&["import", &target.write("backup.jsonl", backup)])
+        .await
+        .expect(0, &["up to seq 50."]);
+}
+
+/// On a real file system of that size, which takes a namespace in which it can be mounted.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "part of the soak: see docs/testing.md"]
+async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
+    let _alone = alone().await;
+    for (megabytes, padding) in [(60, 0), (60, 2000), (300, 2000)] {
+        let mut site = Site::embedded();
+        site.configure("retention = { max_bytes = '20MB', min_age = '10s' }");
+        let mount = format!("mkdir data && mount -t tmpfs -o size={megabytes}m tmpfs data");
+        let (inner, mut command) =
+            (site.command_after(&mount), std::process::Command::new("unshare"));
+        command
+            .args(["--map-root-user", "--mount"])
+            .arg(inner.get_program())
+            .args(inner.get_args());
+        command.envs(&site.environment).current_dir(site.path(""));
+        let node = Node::start(command, &site).await;
+
+        let event = with(without(app("a"), "id"), "padding", "x".repeat(padding));
+        let count = 1_000_000 / event.to_string().len();
+        let (body, mut accepted) = (Value::from(vec![event; count]).to_string(), 0);
+        for _ in 0..2 {
+            until("a refusal", async || {
+                let posts = (0..8).map(|_| node.post("/events", &body));
+                let replies = futures_util::future::join_all(posts).await;
+                accepted += count * replies.iter().filter(|reply| reply.status == 202).count();
+                replies.iter().any(|reply| reply.status == 503)
+            })
+            .await;
+            node.wait_until_down("store", "nearly full").await;
+            node.wait_for_stat("/head", accepted).await;
+            until("room", async || node.is_ready().await).await;
+        }
+        until("the trimming", async || !trimmed(&node).await.is_null()).await;
+        until("a batch", async || node.post("/events", &body).await.status == 202).await;
+        assert!(!node.output().contains("disk is full"));
+        println!("{megabytes} MB: {accepted} events were accepted and stored");
+    }
+}
