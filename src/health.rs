@@ -11,7 +11,9 @@ use utoipa::ToSchema;
 /// A task that fails this often in a row, while the store and the broker work, is not merely
 /// reconnecting.
 const TASK_FAILURES: u32 = 5;
-/// A failing task is run again within a second, so one that has not failed for this long works.
+/// Failures are in a row if they are at most this far apart, which is above every timeout.
+const TASK_FAILURE_GAP: Duration = Duration::from_secs(15);
+/// A task works again once its next failure is overdue by this much.
 const TASK_RECOVERY: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
@@ -78,6 +80,8 @@ struct FailingTask {
     cause: String,
     failures: u32,
     last_failure: Instant,
+    /// Between the last two failures.
+    gap: Duration,
 }
 
 impl Health {
@@ -127,10 +131,11 @@ impl Health {
 
     fn count_task_failures(&self, task: &str, cause: &str, more: u32) {
         let mut tasks = self.tasks.lock();
-        let earlier = tasks.get(task).filter(|task| task.last_failure.elapsed() < TASK_RECOVERY);
+        let earlier = tasks.get(task).filter(|task| task.last_failure.elapsed() < TASK_FAILURE_GAP);
+        let gap = earlier.map(|task| task.last_failure.elapsed()).unwrap_or_default();
         let failures = earlier.map_or(0, |task| task.failures).saturating_add(more);
         let (cause, last_failure) = (format!("{task}: {cause}"), Instant::now());
-        tasks.insert(task.into(), FailingTask { cause, failures, last_failure });
+        tasks.insert(task.into(), FailingTask { cause, failures, last_failure, gap });
     }
 
     pub fn faults(&self) -> Vec<Fault> {
@@ -138,7 +143,7 @@ impl Health {
         let checks = checks.iter().filter(|(_, failed)| failed.stands());
         let checks = checks.map(|(check, failed)| (check.component(), &failed.cause));
         let tasks = tasks.values().filter(|task| {
-            task.failures >= TASK_FAILURES && task.last_failure.elapsed() < TASK_RECOVERY
+            task.failures >= TASK_FAILURES && task.last_failure.elapsed() < task.gap + TASK_RECOVERY
         });
         checks
             .chain(tasks.map(|task| (Component::Task, &task.cause)))
@@ -181,6 +186,14 @@ mod tests {
         assert_eq!(health.faults()[0].cause, "worker: away");
         tokio::time::advance(TASK_RECOVERY).await;
         assert!(health.faults().is_empty());
+
+        // As when each run ends in a timeout.
+        tokio::time::advance(TASK_FAILURE_GAP).await;
+        for _ in 0..TASK_FAILURES {
+            fail(1);
+            tokio::time::advance(Duration::from_secs(10)).await;
+        }
+        assert_eq!(health.faults().len(), 1);
 
         health.record(Check::Publish, &Err::<(), _>("down"));
         fail(TASK_FAILURES);

@@ -122,6 +122,7 @@ impl Planes<'_> {
             metrics: self.metrics.clone(),
             prefetch: self.config.settings.worker.prefetch.unwrap_or(prefetch),
             shares_writer: embedded,
+            is_only_consumer: embedded,
             retry: self.config.settings.worker.retry,
         };
         self.supervisor.spawn_draining("worker", Arc::new(worker), Worker::run);

@@ -4,6 +4,7 @@
 use std::{io::Write, ops::RangeInclusive};
 
 use indicatif::ProgressBar;
+use uuid::Uuid;
 
 use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
@@ -32,15 +33,19 @@ pub async fn export(
     out: &mut dyn Write,
     progress: &ProgressBar,
 ) -> Result<Exported, BackupError> {
-    if state::IMPORTING.load(store).await? {
-        return Err("an import into this store has not finished, so it is not whole".into());
-    }
-    let header = header(store).await?;
+    let stored = match StoredState::load(store).await {
+        Err(StoreError::Damaged(_)) => None,
+        stored => Some(stored?),
+    };
+    let has_state = stored.is_some();
+    let header = header(store, stored).await?;
     let (trimmed, head) = (header.trimmed.through, header.head);
     progress.set_length(head - trimmed);
 
     let mut writer = Writer { store, out, progress, lines: 0, losses: Vec::new() };
-    if header.has_lost_its_end {
+    if !has_state {
+        writer.lose("the log's id and the relay's cursor, so every fact will be sent again".into());
+    } else if header.needs_new_log_id {
         writer.lose(format!("the entries after {head}"));
     }
     writer.write(&Line::Header(header))?;
@@ -51,7 +56,7 @@ pub async fn export(
         .all("the records of seqs", 1..=trimmed, records, |e| Ok((e.seq(), Line::Entry(e))))
         .await?;
     // Past the head, retention may have taken a record's value for one that the backup lacks.
-    if state::TRIMMED.load(store).await?.through > head && writer.losses.is_empty() {
+    if writer.losses.is_empty() && trimmed_through(store).await? > head {
         return Err(OVERTAKEN.into());
     }
     let audit = |range, limit| store.audit(range, Order::OldestFirst, limit);
@@ -69,14 +74,48 @@ pub async fn export(
 
 const OVERTAKEN: &str = "retention trimmed entries before they were exported: export again";
 
-async fn header(store: &dyn Store) -> Result<Header, BackupError> {
-    let log = Some(state::LOG_ID.load(store).await?).filter(|log| !log.is_nil());
-    let log =
-        log.ok_or("no Throughline has served from this store. Are its settings the node's?")?;
-    // Each of these is read before the one that must not be behind it.
-    let mut trimmed = state::TRIMMED.load(store).await?;
-    let mut totals = state::TOTALS.load(store).await?;
-    let relayed = state::RELAYED.load(store).await?;
+#[derive(Default)]
+struct StoredState {
+    is_importing: bool,
+    log: Uuid,
+    trimmed: Trimmed,
+    totals: Totals,
+    relayed: Seq,
+}
+
+impl StoredState {
+    /// Each is read before the one that must not be behind it, and the head after all.
+    async fn load(store: &dyn Store) -> Result<Self> {
+        Ok(Self {
+            is_importing: state::IMPORTING.load(store).await?,
+            log: state::LOG_ID.load(store).await?,
+            trimmed: state::TRIMMED.load(store).await?,
+            totals: state::TOTALS.load(store).await?,
+            relayed: state::RELAYED.load(store).await?,
+        })
+    }
+}
+
+/// If the mark is lost, what retention took counts as damaged.
+async fn trimmed_through(store: &dyn Store) -> Result<Seq> {
+    match state::TRIMMED.load(store).await {
+        Err(StoreError::Damaged(_)) => Ok(0),
+        mark => Ok(mark?.through),
+    }
+}
+
+async fn header(store: &dyn Store, stored: Option<StoredState>) -> Result<Header, BackupError> {
+    let has_state = stored.is_some();
+    let StoredState { is_importing, log, mut trimmed, mut totals, relayed } =
+        stored.unwrap_or_default();
+    if is_importing {
+        return Err("an import into this store has not finished, so it is not whole".into());
+    }
+    if has_state && log.is_nil() {
+        return Err(
+            "no Throughline has served from this store. Are its settings the node's?".into()
+        );
+    }
     let reached = relayed.max(totals.seq);
     let stored_head = match store.head().await {
         Err(StoreError::Damaged(_)) => None,
@@ -97,7 +136,7 @@ async fn header(store: &dyn Store) -> Result<Header, BackupError> {
         exported_at: time::now(),
         log,
         head,
-        has_lost_its_end: stored_head != Some(head) || head < reached,
+        needs_new_log_id: !has_state || stored_head != Some(head) || head < reached,
         relayed: relayed.min(head),
         trimmed,
         totals,
@@ -122,7 +161,7 @@ async fn last_intact(
     }
     while last > 0 && !is_intact(last).await? {
         // Retention has overtaken us, which the export itself will find.
-        if state::TRIMMED.load(store).await?.through > trimmed.max(last - 1) {
+        if trimmed_through(store).await? > trimmed.max(last - 1) {
             break;
         }
         last -= 1;
@@ -165,7 +204,7 @@ impl Writer<'_> {
                     count
                 }
                 Salvaged::Damaged(damaged) => {
-                    if state::TRIMMED.load(self.store).await?.through >= first {
+                    if trimmed_through(self.store).await? >= first {
                         return Err(OVERTAKEN.into());
                     }
                     let to = *damaged.end();

@@ -58,9 +58,9 @@ pub struct Header {
     exported_at: Timestamp,
     pub log: Uuid,
     pub head: Seq,
-    /// The log had gone further than `head`, so whoever has read it must be told that it is another.
+    /// The log has lost its end or its id, so whoever has read it must be told that it is another.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_lost_its_end: bool,
+    pub needs_new_log_id: bool,
     relayed: Seq,
     trimmed: Trimmed,
     totals: Totals,

@@ -83,6 +83,11 @@ impl Delivery {
         self.unsettled.disarm();
     }
 
+    /// As after an ack that failed.
+    pub fn has_lost_its_consumer(&self) -> bool {
+        self.unsettled.token().is_cancelled()
+    }
+
     pub async fn ack_all(deliveries: impl IntoIterator<Item = Self>) {
         join_all(deliveries.into_iter().map(Self::ack)).await;
     }

@@ -94,7 +94,7 @@ impl Import {
     pub async fn run(self, config: &Config) -> Result<(), Failure> {
         let (mut input, progress) = input::open(&self.file)?;
         let header = backup::read_header(&mut input).map_err(Failure::new)?;
-        let is_new_log = self.new_log_id || header.has_lost_its_end;
+        let is_new_log = self.new_log_id || header.needs_new_log_id;
         let (log, head) = (if is_new_log { Uuid::new_v4() } else { header.log }, header.head);
 
         let (store, database) = app::open_store(config, Purpose::Write).await?;

@@ -113,7 +113,7 @@ impl Space {
     pub fn take(&mut self, growth: Growth) -> Result<(), DatabaseError> {
         let need = match growth {
             Growth::None => return Ok(()),
-            Growth::Pipeline(bytes) => Need { disk: bytes as u64, total: 2 * bytes as u64 },
+            Growth::Pipeline(bytes) => Need { disk: bytes as u64, total: bytes as u64 },
             Growth::Intake { bytes, backlog } => {
                 let total = PIPELINE_MARGIN + EXPANSION * (backlog + bytes as u64);
                 Need { disk: bytes as u64, total }

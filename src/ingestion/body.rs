@@ -22,6 +22,8 @@ use crate::{
 const LEAST_RATE: f64 = 4096.0;
 /// At this rate, the largest request arrives within about two minutes.
 const FAST_RATE: f64 = 262_144.0;
+/// Less than a connection's own buffer, and enough to tell how fast its sender is.
+const UNCOUNTED_BYTES: usize = 32 << 10;
 /// What a compressed body usually grows by.
 const INFLATION: usize = 12;
 
@@ -61,8 +63,8 @@ impl Upload {
             budget.check_size(filled)?;
             let earned = Duration::from_secs_f64(chunk.len() as f64 / LEAST_RATE);
             deadline = (deadline + earned).min(now + limits.body_timeout);
-            if declared != Some(filled) {
-                let is_fast = (now - started).as_secs_f64() < 0.5 + filled as f64 / FAST_RATE;
+            if declared != Some(filled) && filled > UNCOUNTED_BYTES {
+                let is_fast = (now - started).as_secs_f64() < 0.1 + filled as f64 / FAST_RATE;
                 budget.cover(&mut held, filled, declared.unwrap_or(filled), is_fast).await?;
                 // The sender is not to blame for the time that this took.
                 (started, deadline) = (started + now.elapsed(), deadline + now.elapsed());

@@ -107,6 +107,8 @@ impl Budget {
                 held.lease = Some(self.lease(std::mem::take(held), expected, 1).await?);
                 return Ok(());
             }
+            // It has slowed down, and those in the pool may be waiting for its lease.
+            Err(_) if held.lease.is_some() => return Err(self.refusal()),
             Err(_) => self.acquire(&self.arriving, more).await?,
         };
         match &mut held.filled {
@@ -158,10 +160,13 @@ impl Budget {
         bytes: usize,
     ) -> Result<OwnedSemaphorePermit, Problem> {
         let acquire = pool.clone().acquire_many_owned(bytes as u32);
-        tokio::time::timeout(PATIENCE, acquire).await.ok().and_then(Result::ok).ok_or_else(|| {
-            let cause = "too many requests of this size are in flight";
-            self.health.fail_for(Check::RequestMemory, cause, REFUSAL_NOTICE);
-            Problem::unavailable(cause)
-        })
+        let acquired = tokio::time::timeout(PATIENCE, acquire).await;
+        acquired.ok().and_then(Result::ok).ok_or_else(|| self.refusal())
+    }
+
+    fn refusal(&self) -> Problem {
+        let cause = "too many requests of this size are in flight";
+        self.health.fail_for(Check::RequestMemory, cause, REFUSAL_NOTICE);
+        Problem::unavailable(cause)
     }
 }

@@ -71,7 +71,7 @@ impl Worker {
         let batch =
             Batch::new(run.iter_mut().flat_map(|prepared| std::mem::take(&mut prepared.drafts)));
         let (mut outcomes, mut onward) =
-            (self.store_all(batch, stop).await?.into_iter(), Vec::new());
+            (self.store_all(batch, &run, stop).await?.into_iter(), Vec::new());
         let (mut settled, mut waiting) = (Vec::new(), Vec::new());
         for Prepared { delivery, originals, mut parked, .. } in run {
             let paired = originals.iter().zip(&mut outcomes);
@@ -93,6 +93,7 @@ impl Worker {
     async fn store_all(
         &self,
         mut batch: Batch,
+        in_hand: &[Prepared],
         stop: &CancellationToken,
     ) -> Result<Vec<Outcome>, TaskError> {
         if batch.is_empty() {
@@ -106,6 +107,9 @@ impl Worker {
                 Ok(()) => break self.metrics.took(Stage::Append, started.elapsed()),
                 Err(error @ StoreError::Unavailable(_)) => {
                     failing.fail(&error);
+                    if self.is_only_consumer {
+                        let _ = self.settle_while_held_up(in_hand).await;
+                    }
                     stop.run_until_cancelled(outage.pause(&error)).await.ok_or(error)?;
                 }
                 Err(error) => return Err(error.into()),

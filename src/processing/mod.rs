@@ -40,6 +40,8 @@ pub struct Worker {
     pub prefetch: u16,
     /// Whether publishes wait while the log commits.
     pub shares_writer: bool,
+    /// Whether no other node can consume the work queue.
+    pub is_only_consumer: bool,
     pub retry: RetryPolicy,
 }
 

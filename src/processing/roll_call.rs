@@ -9,14 +9,14 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-use super::Worker;
+use super::{Worker, prepare::Prepared};
 use crate::{
     broker::{Broker, Delivery, Message, topology::WORK_QUEUE},
     outage::{TaskError, doubling},
-    storage::{StateStore, StateValue, Tail, state},
+    storage::{self, LogStore, StateStore, StateValue, Tail, state},
 };
 
 const HEADER: &str = "x-roll-call";
@@ -25,7 +25,8 @@ const ANSWER_PREFIX: &str = "consumer:";
 const INTERVAL: Duration = Duration::from_millis(500);
 /// A call is repeated until all have answered, since one consumer may get another's share.
 const FIRST_REPEAT: Duration = Duration::from_millis(100);
-const LONGEST_REPEAT: Duration = Duration::from_secs(2);
+const LONGEST_REPEAT: Duration = Duration::from_secs(60);
+const ANSWER_POLL: Duration = Duration::from_millis(100);
 
 pub struct RollCall {
     pub store: Arc<dyn StateStore>,
@@ -65,38 +66,59 @@ impl RollCall {
         message.properties = message.properties.with(HEADER, Some(call));
 
         let expected = self.broker.depth(WORK_QUEUE).await?.consumers;
-        for pause in doubling(FIRST_REPEAT, LONGEST_REPEAT) {
-            self.broker.publish(&vec![message.clone(); expected]).await?;
-            sleep(pause).await;
+        let (mut repeats, mut repeat_at) = (doubling(FIRST_REPEAT, LONGEST_REPEAT), Instant::now());
+        loop {
+            if repeat_at <= Instant::now() {
+                self.broker.publish(&vec![message.clone(); expected]).await?;
+                repeat_at = Instant::now() + repeats.next().unwrap_or(LONGEST_REPEAT);
+            }
+            sleep(ANSWER_POLL).await;
             let answers = self.store.state(ANSWER_PREFIX).await?.into_iter();
             let consumers: BTreeSet<_> =
                 answers.filter(|answer| answer.version >= call).map(|answer| answer.key).collect();
             let present = self.broker.depth(WORK_QUEUE).await?.consumers;
             if present != expected || present == 0 || consumers.len() > present {
-                break;
+                return Ok(None);
             }
             if consumers.len() == present {
                 return Ok(Some(Answered { call, consumers }));
             }
         }
-        Ok(None)
     }
 }
 
 /// The call that a delivery makes, if it is one, and nothing that went back can still follow it.
 pub(super) fn call_in(delivery: &Delivery) -> Option<u64> {
     let call = delivery.properties.header(HEADER).filter(|_| !delivery.is_out_of_order)?;
-    call.parse::<i64>().ok()?.try_into().ok()
+    call.parse().ok()
 }
 
 impl Worker {
     /// Call it once every earlier delivery is acked. If it fails, the call is repeated.
     pub(super) async fn answer_roll_call(&self, consumer: Uuid, call: u64) {
+        // No node of this store has made a call of a higher number, and its answer would stand for ever.
+        let is_ours = state::ROLL_CALL.load(&*self.store).await.is_ok_and(|latest| call <= latest);
         // This goes over the connection that carried the acks, so they have arrived when it returns.
-        if self.broker.depth(WORK_QUEUE).await.is_ok() {
+        if is_ours && self.broker.depth(WORK_QUEUE).await.is_ok() {
             let key = format!("{ANSWER_PREFIX}{consumer}");
             let answer = StateValue { key, version: call, value: "null".into() };
             let _ = self.store.advance_state(answer).await;
         }
+    }
+
+    /// A worker that a full disk holds up answers no call, and only retention can give it room. As
+    /// the only consumer it can do without: it has acked all before `in_hand`, and whatever it has
+    /// stored of the rest of the queue lies behind the first of `in_hand` that is stored.
+    pub(super) async fn settle_while_held_up(&self, in_hand: &[Prepared]) -> storage::Result<()> {
+        self.store.settle().await?;
+        if in_hand.iter().any(|prepared| prepared.delivery.has_lost_its_consumer()) {
+            return Ok(());
+        }
+        let originals = in_hand.iter().flat_map(|prepared| &prepared.originals);
+        let ids: Vec<Uuid> = originals.filter_map(|original| original.id).collect();
+        let log: &dyn LogStore = &*self.store;
+        let mut settled = log.head().await?;
+        log.find_each(&ids, |stored| settled = settled.min(stored.seq() - 1)).await?;
+        state::SETTLED.save(&*self.store, settled, &settled).await
     }
 }

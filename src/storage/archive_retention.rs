@@ -8,11 +8,14 @@ use tokio::time::{Instant, sleep};
 use uuid::Builder;
 
 use super::{
-    AuditLine, DeadLetterStore, LetterQuery, Order, Result, Store,
+    AuditLine, DeadLetterStore, LetterQuery, Order, Result, Store, StoreError,
     damage::{Salvaged, salvage},
     retention::Age,
 };
-use crate::{event::Seq, outage::TaskError};
+use crate::{
+    event::Seq,
+    outage::{Reminder, TaskError},
+};
 
 const STEP_LINES: usize = 500;
 const IDLE: Duration = Duration::from_secs(1);
@@ -23,20 +26,35 @@ pub struct ArchiveRetention {
     pub dead_letters_max_age: Option<Duration>,
 }
 
+#[derive(Default)]
+struct AuditCursor {
+    removed: Seq,
+    /// The lines between the two are dated in the future, and go with the next old one.
+    passed: Seq,
+}
+
 impl ArchiveRetention {
     pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
-        let mut passed = 0;
+        let (mut audit, mut reminder) = (AuditCursor::default(), Reminder::default());
         loop {
             let started = Instant::now();
-            let is_busy = self.trim_audit(&mut passed).await? | self.trim_letters().await?;
+            let mut is_busy = false;
+            for step in [self.trim_audit(&mut audit).await, self.trim_letters().await] {
+                match step {
+                    Err(StoreError::Damaged(cause)) if reminder.is_due() => {
+                        tracing::error!(cause, "old audit lines or dead letters cannot be removed");
+                    }
+                    Err(StoreError::Damaged(_)) => {}
+                    step => is_busy |= step?,
+                }
+            }
             // Half of the time is left to ingestion, however much there is to remove.
             sleep(if is_busy { started.elapsed() } else { IDLE }).await;
         }
     }
 
-    /// Goes on after the seq `passed`, and returns whether it came any further. A line that is
-    /// dated in the future goes with the next old one.
-    async fn trim_audit(&self, passed: &mut Seq) -> Result<bool> {
+    /// Returns whether it came any further.
+    async fn trim_audit(&self, AuditCursor { removed, passed }: &mut AuditCursor) -> Result<bool> {
         let Some(max_age) = self.audit_max_age else { return Ok(false) };
         let read = |range, limit| self.store.audit(range, Order::OldestFirst, limit);
         let (before, mut last_old) = (*passed, None);
@@ -55,7 +73,7 @@ impl ArchiveRetention {
             }
         }
         if let Some(last_old) = last_old {
-            self.store.remove_audit(0..=last_old).await?;
+            self.store.remove_audit(std::mem::replace(removed, last_old) + 1..=last_old).await?;
         }
         Ok(*passed > before)
     }

@@ -110,6 +110,14 @@ impl DamagedRanges {
         self.0.iter().map(|(from, to)| to - from + 1).sum()
     }
 
+    /// How many seqs of `range` are in none of these.
+    pub fn count_outside(&self, range: &RangeInclusive<Seq>) -> u64 {
+        let overlap = |(from, to): &(Seq, Seq)| {
+            (to.min(range.end()) + 1).saturating_sub(*from.max(range.start()))
+        };
+        (range.end() + 1).saturating_sub(*range.start()) - self.0.iter().map(overlap).sum::<u64>()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -120,7 +120,14 @@ impl Retention {
         match read_consecutive(store, oldest, Order::OldestFirst, STEP_ENTRIES).await? {
             // Another node has just trimmed these, and counted their bytes.
             _ if state::TRIMMED.load(store).await?.through > mark.through => return Ok(true),
-            Salvaged::Damaged(range) => mark.through = *range.end(),
+            Salvaged::Damaged(range) => {
+                // Their sizes were counted and cannot be read again, so the mean stands in.
+                let counted = totals.damaged.count_outside(&range);
+                let all_counted = totals.damaged.count_outside(&(mark.through + 1..=totals.seq));
+                mark.bytes +=
+                    totals.bytes.saturating_sub(mark.bytes) / all_counted.max(1) * counted;
+                mark.through = *range.end();
+            }
             Salvaged::Intact(entries) => {
                 for entry in entries {
                     let is_old = entry.seq() <= old_through || self.age(&entry) == Age::Old;

@@ -24,6 +24,9 @@ crate::on_both_backends!(
 crate::on_backend!(embedded:
     a_damaged_last_page_stops_the_start_and_is_exported_around,
     a_damaged_message_does_not_hold_up_its_queue,
+    a_damaged_page_of_a_queue_costs_only_its_own_messages,
+    a_damaged_search_index_leaves_answers_whole_and_the_node_ready,
+    an_export_saves_the_log_when_its_state_is_damaged,
 );
 
 const MARKER: &str = "the one to be damaged";
@@ -51,6 +54,26 @@ async fn damage(site: &Site) {
         }
     }
     fs::write(site.path("data/throughline.db"), file).unwrap();
+}
+
+fn zero_the_root_of(site: &Site, table: &str) {
+    let sql = "SELECT rootpage FROM sqlite_schema WHERE name = ?";
+    let page: usize = site.sqlite().query_row(sql, [table], |row| row.get(0)).unwrap();
+    let mut file = fs::read(site.path("data/throughline.db")).unwrap();
+    file[(page - 1) * 4096..][..4096].fill(0);
+    fs::write(site.path("data/throughline.db"), file).unwrap();
+}
+
+async fn enqueue_and_close(site: &Site, events: &Value) {
+    use throughline::broker::{Destination, Message, Properties};
+    let message = |event: &Value| Message {
+        destination: Destination::Work,
+        properties: Properties::json(),
+        body: event.to_string().into(),
+    };
+    let backend = site.backend().await;
+    backend.broker.publish(&items(events).iter().map(message).collect::<Vec<_>>()).await.unwrap();
+    backend.store.close().await;
 }
 
 fn marked(count: usize, index: usize) -> Value {
@@ -139,8 +162,8 @@ async fn readers_and_an_export_get_all_that_is_intact(site: Site) {
 }
 
 async fn the_relay_the_index_and_retention_pass_over_damage(mut site: Site) {
-    let backend = site.backend().await;
-    crate::contract::append(&backend, items(&marked(4200, 4095))).await;
+    let (backend, events) = (site.backend().await, marked(4200, 4095));
+    crate::contract::append(&backend, items(&events)).await;
     backend.store.close().await;
     damage(&site).await;
 
@@ -156,6 +179,10 @@ async fn the_relay_the_index_and_retention_pass_over_damage(mut site: Site) {
     site.configure("retention = { max_age = '1s', min_age = '5s' }");
     node.restart().await;
     until("the trimming", async || node.get("/events").await.json["gap"]["to"] == 4200).await;
+
+    // On SQLite, some of the damaged page's neighbours could not be removed.
+    node.post("/events", json!(items(&events)[4060..4130])).await.expect(202);
+    node.store(app("after them")).await;
     assert!(node.is_ready().await);
 }
 
@@ -196,16 +223,10 @@ async fn a_damaged_last_page_stops_the_start_and_is_exported_around(site: Site) 
 }
 
 async fn a_damaged_message_does_not_hold_up_its_queue(site: Site) {
-    use throughline::broker::{Destination, Message, Properties};
-    let (backend, mut events) = (site.backend().await, marked(3, 1));
+    let mut events = marked(3, 1);
     events[1]["payload"]["a"] = "x".repeat(6000).into();
     events[1]["payload"]["z"] = "x".repeat(9000).into();
-    for event in items(&events) {
-        let (destination, properties) = (Destination::Work, Properties::json());
-        let message = Message { destination, properties, body: event.to_string().into() };
-        backend.broker.publish(&[message]).await.unwrap();
-    }
-    backend.store.close().await;
+    enqueue_and_close(&site, &events).await;
     damage(&site).await;
     site.run(&["export"]).await.expect(1, &["the queued messages 2 to 2"]);
 
@@ -216,4 +237,38 @@ async fn a_damaged_message_does_not_hold_up_its_queue(site: Site) {
     );
     node.wait_for_logged("a damaged message is passed over", 1).await;
     node.wait_for_stat("/queueDepth", 0).await;
+}
+
+async fn a_damaged_page_of_a_queue_costs_only_its_own_messages(site: Site) {
+    enqueue_and_close(&site, &marked(1000, 500)).await;
+    damage(&site).await;
+    let node = site.node().await;
+    node.wait_for_stat("/queueDepth", 0).await;
+    let lost = node.logged("a damaged message is passed over").len();
+    assert!((1..30).contains(&lost));
+    assert_eq!(node.store(app("new")).await["seq"], 1001 - lost);
+    assert_eq!(node.metric("throughline_events_duplicate_total").await, Some(0.0));
+}
+
+async fn a_damaged_search_index_leaves_answers_whole_and_the_node_ready(site: Site) {
+    site.node().await.stop().await;
+    zero_the_root_of(&site, "segment_keys");
+    let node = site.node().await;
+    node.store(critical()).await;
+    node.store(apps(4200)).await;
+    node.wait_for_logged("the search index is damaged", 1).await;
+    assert_eq!(column(&node.pages("/events?type=sensor&after", "0").await, "/seq"), json!([1]));
+    assert!(node.is_ready().await);
+}
+
+async fn an_export_saves_the_log_when_its_state_is_damaged(site: Site) {
+    let mut node = site.node().await;
+    node.store(apps(100)).await;
+    node.stop().await;
+    zero_the_root_of(&site, "state");
+    site.run(&[]).await.expect(78, &["damaged", "throughline export"]);
+    let (backup, target) =
+        (site.run(&["export"]).await.expect(1, &["the log's id"]), Site::embedded());
+    target.run(&["import", &target.write("backup.jsonl", backup.stdout)]).await.expect(0, &[]);
+    assert_eq!(target.node().await.log().await.len(), 100);
 }

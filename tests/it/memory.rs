@@ -9,9 +9,17 @@ use tokio::{
     net::{TcpSocket, TcpStream},
 };
 
-use crate::support::{events::*, node::Node, proxy::Proxy, services::Services, site::Site, until};
+use crate::support::{
+    events::*,
+    node::Node,
+    proxy::Proxy,
+    services::Services,
+    site::{Kind, Site},
+    until,
+};
 
 crate::on_both_backends!(
+    the_backlog_is_bounded_in_bytes,
     readers_of_the_history_that_stall_share_one_budget,
     feed_clients_that_stall_on_large_events_share_one_budget_and_lose_nothing,
 );
@@ -23,7 +31,6 @@ crate::on_backend!(embedded:
 );
 crate::on_backend!(services:
     large_dead_letters_are_archived_a_few_at_a_time,
-    the_backlog_is_bounded_in_bytes,
 );
 
 const MAX_MEMORY: f64 = 256.0;
@@ -156,15 +163,20 @@ async fn the_soft_limit_on_files_is_raised_and_at_the_hard_one_connections_are_r
     .await;
 }
 
-async fn with_the_store_cut(site: &mut Site) -> (Node, Proxy) {
+/// A node whose appends fail until the function is called.
+async fn unable_to_append(site: &mut Site) -> (Node, Box<dyn Fn() + Send>) {
+    if site.kind == Kind::Embedded {
+        let node = site.node().await;
+        return (node, Box::new(site.fail_appends()));
+    }
     let mongo = &Services::shared().await.mongo;
     let proxy = Proxy::to(mongo.port).await;
     let node = site.set("MONGO_URI", mongo.uri_through(proxy.port)).node().await;
     proxy.cut();
-    (node, proxy)
+    (node, Box::new(move || proxy.restore()))
 }
 
-async fn large_dead_letters_are_archived_a_few_at_a_time(mut site: Site) {
+async fn large_dead_letters_are_archived_a_few_at_a_time(site: Site) {
     use throughline::broker::{Parking, Properties, Reason};
     let backend = site.backend().await;
     let parking = Parking { reason: Reason::Invalid, error: "too large".into(), attempts: 1 };
@@ -173,14 +185,14 @@ async fn large_dead_letters_are_archived_a_few_at_a_time(mut site: Site) {
     let lengths = [vec![body.len(); 36], vec![10; 500]].concat();
     backend.broker.publish(&lengths.into_iter().map(letter).collect::<Vec<_>>()).await.unwrap();
 
-    let node = site.configure("").node().await;
+    let node = site.node().await;
     node.wait_for_stat("/failedCount", 536).await;
     assert_within_memory(&node);
     assert!(node.logged("waiting for a service").is_empty());
 }
 
 async fn the_backlog_is_bounded_in_bytes(mut site: Site) {
-    let (node, proxy) = with_the_store_cut(site.configure("limits.backlog_bytes = '10MB'")).await;
+    let (node, restore) = unable_to_append(site.configure("limits.backlog_bytes = '10MB'")).await;
     for _ in 0..10 {
         node.post("/events", padded(1_000_000)).await.expect(202);
     }
@@ -190,7 +202,7 @@ async fn the_backlog_is_bounded_in_bytes(mut site: Site) {
     assert_eq!(stats["queueDepthStatus"], "critical");
     assert!((10_000_000..10_100_000).contains(&stats["queueBytes"].as_u64().unwrap()));
 
-    proxy.restore();
+    restore();
     node.wait_for_stat("/head", 10).await;
     until("the node to be ready", async || node.is_ready().await).await;
     assert_eq!(node.wait_for_stat("/queueBytes", 0).await["changeStreamLagMs"], 0);

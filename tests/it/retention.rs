@@ -21,7 +21,7 @@ crate::on_both_backends!(
     the_audit_takes_only_record_changes_and_it_and_the_letters_can_expire,
 );
 crate::on_backend!(services: an_entry_is_kept_while_its_delivery_can_come_again);
-crate::on_backend!(embedded: an_export_that_is_not_read_does_not_grow_the_write_ahead_log);
+crate::on_backend!(embedded: retention_goes_on_while_the_worker_cannot_append, an_export_that_is_not_read_does_not_grow_the_write_ahead_log);
 
 const QUICK: &str = "retention = { max_age = '1s', min_age = '5s' }";
 
@@ -62,6 +62,23 @@ async fn an_entry_is_kept_while_its_delivery_can_come_again(mut site: Site) {
     until("the trimming", async || trimmed(&node).await == 2).await;
     assert_eq!(node.metric("throughline_events_duplicate_total").await, Some(1.0));
     assert_eq!(node.stats().await["head"], 3);
+}
+
+/// As on a full disk, where only retention can give the worker room.
+async fn retention_goes_on_while_the_worker_cannot_append(mut site: Site) {
+    let (mut node, events) = (site.node().await, apps(10));
+    node.store(&events).await;
+    let make_room = site.fail_appends();
+    node.post("/events", json!([app("new"), events[6]])).await.expect(202);
+    node.wait_until_down("store", "too big").await;
+    node.stop().await;
+
+    let node = Node::spawn(site.configure(QUICK).command(), &site);
+    node.wait_for_logged("ready: POST", 1).await;
+    until("all before the event in hand to be trimmed", async || trimmed(&node).await == 6).await;
+    make_room();
+    until("the rest", async || trimmed(&node).await == 10).await;
+    assert_eq!(node.stats().await["head"], 11);
 }
 
 async fn an_entry_from_a_clock_that_was_ahead_does_not_stop_max_age(mut site: Site) {

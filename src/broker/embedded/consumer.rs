@@ -46,7 +46,6 @@ pub(super) async fn open(
     let turn = signals.consuming.clone().lock_owned().await;
     // The last consumer's acks are ahead of this write.
     database.flush().await?;
-    signals.unreadable.store(0, Relaxed);
     let ended = CancellationToken::new();
     let reader = Reader {
         database,
@@ -68,7 +67,11 @@ impl Reader {
         let credit = self.credit.clone().acquire_owned().await;
         let (id, Queued { properties, body, .. }) = loop {
             if let Some(row) = self.page.pop_front() {
-                break row;
+                if !self.signals.stuck.lock().contains(&row.0) {
+                    break row;
+                }
+                self.cursor = row.0;
+                continue;
             }
             if self.next_retry_check <= Instant::now() {
                 self.admit_due_retries().await?;
@@ -95,6 +98,10 @@ impl Reader {
                 // A row that stays behind the cursor is only met again by a new consumer.
                 move |deleted| match deleted {
                     Ok(rows) => _ = signals.bytes.fetch_sub(rows as i64 * bytes, Relaxed),
+                    Err(DatabaseError::Damaged(_)) => {
+                        signals.stuck.lock().insert(id);
+                        signals.bytes.fetch_sub(bytes, Relaxed);
+                    }
                     Err(_) => ended.cancel(),
                 },
             );
@@ -123,7 +130,7 @@ impl Reader {
                         connection.query_row(&sql, parameters, |row| row.get(0))
                     });
                     self.cursor = id.await?;
-                    self.signals.unreadable.fetch_add(1, Relaxed);
+                    self.signals.stuck.lock().insert(self.cursor);
                     let (queue, id) = (&*self.queue, self.cursor);
                     tracing::error!(queue, id, cause, "a damaged message is passed over");
                 }

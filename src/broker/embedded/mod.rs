@@ -4,11 +4,11 @@ mod consumer;
 mod recent;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     ops::RangeInclusive,
     sync::{
         Arc,
-        atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicI64, Ordering::Relaxed},
     },
 };
 
@@ -36,8 +36,8 @@ struct QueueSignals {
     consuming: Arc<Mutex<()>>,
     /// Of the bodies in the queue, and on their way into it.
     bytes: AtomicI64,
-    /// The damaged rows that the consumer has passed over.
-    unreadable: AtomicU64,
+    /// The rows on or beside a damaged page, which cannot be read or deleted, and are passed over.
+    stuck: parking_lot::Mutex<HashSet<i64>>,
 }
 
 impl QueueSignals {
@@ -222,7 +222,7 @@ impl Broker for EmbeddedBroker {
             let sql = "SELECT count(*) FROM messages WHERE queue = ? AND due = 0";
             connection.prepare_cached(sql)?.query_row([queue], |row| row.get::<_, u64>(0))
         });
-        let messages = rows.await?.saturating_sub(signals.unreadable.load(Relaxed));
+        let messages = rows.await?.saturating_sub(signals.stuck.lock().len() as u64);
         Ok(Depth { messages, bytes: signals.bytes(), consumers: 1 })
     }
 

@@ -69,9 +69,9 @@ impl KeptBindings {
 impl RabbitBroker {
     pub(super) async fn restore(&self, declared: &Bindings) -> Result<(), BrokerError> {
         let is_current = |queue: &&Queue| {
-            let mut declared = declared.iter();
-            declared
-                .any(|(name, keys)| subscriber_queue(name) == queue.name && *keys == queue.bindings)
+            let stored = declared.iter().find(|(name, _)| subscriber_queue(name) == queue.name);
+            queue.exchange == FACTS_EXCHANGE
+                && stored.is_none_or(|(_, keys)| *keys == queue.bindings)
         };
         let current: Vec<Queue> = self.topology.queues.iter().filter(is_current).cloned().collect();
         self.kept_bindings

@@ -47,12 +47,14 @@ pub enum Outcome {
 pub struct Batch {
     pending: VecDeque<(usize, Draft)>,
     outcomes: Vec<(usize, Outcome)>,
+    /// The most events in one insert. It shrinks after a failure, and grows again with each success.
+    window: usize,
 }
 
 impl Batch {
     pub fn new(drafts: impl IntoIterator<Item = Draft>) -> Self {
         let pending: VecDeque<_> = drafts.into_iter().enumerate().collect();
-        Self { outcomes: Vec::with_capacity(pending.len()), pending }
+        Self { outcomes: Vec::with_capacity(pending.len()), pending, window: usize::MAX }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -103,7 +105,6 @@ impl Appender {
     /// Finds every event in the batch its outcome. After an error, call it again.
     pub async fn append(&self, batch: &mut Batch) -> Result<()> {
         let remembered = &mut self.turn.lock().await.head;
-        let mut window = usize::MAX;
         let mut progressed = Instant::now();
         while !batch.pending.is_empty() {
             let read_at = Instant::now();
@@ -111,8 +112,8 @@ impl Appender {
                 Some((head, at)) if at.elapsed() < HEAD_LIFETIME => head.max(self.tail.heard()),
                 _ => self.read_head().await?,
             };
-            let mut entries = Vec::with_capacity(batch.pending.len().min(window));
-            for ((_, draft), seq) in batch.pending.iter_mut().take(window).zip(head + 1..) {
+            let mut entries = Vec::with_capacity(batch.pending.len().min(batch.window));
+            for ((_, draft), seq) in batch.pending.iter_mut().take(batch.window).zip(head + 1..) {
                 draft.entry.renumber(seq);
                 entries.push(&draft.entry);
             }
@@ -122,10 +123,15 @@ impl Appender {
                     if entries.len() == 1 {
                         batch.settle_first(Outcome::Damaged(cause));
                     }
-                    window = 1;
+                    batch.window = 1;
                     continue;
                 }
-                inserted => inserted?,
+                // A disk that is nearly full may have room for fewer.
+                Err(error) => {
+                    batch.window = entries.len().div_ceil(4);
+                    return Err(error);
+                }
+                Ok(inserted) => inserted,
             };
             if self.may_be_trimmed(head + 1, read_at).await? {
                 continue;
@@ -139,14 +145,14 @@ impl Appender {
             match stopped_by {
                 None => {
                     *remembered = Some((head + count as Seq, read_at));
-                    window = window.saturating_mul(4);
+                    batch.window = batch.window.saturating_mul(4);
                 }
                 Some(Clash::Seq) => {}
                 Some(Clash::Id) => self.settle_duplicates(batch).await?,
                 Some(Clash::Refused(cause)) => {
                     batch.settle_first(Outcome::Refused(cause));
                     // A run of refused events must not have the whole batch sent again for each.
-                    window = 4;
+                    batch.window = 4;
                 }
             }
             if batch.outcomes.len() > settled_before {
@@ -175,10 +181,10 @@ impl Appender {
         let (mut found, mut strays) = (HashMap::new(), Vec::new());
         let trimmed = state::TRIMMED.load(&*self.store).await?.through;
         let log: &dyn LogStore = &*self.store;
-        let damaged = log
+        let mut damaged = log
             .find_each(&ids, |stored| {
                 if stored.seq() <= trimmed && stored.record_change().is_none() {
-                    return strays.push(stored.seq());
+                    return strays.push((stored.seq(), stored.raw.id));
                 }
                 for (index, draft) in by_id.get(&stored.raw.id).into_iter().flatten() {
                     let same = draft.repeats(&stored.raw);
@@ -187,13 +193,16 @@ impl Appender {
                 }
             })
             .await?;
-        let resent = damaged.iter().filter_map(|id| by_id.get(id)).flatten();
-        found.extend(resent.map(|(index, _)| (*index, Outcome::OriginalDamaged)));
 
         // What lies below the mark is no longer in the log, and so is no original.
-        if let Some((first, last)) = strays.iter().min().zip(strays.iter().max()) {
-            self.store.remove_events(*first..=*last).await?;
+        if let Some(((first, _), (last, _))) = strays.iter().min().zip(strays.iter().max()) {
+            match self.store.remove_events(*first..=*last).await {
+                Err(StoreError::Damaged(_)) => damaged.extend(strays.iter().map(|(_, id)| id)),
+                removed => removed?,
+            }
         }
+        let resent = damaged.iter().filter_map(|id| by_id.get(id)).flatten();
+        found.extend(resent.map(|(index, _)| (*index, Outcome::OriginalDamaged)));
 
         let mut seen = HashSet::new();
         let unsettled = batch.pending.drain(..).filter(|(index, _)| !found.contains_key(index));

@@ -7,12 +7,18 @@
 mod search;
 mod segment;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::{sync::watch, time::timeout};
 
 use super::{
-    Store, Stretch, Tail,
+    Result, Store, StoreError, Stretch, Tail,
     state::{self, Totals},
 };
 use crate::{event::Seq, outage::TaskError};
@@ -31,12 +37,14 @@ pub struct Index {
     tail: Arc<Tail>,
     unstored: watch::Sender<Unstored>,
     totals: watch::Sender<Totals>,
+    /// No more segments are stored, and searches scan the log in place of the stored ones.
+    is_damaged: AtomicBool,
 }
 
 impl Index {
     pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>) -> Self {
         let unstored = watch::Sender::new(Unstored::after(0));
-        Self { store, tail, unstored, totals: watch::Sender::default() }
+        Self { store, tail, unstored, totals: watch::Sender::default(), is_damaged: false.into() }
     }
 
     /// Waits until the totals have reached `seq`.
@@ -48,12 +56,27 @@ impl Index {
     pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
         let store = &*self.store;
         let totals = state::TOTALS.load(store).await?;
-        let indexed = store.last_segment().await?.map_or(0, |last| *Segment::seqs(last).end());
+        let indexed = match self.unless_damaged(store.last_segment().await)? {
+            Some(last) => last.map_or(0, |last| *Segment::seqs(last).end()),
+            None => totals.seq,
+        };
         let start = Segment::seqs(Segment::holding(indexed.min(totals.seq) + 1));
         let saved = totals.seq;
         self.unstored.send_replace(Unstored::after(start.start() - 1));
         self.totals.send_replace(totals);
         tokio::try_join!(self.follow(), self.save(saved)).map(drop)
+    }
+
+    /// The log can do without its index, so damage there must not stop the totals, or retention.
+    fn unless_damaged<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
+        let Err(StoreError::Damaged(cause)) = outcome else { return outcome.map(Some) };
+        if !self.is_damaged.swap(true, Relaxed) {
+            tracing::error!(
+                cause,
+                "the search index is damaged, so searches scan: export and import"
+            );
+        }
+        Ok(None)
     }
 
     async fn follow(&self) -> Result<(), TaskError> {
@@ -93,7 +116,9 @@ impl Index {
             let _ = timeout(SAVE_EVERY, unstored.wait_for(|held| held.full.len() >= SAVE_AT)).await;
             let (totals, full) = (self.totals.borrow().clone(), unstored.borrow().full.clone());
             if let Some(last) = full.last().map(|last| last.number) {
-                self.store.add_segments(full).await?;
+                if !self.is_damaged.load(Relaxed) {
+                    self.unless_damaged(self.store.add_segments(full).await)?;
+                }
                 self.unstored.send_modify(|held| held.full.retain(|full| full.number > last));
             }
             if totals.seq > saved {

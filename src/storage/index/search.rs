@@ -1,6 +1,6 @@
 //! Finds a page of the entries that match a filter.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
 
 use super::{Index, Keys, Segment};
 use crate::{
@@ -64,16 +64,17 @@ impl Index {
         let mut search = Search { store: &*self.store, filter, range, order, limit, found };
         for part in order.arrange(parts) {
             match part {
-                Part::Stored(range) => match search.look_up(&conditions, range.clone()).await {
-                    // The index itself is damaged, and the log can do without it.
-                    Err(StoreError::Damaged(_)) => {
+                Part::Stored(range) => {
+                    if !self.is_damaged.load(Relaxed) {
+                        self.unless_damaged(search.look_up(&conditions, range.clone()).await)?;
+                    }
+                    if self.is_damaged.load(Relaxed) {
                         let last = search.found.entries.last().map(Entry::seq);
                         let last = last.filter(|last| range.contains(last));
                         let rest = last.map(|last| order.rest(&range, last));
                         search.scan(rest.unwrap_or(range)).await?;
                     }
-                    looked_up => looked_up?,
-                },
+                }
                 Part::Unstored(seqs) => search.fetch(seqs).await?,
                 Part::Unindexed(range) => search.scan(range).await?,
             }

@@ -75,10 +75,7 @@ pub(super) async fn missing(database: Database) -> Result<Vec<String>> {
     for migration in MIGRATIONS {
         for command in serde_json::from_str::<Vec<Document>>(migration)? {
             let Ok(collection) = command.get_str("createIndexes") else { continue };
-            let found = match database.collection::<Document>(collection).list_index_names().await {
-                Err(error) if code(&error) == Some(NO_COLLECTION) => Vec::new(),
-                found => found?,
-            };
+            let found = finished_indexes(&database, collection).await?;
             for index in command.get_array("indexes")?.iter().filter_map(Bson::as_document) {
                 let name = index.get_str("name")?;
                 if !found.iter().any(|found| found == name) {
@@ -92,6 +89,20 @@ pub(super) async fn missing(database: Database) -> Result<Vec<String>> {
         missing.push("the relay's lease".into());
     }
     Ok(missing)
+}
+
+/// An index enforces nothing while it is being built. Asked like this, the server lists such a one
+/// without its name.
+async fn finished_indexes(database: &Database, collection: &str) -> Result<Vec<String>> {
+    let list = doc! { "listIndexes": collection, "includeBuildUUIDs": true };
+    let reply = match database.run_command(list).await {
+        Err(error) if code(&error) == Some(NO_COLLECTION) => return Ok(Vec::new()),
+        reply => reply?,
+    };
+    let indexes = reply.get_document("cursor")?.get_array("firstBatch")?.iter();
+    Ok(indexes
+        .filter_map(|index| Some(index.as_document()?.get_str("name").ok()?.into()))
+        .collect())
 }
 
 fn code(error: &mongodb::error::Error) -> Option<i32> {

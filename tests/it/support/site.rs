@@ -181,6 +181,15 @@ impl Site {
         channel
     }
 
+    /// Has SQLite fail every append as it does for lack of room, until the function is called.
+    pub fn fail_appends(&self) -> impl Fn() + Send + use<> {
+        let connection = self.sqlite();
+        let fail =
+            "CREATE TRIGGER full BEFORE INSERT ON events BEGIN SELECT zeroblob(1 << 40); END";
+        connection.execute_batch(fail).unwrap();
+        move || connection.execute_batch("DROP TRIGGER full").unwrap()
+    }
+
     /// Removes these entries behind the node's back.
     pub async fn delete_entries(&self, seqs: std::ops::RangeInclusive<i64>) {
         use mongodb::bson::{Document, doc};

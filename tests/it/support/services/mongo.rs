@@ -5,7 +5,7 @@ use mongodb::{
     bson::{Document, doc},
 };
 
-use super::server::{Provider, Recipe, Server};
+use super::server::{MONGO_VERSION, Provider, Recipe, Server};
 use crate::support::{process::free_port, until};
 
 pub struct Mongo {
@@ -88,7 +88,7 @@ impl Mongo {
         let command =
             wrapper.iter().chain(&always).chain(arguments).map(ToString::to_string).collect();
         let recipe = Recipe {
-            image: ("mongo", "8.0"),
+            image: ("mongo", &MONGO_VERSION),
             command,
             files,
             ports: vec![port],

@@ -17,7 +17,8 @@ use super::BACKGROUND;
 use crate::support::process::{AtExit, Process, allow_many_files};
 
 const CONTAINER_DIR: &str = "/tmp";
-const PACKAGES: [&str; 2] = ["mongodb=8.0", "rabbitmq-server=4.2"];
+pub static MONGO_VERSION: LazyLock<String> =
+    LazyLock::new(|| std::env::var("MONGO_VERSION").unwrap_or_else(|_| "8.0".into()));
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Provider {
@@ -56,14 +57,16 @@ fn succeeds(command: &mut Command) -> bool {
 /// A command from conda-forge's packages, which are installed under `target` on first use.
 pub fn conda(program: &str) -> Command {
     static PREFIX: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
-        let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("services");
-        let installed = prefix.join(PACKAGES.join("+"));
+        let packages = [format!("mongodb={}", *MONGO_VERSION), "rabbitmq-server=4.2".into()];
+        let prefix =
+            Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("services-{}", *MONGO_VERSION));
+        let installed = prefix.join(packages.join("+"));
         if !installed.exists() {
             let mut create = Command::new("micromamba");
             create
                 .args(["create", "-q", "-y", "--override-channels", "-c", "conda-forge", "-p"])
                 .arg(&prefix);
-            let output = create.args(PACKAGES).output().map_err(|error| {
+            let output = create.args(packages).output().map_err(|error| {
                 format!(
                     "these tests need a real MongoDB and RabbitMQ. Install and start Docker, or put \
                      micromamba on the PATH to have them installed from conda-forge ({error})"
