@@ -193,9 +193,11 @@ async fn large_dead_letters_are_archived_a_few_at_a_time(site: Site) {
 
 async fn the_backlog_is_bounded_in_bytes(mut site: Site) {
     let (node, restore) = unable_to_append(site.configure("limits.backlog_bytes = '10MB'")).await;
-    for _ in 0..10 {
+    // Until its next count, a node may count its latest messages twice. So the last two go together.
+    for _ in 0..8 {
         node.post("/events", padded(1_000_000)).await.expect(202);
     }
+    node.post("/events", json!([padded(1_000_000), padded(1_000_000)])).await.expect(202);
     node.wait_until_down("backlog", "limits.backlog_bytes").await;
     node.post("/events", app("a")).await.problem(503, "limits.backlog_bytes");
     let stats = node.stats().await;
