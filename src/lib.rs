@@ -10,6 +10,8 @@ pub mod config;
 pub mod database;
 pub mod dead_letters;
 pub mod event;
+#[cfg(test)]
+mod fuzz;
 pub mod health;
 pub mod http;
 pub mod ingestion;

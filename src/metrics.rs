@@ -46,6 +46,7 @@ pub struct Metrics {
     pub connections_refused: Counter,
     parked: Family<Labels<1>, Counter>,
     rule_failures: Family<Labels<1>, Counter>,
+    unread: Family<Labels<2>, Counter>,
     deliveries: Family<Labels<2>, Counter>,
     restarts: Family<Labels<1>, Counter>,
     stages: [Histogram; 6],
@@ -79,6 +80,7 @@ impl Default for Metrics {
             connections_refused: add(r, "connections_refused", "Past the limit on open files"),
             parked: add(r, "events_parked", "Events and facts sent to the dead letters"),
             rule_failures: add(r, "rule_failures", "Events that a rule could not be evaluated on"),
+            unread: add(r, "log_records_unread", "Log records that gave no time, or no level"),
             deliveries: add(r, "deliveries", "Attempts to hand a fact to a subscriber"),
             restarts: add(r, "task_restarts", "Tasks that died and were started again"),
             stages: STAGES.map(|stage| stages.get_or_create(&[("stage", stage.into())]).clone()),
@@ -86,6 +88,9 @@ impl Default for Metrics {
         };
         // A series that first appears at 1 shows no increase, and so raises no alert.
         Reason::ALL.iter().for_each(|reason| drop(metrics.parked(reason.as_str())));
+        for part in ["time", "level"] {
+            metrics.unread_series(part, "unreadable");
+        }
         metrics
     }
 }
@@ -107,6 +112,19 @@ impl Metrics {
 
     pub fn parked(&self, reason: &'static str) -> Counter {
         self.parked.get_or_create(&[("reason", reason.into())]).clone()
+    }
+
+    /// Counts log records by what is wrong with their `part`: the time or the level.
+    pub fn unread(&self, part: &'static str, missing: u64, unreadable: u64) {
+        for (cause, count) in [("missing", missing), ("unreadable", unreadable)] {
+            if count > 0 {
+                self.unread_series(part, cause).inc_by(count);
+            }
+        }
+    }
+
+    fn unread_series(&self, part: &'static str, cause: &'static str) -> Counter {
+        self.unread.get_or_create(&[("part", part.into()), ("cause", cause.into())]).clone()
     }
 
     /// Returns how often the rule had failed before.

@@ -23,10 +23,11 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 13] = [
+const MEASURES: [&str; 14] = [
     "batches",
     "singles",
     "declared",
+    "logs",
     "rules",
     "nodes",
     "latency",
@@ -75,6 +76,7 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "batches" => throughput::over_the_ceiling(kind, throughput::BATCHES, report).await,
         "singles" => throughput::over_the_ceiling(kind, throughput::SINGLES, report).await,
         "declared" => throughput::declared(kind, report).await,
+        "logs" => throughput::logs(kind, report).await,
         "rules" => rules::matches_over_contains(report),
         "nodes" => throughput::three_nodes(report).await,
         "latency" => latency::against_load(kind, report).await,

@@ -98,6 +98,14 @@ pub async fn declared(kind: Kind, report: &mut Report) {
     report.add("declared over built-in", declared / built_in);
 }
 
+pub async fn logs(kind: Kind, report: &mut Report) {
+    let events = plain_rate(&Site::new(kind).await, 1, Mix::BuiltIn, 4).await;
+    let logs = plain_rate(&Site::new(kind).await, 1, Mix::Pino, 4).await;
+    report.add("/events, events/s", events);
+    report.add("/logs, lines/s", logs);
+    report.add("/logs over /events", logs / events);
+}
+
 pub async fn three_nodes(report: &mut Report) {
     let one = plain_rate(&Site::new(Kind::Services).await, 1, Mix::BuiltIn, 6).await;
     let three = plain_rate(&Site::new(Kind::Services).await, 3, Mix::BuiltIn, 6).await;

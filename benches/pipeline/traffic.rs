@@ -20,6 +20,8 @@ pub enum Mix {
     Ordered,
     /// Of the declared type `deploy`, with random ids.
     Declared,
+    /// Lines of 200 bytes as pino writes them, for `/logs`.
+    Pino,
 }
 
 /// There are a thousand subjects, and one event in a hundred is critical, and so reaches a
@@ -71,10 +73,25 @@ pub fn time_of(n: u64) -> jiff::Timestamp {
     jiff::Timestamp::from_millisecond(1_767_225_600_000 + n as i64).unwrap()
 }
 
+/// One in a hundred is an error.
+fn pino_line(n: u64) -> String {
+    let (level, time) = (if n.is_multiple_of(100) { 50 } else { 30 }, time_of(n).as_millisecond());
+    format!(
+        r#"{{"level":{level},"time":{time},"pid":4711,"hostname":"eu-west-host-{}","req":{{"method":"GET","url":"/products/{:06}"}},"res":{{"statusCode":200}},"responseTime":{},"msg":"the request was completed"}}"#,
+        n % 8,
+        n % 5000,
+        10 + n % 90
+    )
+}
+
 pub fn request(events: impl IntoIterator<Item = String>) -> Vec<u8> {
+    request_to("/events", events)
+}
+
+fn request_to(path: &str, events: impl IntoIterator<Item = String>) -> Vec<u8> {
     let body = events.into_iter().collect::<Vec<_>>().join("\n");
     format!(
-        "POST /events HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+        "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()
     )
     .into()
@@ -84,7 +101,10 @@ pub fn request(events: impl IntoIterator<Item = String>) -> Vec<u8> {
 pub fn requests(mix: Mix, range: std::ops::Range<u64>, each: u64) -> Vec<Vec<u8>> {
     range
         .step_by(each as usize)
-        .map(|first| request((first..first + each).map(|n| event(mix, n).1)))
+        .map(|first| match mix {
+            Mix::Pino => request_to("/logs", (first..first + each).map(pino_line)),
+            _ => request((first..first + each).map(|n| event(mix, n).1)),
+        })
         .collect()
 }
 
@@ -105,7 +125,7 @@ impl Connection {
         while !answer.ends_with(b"}") {
             assert!(stream.read_buf(answer).await.unwrap() > 0);
         }
-        assert!(answer.starts_with(b"HTTP/1.1 202"), "{}", String::from_utf8_lossy(answer));
+        assert!(answer.starts_with(b"HTTP/1.1 20"), "{}", String::from_utf8_lossy(answer));
     }
 }
 

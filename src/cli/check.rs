@@ -1,8 +1,6 @@
 //! `throughline check`.
 
-use std::path::Path;
-
-use serde_json::value::RawValue;
+use std::path::PathBuf;
 
 use super::{
     Failure,
@@ -11,10 +9,32 @@ use super::{
 };
 use crate::{
     config::{Backend, Config},
-    event::{Arrival, Refusal, json},
+    event::{excerpt, json},
+    ingestion::{Logs, Named, Preview, preview},
 };
 
-pub(super) fn run(config: &Config, samples: Option<&Path>) -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub(super) struct Check {
+    /// Events as JSON or JSON lines, or - for standard input
+    samples: Option<PathBuf>,
+    /// Read the samples as log records, as POST /logs does
+    #[arg(long, requires = "samples")]
+    logs: bool,
+    /// The member that holds a log record's time, as a dotted path
+    #[arg(long, requires = "logs", value_name = "MEMBER")]
+    time: Option<String>,
+    /// The member that holds its level
+    #[arg(long, requires = "logs", value_name = "MEMBER")]
+    level: Option<String>,
+    /// The member that holds its message
+    #[arg(long, requires = "logs", value_name = "MEMBER")]
+    body: Option<String>,
+}
+
+pub(super) fn run(
+    config: &Config,
+    Check { samples, logs, time, level, body }: Check,
+) -> Result<(), Failure> {
     let settings = &config.settings;
     output::line(format_args!(
         "The configuration is valid: {} back end; declared types: {}, rules: {}, record kinds: {}, subscribers: {}, keys: {}.",
@@ -28,38 +48,39 @@ pub(super) fn run(config: &Config, samples: Option<&Path>) -> Result<(), Failure
     config.warnings.iter().for_each(|warning| eprintln!("Warning: {warning}."));
     let Some(samples) = samples else { return Ok(()) };
 
-    let (input, progress) = input::open(samples)?;
+    let logs = logs.then(|| Logs::new(None, &Named { time, level, body }));
+    let (input, progress) = input::open(&samples)?;
     progress.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     let (mut all, mut refused, mut printed) = (0, 0, Ok(()));
-    input::each_event(input, |Item { line, json }| {
-        let verdict = json.and_then(|json| classify(config, &json));
-        (all, refused) = (all + 1, refused + usize::from(verdict.is_err()));
-        let verdict = verdict.unwrap_or_else(|refusal| format!("refused: {refusal}"));
+    input::each_record(input, |Item { line, json }| {
+        let preview = json.and_then(|json| preview(&config.catalog, logs.as_ref(), &json));
+        (all, refused) = (all + 1, refused + usize::from(preview.is_err()));
+        let verdict = preview.map_or_else(|why| format!("refused: {why}"), |p| classify(config, p));
         printed = output::line(format_args!("line {line}: {}", printable(&verdict)));
         printed.is_ok()
     })?;
     printed?;
+    let hint = if logs.is_none() && refused == all { ". For a log file, add --logs" } else { "" };
     match refused {
         0 => Ok(()),
-        _ => Err(Failure::new(format!("{refused} of {all} events would be refused"))),
+        _ => Err(Failure::new(format!("{refused} of {all} events would be refused{hint}"))),
     }
 }
 
-fn classify(config: &Config, raw: &RawValue) -> Result<String, Refusal> {
-    let (event, arrival) = (config.catalog.compact(raw)?, Arrival::now(None));
-    let submission = config.catalog.validate(event.view())?;
-    let id = submission.id.unwrap_or_default();
-    let (mut entry, mut failures) =
-        (submission.into_draft(id, &arrival, arrival.at).entry, String::new());
+fn classify(config: &Config, Preview { mut entry, reading }: Preview) -> String {
+    let mut failures = String::new();
     config.classifier.apply(&mut entry, |rule, cause| {
         failures += &format!("; rule {rule} failed, so does not match: {cause}")
     });
-    let processed = entry.processed;
-    Ok(format!(
-        "{}: type {}, tags {}, subject {}{failures}",
-        processed.classification.as_str(),
-        entry.raw.type_name,
-        json::to_string(&processed.tags),
-        json::to_string(&processed.subject),
-    ))
+    let (raw, processed) = (entry.raw, entry.processed);
+    let (class, tags) = (processed.classification.as_str(), json::to_string(&processed.tags));
+    match (reading, raw.payload.view().pick(["body"])) {
+        (Some(reading), [Some(body)]) => {
+            format!("{class}: {reading}: {}, tags {tags}{failures}", excerpt(body.get(), 60))
+        }
+        _ => {
+            let subject = json::to_string(&processed.subject);
+            format!("{class}: type {}, tags {tags}, subject {subject}{failures}", raw.type_name)
+        }
+    }
 }

@@ -1,23 +1,24 @@
 //! Reads users' files in flat memory.
 
 use std::{
-    cell::Cell,
     fs::File,
     io::{self, BufRead, BufReader, Read},
-    marker::PhantomData,
     path::Path,
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::ProgressBar;
-use serde::Deserializer;
 use serde_json::value::RawValue;
 
 use super::{Failure, output};
 use crate::{
-    event::Refusal,
-    ingestion::split::{self, Elements, Opening, Piece},
+    event::json::Syntax,
+    ingestion::split::{Source, Splitter},
 };
+
+const READ_BYTES: usize = 64 << 10;
+/// Far more than any node takes.
+const MOST_RECORD_BYTES: usize = 64 << 20;
 
 /// A file, or standard input for `-`, as UTF-8, with a bar that follows the reading.
 pub(super) fn open(path: &Path) -> Result<(impl BufRead + Send + use<>, ProgressBar), Failure> {
@@ -34,113 +35,74 @@ pub(super) fn open(path: &Path) -> Result<(impl BufRead + Send + use<>, Progress
         .utf8_passthru(true)
         .strip_bom(true)
         .build(progress.wrap_read(source));
-    Ok((BufReader::with_capacity(1 << 16, text), progress))
+    Ok((BufReader::with_capacity(READ_BYTES, text), progress))
 }
 
-/// One event of a file, or what stands in its place, with the line that it begins on.
+/// One record of a file, or why it is none, with the line of either.
 pub(super) struct Item {
     pub line: usize,
-    pub json: Result<Box<RawValue>, Refusal>,
+    pub json: Result<Box<RawValue>, String>,
 }
 
-/// Hands over the events of an array, of JSON lines, or of objects in a row, while `each` wants more.
-pub(super) fn each_event(
-    mut input: impl BufRead,
+/// Hands over the records of a file, while `each` wants more.
+pub(super) fn each_record(
+    input: impl Read,
     mut each: impl FnMut(Item) -> bool,
 ) -> Result<(), Failure> {
-    let mut number = 1;
-    while let Some(first) = input.fill_buf()?.first().copied().filter(u8::is_ascii_whitespace) {
-        number += usize::from(first == b'\n');
-        input.consume(1);
-    }
-    if split::opens_an_array(&String::from_utf8_lossy(input.fill_buf()?)) {
-        return each_element(input, number, each);
-    }
-
-    // A pretty-printed value is gathered until a line does not continue it.
-    let (mut held, mut held_from, mut opening) = (String::new(), number, None::<Opening>);
-    for (line, number) in input.split(b'\n').zip(number..) {
-        let line = String::from_utf8(line?);
-        let text = line.as_deref().ok();
-        if !opening.zip(text).is_some_and(|(opening, line)| opening.is_continued_by(line)) {
-            if !hand_over(&std::mem::take(&mut held), held_from, &mut each) {
-                return Ok(());
-            }
-            (held_from, opening) = (number, text.and_then(Opening::of));
-        }
-        let wants_more = match line {
-            Ok(line) if opening.is_none() => hand_over(&line, number, &mut each),
-            Ok(line) => {
-                held.extend([&line, "\n"]);
-                true
-            }
-            Err(_) => each(Item {
-                line: number,
-                json: Err(Refusal::invalid("", "is not valid UTF-8 text")),
-            }),
+    let mut splitter = Splitter::new(Window { input, bytes: Vec::new(), held: 0..0, end: None }, 1);
+    while let Some(piece) = splitter.next_piece() {
+        let item = match piece.json() {
+            Ok(json) => Item { line: piece.line, json: Ok(json.to_owned()) },
+            Err(Syntax { cause, line }) => Item { line, json: Err(cause) },
         };
-        if !wants_more {
+        if !each(item) {
             return Ok(());
         }
     }
-    hand_over(&held, held_from, &mut each);
-    Ok(())
+    let (window, whole) = splitter.finish();
+    window.end.transpose()?;
+    whole.map_err(Failure::new)
 }
 
-fn hand_over(text: &str, first_line: usize, each: &mut impl FnMut(Item) -> bool) -> bool {
-    if text.trim().is_empty() {
-        return true;
+/// The part of a file that is being split.
+struct Window<R> {
+    input: R,
+    bytes: Vec<u8>,
+    held: std::ops::Range<usize>,
+    end: Option<io::Result<()>>,
+}
+
+impl<R: Read> Source for Window<R> {
+    fn held(&self) -> &[u8] {
+        &self.bytes[self.held.clone()]
     }
-    let (mut line, mut counted_to, mut told) = (first_line, 0, false);
-    let shape = split::values(text, |piece| {
-        let (piece, json) = match piece {
-            Piece::Value(raw) => (raw.get(), Ok(raw.to_owned())),
-            Piece::Broken(piece, error) => (piece, Err(error.into())),
-        };
-        let at = piece.as_ptr().addr() - text.as_ptr().addr();
-        line += text[std::mem::replace(&mut counted_to, at)..at].matches('\n').count();
-        told = true;
-        each(Item { line, json }).then_some(()).ok_or(())
-    });
-    match shape {
-        Ok(Err(cause)) if !told => {
-            each(Item { line, json: Err(Refusal::invalid("", format!("is not JSON: {cause}"))) })
+
+    fn read_more(&mut self) -> bool {
+        if self.held.len() > MOST_RECORD_BYTES {
+            let cause = format!(
+                "a record is longer than {} MiB, so the rest was not read",
+                MOST_RECORD_BYTES >> 20
+            );
+            self.end = Some(Err(io::Error::other(cause)));
         }
-        shape => shape.is_ok(),
-    }
-}
-
-fn each_element(
-    input: impl Read,
-    first_line: usize,
-    mut each: impl FnMut(Item) -> bool,
-) -> Result<(), Failure> {
-    let (line, wants_more) = (Cell::new(first_line), Cell::new(true));
-    let mut json = serde_json::Deserializer::from_reader(LineCounter(input, &line));
-    while wants_more.get() && json.end().is_err() {
-        let element = |raw: Box<RawValue>| {
-            let line = line.get() - raw.get().matches('\n').count();
-            wants_more.set(each(Item { line, json: Ok(raw) }));
-            wants_more.get()
-        };
-        if let Err(error) = json.deserialize_seq(Elements(element, PhantomData))
-            && wants_more.get()
-        {
-            return Err(Failure::new(format!(
-                "the array cannot be read past line {}: {error}",
-                line.get()
-            )));
+        if self.end.is_some() {
+            return false;
         }
+        if self.held.start > 0 {
+            self.bytes.copy_within(self.held.clone(), 0);
+            self.held = 0..self.held.len();
+        }
+        self.bytes.resize(self.bytes.len().max(self.held.end + READ_BYTES), 0);
+        match self.input.read(&mut self.bytes[self.held.end..]) {
+            Ok(0) => self.end = Some(Ok(())),
+            Ok(length) => self.held.end += length,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => self.end = Some(Err(error)),
+        }
+        self.end.is_none()
     }
-    Ok(())
-}
 
-struct LineCounter<'a, R>(R, &'a Cell<usize>);
-
-impl<R: Read> Read for LineCounter<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        self.1.update(|line| line + buffer[..length].iter().filter(|byte| **byte == b'\n').count());
-        Ok(length)
+    fn release(&mut self, bytes: usize) {
+        self.held.start += bytes;
     }
 }

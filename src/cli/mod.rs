@@ -33,11 +33,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Check the configuration, and try sample events on it, without touching any service
-    Check {
-        /// Events as JSON or JSON lines, or - for standard input
-        samples: Option<PathBuf>,
-    },
+    /// Check the configuration, and try sample events or a log file on it, without touching any service
+    Check(check::Check),
     /// Send a file of events, of any size
     Send(send::Send),
     /// Follow the feed
@@ -72,7 +69,7 @@ async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failu
     let config = || Config::load(file.as_deref(), &environment);
     match command {
         None => serve::run(config()?).await,
-        Some(Command::Check { samples }) => check::run(&config()?, samples.as_deref()),
+        Some(Command::Check(check)) => check::run(&config()?, check),
         Some(Command::Export) => backup::export(&config()?).await,
         Some(Command::Import(import)) => import.run(&config()?).await,
         Some(Command::Send(send)) => send.run().await,

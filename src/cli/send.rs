@@ -64,7 +64,7 @@ impl Send {
         let (read, mut items) = mpsc::channel(BATCH_EVENTS);
         let (runtime, ahead) = (Handle::current(), Arc::new(Semaphore::new(2 * BATCH_BYTES)));
         let reading = tokio::task::spawn_blocking(move || {
-            input::each_event(input, |item| {
+            input::each_record(input, |item| {
                 let bytes = item.json.as_ref().map_or(0, |json| json.get().len()).min(BATCH_BYTES);
                 let room = runtime.block_on(ahead.clone().acquire_many_owned(bytes as u32));
                 read.blocking_send((item, room)).is_ok()
@@ -82,7 +82,7 @@ impl Send {
                         bytes += json.get().len();
                         batch.push((line, json));
                     }
-                    Err(refusal) => sender.reject(line, &refusal),
+                    Err(cause) => sender.reject(line, &cause),
                 }
                 if batch.len() == BATCH_EVENTS || bytes >= BATCH_BYTES {
                     break;
@@ -135,15 +135,16 @@ impl Sender {
             _ => return Err(stopped(refusal(status, &body))),
         };
         for Rejection { index, errors } in rejected {
-            self.reject(batch.get(index).map_or(*first_line, |(line, _)| *line), &errors.into());
+            let line = batch.get(index).map_or(*first_line, |(line, _)| *line);
+            self.reject(line, &Refusal::from(errors).to_string());
         }
         self.progress.set_message(format!("({} accepted)", self.accepted));
         Ok(())
     }
 
-    fn reject(&mut self, line: usize, why: &Refusal) {
+    fn reject(&mut self, line: usize, why: &str) {
         self.rejected += 1;
-        self.progress.suspend(|| eprintln!("line {line}: {}", printable(&why.to_string())));
+        self.progress.suspend(|| eprintln!("line {line}: {}", printable(why)));
     }
 }
 

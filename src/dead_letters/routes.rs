@@ -6,6 +6,7 @@ use actix_web::{
     HttpResponse,
     http::{Method, StatusCode},
 };
+use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -71,6 +72,9 @@ struct Letter<'a> {
     /// The message as JSON, or as a string if it is not JSON that any parser would take.
     #[schema(value_type = Value)]
     body: Body,
+    /// Its exact bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -84,11 +88,21 @@ impl<'a> From<&'a DeadLetter> for Letter<'a> {
     fn from(letter: &'a DeadLetter) -> Self {
         let DeadLetter { id, queue, reason, error, attempts, parked_at, body, .. } = letter;
         let json = serde_json::from_slice(body).ok().and_then(|raw| Compact::new(raw, 100).ok());
+        let body_base64 = str::from_utf8(body).is_err().then(|| BASE64_STANDARD.encode(body));
         let body = match json {
             Some(json) => Body::Json(json.view().to_owned()),
             None => Body::Text(String::from_utf8_lossy(body).into()),
         };
-        Self { id: *id, queue, reason, error, attempts: *attempts, parked_at: *parked_at, body }
+        Self {
+            id: *id,
+            queue,
+            reason,
+            error,
+            attempts: *attempts,
+            parked_at: *parked_at,
+            body,
+            body_base64,
+        }
     }
 }
 

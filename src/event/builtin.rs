@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Classification, Violation, json::JsonRef};
+use super::{Classification, Violation, json::JsonRef, level::Level};
 
 /// What a payload says about its event.
 #[derive(Debug, Default)]
@@ -79,13 +79,8 @@ fn log<'a>(payload: JsonRef<'a>, check: &mut Checks<'_>) -> Reading<'a> {
     check.read("body", body, || "any value but null".into(), Some);
     let wanted = || "a string, such as \"warn\"".into();
     let severity = severity.and_then(|_| check.read("severity", severity, wanted, JsonRef::as_str));
-    let severity = severity.unwrap_or_default().trim().to_lowercase();
-    let classification = match severity.trim_end_matches(['2', '3', '4']) {
-        "warn" | "warning" => Classification::Warning,
-        "error" | "err" | "severe" | "fatal" | "critical" | "crit" | "alert" | "emerg"
-        | "emergency" | "panic" => Classification::Critical,
-        _ => Classification::Normal,
-    };
+    let level = severity.and_then(|name| Level::named(&name));
+    let classification = level.map(Level::classification).unwrap_or_default();
     Reading { classification, ..Reading::default() }
 }
 

@@ -49,9 +49,10 @@ impl Catalog {
             check.read("id", id, || "a UUID".into(), |id| Uuid::try_parse(&id.as_str()?).ok())
         });
         let timestamp = timestamp.and_then(|given| {
-            let instant = given.as_str().and_then(|text| time::parse(&text));
+            let text = given.as_str().unwrap_or_default();
+            let instant = time::parse(&text);
             if instant.is_none() {
-                check.violations.push(Violation::new("/timestamp", time::WANTED_FORM));
+                check.violations.push(Violation::new("/timestamp", time::fault(&text)));
             }
             instant
         });
@@ -70,7 +71,7 @@ impl Catalog {
             _ if payload.is_none() && event.pick(["specversion"])[0].is_some() => {
                 Err(Refusal::invalid(
                     "/specversion",
-                    "marks a CloudEvent, which needs the Content-Type application/cloudevents+json",
+                    "marks a CloudEvent, which is only read at POST /events",
                 ))
             }
             _ => Err(violations.into()),

@@ -3,8 +3,9 @@
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use cel::{
-    Context, Env, ExecutionError, FunctionContext, Program,
+    Context, Env, ExecutionError, FunctionContext,
     common::{
+        ast::IdedExpr,
         types::{
             CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelUInt,
         },
@@ -13,12 +14,13 @@ use cel::{
 };
 
 use super::{
+    arithmetic,
     json::{JsonRef, Token, Tokens},
     patterns::Patterns,
 };
 
 /// A function that borrows its arguments, where the other forms would copy them.
-type Function = Box<
+pub(super) type Function = Box<
     dyn for<'context, 'call> Fn(
             &mut FunctionContext<'context, 'call>,
         ) -> Result<CowVal<'context, 'call>, ExecutionError>
@@ -28,7 +30,7 @@ type Function = Box<
 
 /// A compiled expression of one variable.
 pub struct Expression {
-    program: Program,
+    tree: IdedExpr,
     variable: &'static str,
     root: Context<'static, 'static>,
 }
@@ -46,7 +48,10 @@ impl Expression {
         let (mut root, patterns) = (Context::with_env(env), Patterns::default());
         let matches: Function = Box::new(move |call| patterns.matches(call));
         root.add_function("matches", matches).map_err(|error| error.to_string())?;
-        Ok(Self { program, variable, root })
+        arithmetic::add_functions(&mut root)?;
+        let mut tree = program.expression().clone();
+        arithmetic::reroute(&mut tree);
+        Ok(Self { tree, variable, root })
     }
 
     /// Binds the variable. Any expression of the same variable can be run in the scope.
@@ -57,17 +62,14 @@ impl Expression {
     }
 
     pub(super) fn holds(&self, scope: &Context<'_, '_>) -> Result<bool, String> {
-        match self.program.execute(scope).map_err(|error| error.to_string())? {
+        match self.evaluate(scope)? {
             cel::Value::Bool(holds) => Ok(holds),
             other => Err(format!("gave a {}, not true or false", other.type_of())),
         }
     }
 
-    /// The expression's value for `input`, as JSON.
-    pub fn render(&self, input: JsonRef<'_>) -> Result<String, String> {
-        let scope = self.scope(from_json(input));
-        let value = self.program.execute(&scope).map_err(|error| error.to_string())?;
-        value.json().map(|json| json.to_string()).map_err(|error| error.to_string())
+    pub(super) fn evaluate(&self, scope: &Context<'_, '_>) -> Result<cel::Value, String> {
+        scope.resolve(&self.tree).map_err(|error| error.to_string())
     }
 }
 
@@ -83,28 +85,35 @@ pub(super) fn object<'v>(
 }
 
 pub(super) fn from_json(json: JsonRef<'_>) -> Box<dyn Val + '_> {
-    read(&mut json.tokens()).unwrap_or_else(|| Box::new(CelNull))
+    from_json_with(json, &mut |_, nearest| nearest)
+}
+
+/// Given a number that is no 64-bit integer, and the nearest double, gives the double to use.
+type Doubles<'a, 'v> = &'a mut dyn FnMut(&'v str, f64) -> f64;
+
+pub(super) fn from_json_with<'v>(json: JsonRef<'v>, doubles: Doubles<'_, 'v>) -> Box<dyn Val + 'v> {
+    read(&mut json.tokens(), doubles).unwrap_or_else(|| Box::new(CelNull))
 }
 
 /// The next value, or `None` at the end of the one that encloses it.
-fn read<'v>(tokens: &mut Tokens<'v>) -> Option<Box<dyn Val + 'v>> {
+fn read<'v>(tokens: &mut Tokens<'v>, doubles: Doubles<'_, 'v>) -> Option<Box<dyn Val + 'v>> {
     Some(match tokens.next()? {
         Token::Object => {
             let mut members = HashMap::with_capacity(7);
             while let Token::Text(name) = tokens.next()? {
-                members.insert(CelMapKey::String(name.decode().into()), read(tokens)?);
+                members.insert(CelMapKey::String(name.decode().into()), read(tokens, doubles)?);
             }
             Box::new(CelMap::from(members))
         }
-        Token::Array => {
-            Box::new(CelList::from(std::iter::from_fn(|| read(tokens)).collect::<Vec<_>>()))
-        }
+        Token::Array => Box::new(CelList::from(
+            std::iter::from_fn(|| read(tokens, doubles)).collect::<Vec<_>>(),
+        )),
         Token::End => return None,
         Token::Text(string) => text(string.decode()),
         Token::Number(number) => match (number.parse::<i64>(), number.parse::<u64>()) {
             (Ok(signed), _) => Box::new(CelInt::from(signed)),
             (_, Ok(unsigned)) => Box::new(CelUInt::from(unsigned)),
-            _ => Box::new(CelDouble::from(number.parse::<f64>().ok()?)),
+            _ => Box::new(CelDouble::from(doubles(number, number.parse().ok()?))),
         },
         Token::Bool(value) => Box::new(CelBool::from(value)),
         Token::Null => Box::new(CelNull),

@@ -1,5 +1,6 @@
 //! The one definition of every event, entry and fact, and the rules that they obey. No I/O.
 
+mod arithmetic;
 mod builtin;
 mod catalog;
 mod entry;
@@ -8,9 +9,11 @@ mod expression;
 mod fact;
 mod filter;
 pub mod json;
+pub mod level;
 pub mod pack;
 mod patterns;
 mod record;
+mod render;
 mod rules;
 mod schema;
 pub mod time;

@@ -1,9 +1,10 @@
 //! Instants as senders write them.
 
-use jiff::Timestamp;
+use jiff::{Timestamp, fmt::temporal::Pieces};
 
-pub const WANTED_FORM: &str = "must be an RFC 3339 time with an offset, such as \
-                               \"2026-01-31T09:30:00Z\" or \"2026-01-31T10:30:00.5+01:00\"";
+const WANTED_FORM: &str = "must be an RFC 3339 time with an offset, such as \
+                           \"2026-01-31T09:30:00Z\" or \"2026-01-31T10:30:00.5+01:00\"";
+const WANTED_RANGE: &str = "must be in the range from 0000-01-01T00:00:00Z to 9999-12-30T22:00:00Z";
 
 /// Reads RFC 3339. A time with no offset is refused, since it names no one instant.
 pub fn parse(text: &str) -> Option<Timestamp> {
@@ -13,14 +14,10 @@ pub fn parse(text: &str) -> Option<Timestamp> {
 /// Anything earlier has no RFC 3339 spelling to be given back in.
 const YEAR_ZERO: Timestamp = Timestamp::constant(-62_167_219_200, 0);
 
-/// Reads decimal seconds since 1970 without passing through a float, which would invent digits.
-/// Numbers of more than eleven digits are taken to be in some other unit.
-pub fn parse_epoch_seconds(number: &str) -> Option<Timestamp> {
-    let (seconds, fraction) = number.split_once('.').unwrap_or((number, ""));
-    if seconds.len() > 11 || !seconds.bytes().chain(fraction.bytes()).all(|b| b.is_ascii_digit()) {
-        return None;
-    }
-    Timestamp::new(seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?).ok()
+/// What is wrong with a text that [`parse`] does not read.
+pub fn fault(text: &str) -> &'static str {
+    let has_offset = Pieces::parse(text).is_ok_and(|pieces| pieces.offset().is_some());
+    if has_offset { WANTED_RANGE } else { WANTED_FORM }
 }
 
 /// The present, to the millisecond, which every store holds exactly.
@@ -34,11 +31,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn epoch_seconds_keep_their_digits() {
-        let read = |text| parse_epoch_seconds(text).map(|instant| instant.to_string());
-        assert_eq!(read("1626175065.5934923").unwrap(), "2021-07-13T11:17:45.5934923Z");
-        assert_eq!(read("1626175065").unwrap(), "2021-07-13T11:17:45Z");
-        assert_eq!([read("1626175065593"), read("-1"), read("\"1\"")], [None, None, None]);
+    fn a_time_past_the_last_is_told_the_range() {
+        assert!(parse("9999-12-30T22:00:00Z").is_some() && parse("9999-12-30T22:00:01Z").is_none());
+        assert_eq!(fault("9999-12-31T23:59:59Z"), WANTED_RANGE);
+        assert_eq!(fault("9999-12-31T23:59:59"), WANTED_FORM);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::json::Unfit;
+use super::json::{Syntax, Unfit};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Violation {
@@ -66,9 +66,9 @@ impl From<Unfit> for Refusal {
     }
 }
 
-impl From<serde_json::Error> for Refusal {
-    fn from(error: serde_json::Error) -> Self {
-        Self::invalid("", format!("is not JSON: {error}"))
+impl From<Syntax> for Refusal {
+    fn from(fault: Syntax) -> Self {
+        Self::invalid("", format!("cannot be read: {fault}"))
     }
 }
 

@@ -45,7 +45,9 @@ impl Gate {
         let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
         let ours =
             authority.zip(host).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host));
-        match ours || self.allowed_origins.iter().any(|allowed| allowed == origin) {
+        // A sender of CloudEvents webhooks gives its bare DNS name, which a browser never does.
+        let is_webhook = origin.contains('.') && !origin.contains([':', '/']);
+        match ours || is_webhook || self.allowed_origins.iter().any(|allowed| allowed == origin) {
             true => Ok(()),
             false => forbidden("this Origin is not in http.allowed_origins"),
         }

@@ -12,7 +12,10 @@ use utoipa::ToSchema;
 
 use crate::{
     broker::{BrokerError, Unconfirmed},
-    event::{Refusal, Violation},
+    event::{
+        Refusal, Violation, excerpt,
+        json::{self, Syntax},
+    },
     storage::StoreError,
 };
 
@@ -69,6 +72,18 @@ impl Problem {
         head
     }
 
+    /// Leaves out what it takes for the body to fit in `most` bytes.
+    pub fn shortened(mut self, most: usize) -> Self {
+        self.errors.truncate(Refusal::MOST_VIOLATIONS);
+        self.detail = excerpt(&self.detail, most / 2).into();
+        while json::to_string(&self).len() > most {
+            if self.errors.pop().is_none() {
+                self.detail = excerpt(&self.detail, self.detail.len() / 2).into();
+            }
+        }
+        self
+    }
+
     pub fn response(&self) -> HttpResponse {
         self.head().content_type("application/problem+json").json(self)
     }
@@ -82,6 +97,12 @@ impl From<Refusal> for Problem {
         };
         let problem = Self::new(status, &refusal);
         Self { errors: refusal.violations, ..problem }
+    }
+}
+
+impl From<Syntax> for Problem {
+    fn from(fault: Syntax) -> Self {
+        Self::bad_request(format!("the body cannot be read: {fault}"))
     }
 }
 

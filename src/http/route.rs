@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use actix_web::{
-    HttpRequest,
+    HttpRequest, HttpResponse,
     http::{Method, header::AsHeaderName},
     web,
 };
@@ -60,6 +60,8 @@ pub(super) fn describe<T: ToSchema>(schemas: &mut Vec<(String, RefOr<Schema>)>) 
     T::name().into()
 }
 
+type WriteRefusal = fn(&HttpRequest, Problem) -> HttpResponse;
+
 pub struct Route {
     pub(super) method: Method,
     pub(super) path: &'static str,
@@ -70,6 +72,7 @@ pub struct Route {
     pub(super) answers: Vec<(u16, Content)>,
     pub(super) is_paged: bool,
     pub(super) handler: Box<Handler>,
+    pub(super) refusal: Option<WriteRefusal>,
 }
 
 pub(super) enum Content {
@@ -98,6 +101,7 @@ impl Route {
             accepts: &[],
             answers: Vec::new(),
             is_paged: false,
+            refusal: None,
             handler: Box::new(move |request| handler(state.clone(), request).boxed_local()),
         }
     }
@@ -109,6 +113,11 @@ impl Route {
     /// It reads megabytes from the store, and so waits its turn.
     pub fn paged(self) -> Self {
         Self { is_paged: true, ..self }
+    }
+
+    /// Writes every error at this route's path, whichever rule finds it.
+    pub fn refuses_with(self, refusal: WriteRefusal) -> Self {
+        Self { refusal: Some(refusal), ..self }
     }
 
     pub fn params(mut self, params: &[Param]) -> Self {

@@ -73,7 +73,8 @@ impl Server {
                         future::Either::Left(next.call(request).map_ok(|r| r.map_into_boxed_body()))
                     }
                     Err(problem) => {
-                        future::Either::Right(future::ok(request.into_response(problem.response())))
+                        let refusal = gatekeeper.refuse(request.request(), problem);
+                        future::Either::Right(future::ok(request.into_response(refusal)))
                     }
                 })
         })
@@ -108,6 +109,8 @@ impl Server {
             .fold(Cors::default(), |cors, origin| cors.allowed_origin(origin))
             .allow_any_method()
             .allow_any_header()
+            // `sendBeacon` always asks for this. No cookie means anything to us.
+            .supports_credentials()
             .expose_headers([header::ETAG, header::RETRY_AFTER])
             .max_age(3600)
     }
@@ -121,24 +124,35 @@ impl Server {
             let this = self.clone();
             web::resource(path).to(move |http: HttpRequest, body: web::Payload| {
                 let this = this.clone();
-                async move { this.answer(path, http, body).await.unwrap_or_else(|p| p.response()) }
+                async move {
+                    let answer = this.answer(path, &http, body).await;
+                    answer.unwrap_or_else(|problem| this.refuse(&http, problem))
+                }
             })
         };
         paths.into_iter().map(resource).collect()
     }
 
-    async fn answer(&self, path: &str, http: HttpRequest, body: web::Payload) -> Answer {
+    fn refuse(&self, http: &HttpRequest, problem: Problem) -> HttpResponse {
+        let mut at_path = self.routes.iter().filter(|route| route.path == http.path());
+        match at_path.find_map(|route| route.refusal) {
+            Some(refusal) => refusal(http, problem),
+            None => problem.response(),
+        }
+    }
+
+    async fn answer(&self, path: &str, http: &HttpRequest, body: web::Payload) -> Answer {
         let at_path = self.routes.iter().filter(|route| route.path == path);
         let method = if http.method() == Method::HEAD { &Method::GET } else { http.method() };
         let Some(route) = at_path.clone().find(|route| route.method == method) else {
-            return Ok(not_allowed(at_path.map(|route| route.method.as_str()).collect()));
+            return Ok(self.not_allowed(http, at_path.map(|route| route.method.as_str()).collect()));
         };
         let _in_flight = self.in_flight.token();
         let query = match route.access {
             // A probe or a page may carry a query that is not for us.
             Access::Public => "",
             Access::Needs(_) if self.stopping.is_cancelled() => {
-                let mut refusal = Problem::unavailable("this node is stopping").response();
+                let mut refusal = self.refuse(http, Problem::unavailable("this node is stopping"));
                 refusal.head_mut().set_connection_type(actix_web::http::ConnectionType::Close);
                 return Ok(refusal);
             }
@@ -150,18 +164,19 @@ impl Server {
         let query = Query::parse(query, &route.params)?;
         let (stopping, in_flight) = (self.stopping.clone(), self.in_flight.clone());
         let _turn = if route.is_paged { Some(self.responses.page_turn().await?) } else { None };
-        let answer = (route.handler)(Request { http, body, query, stopping, in_flight }).await;
-        self.responses.meter(answer.unwrap_or_else(|problem| problem.response())).await
+        let request = Request { http: http.clone(), body, query, stopping, in_flight };
+        let answer = (route.handler)(request).await;
+        self.responses.meter(answer.unwrap_or_else(|problem| self.refuse(http, problem))).await
     }
-}
 
-fn not_allowed(methods: Vec<&str>) -> HttpResponse {
-    let methods = methods.join(", ");
-    let problem =
-        Problem::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {methods}"));
-    let mut response = problem.response();
-    if let Ok(methods) = methods.try_into() {
-        response.headers_mut().insert(header::ALLOW, methods);
+    fn not_allowed(&self, http: &HttpRequest, methods: Vec<&str>) -> HttpResponse {
+        let methods = methods.join(", ");
+        let problem =
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {methods}"));
+        let mut response = self.refuse(http, problem);
+        if let Ok(methods) = methods.try_into() {
+            response.headers_mut().insert(header::ALLOW, methods);
+        }
+        response
     }
-    response
 }

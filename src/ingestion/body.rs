@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use actix_web::http::{StatusCode, header};
+use actix_web::{
+    HttpRequest,
+    http::{StatusCode, header},
+};
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout_at};
@@ -136,8 +139,18 @@ pub(super) fn text(body: &[u8]) -> Result<Cow<'_, str>, Problem> {
     }
 }
 
+/// The same, but UTF-8 is left unchecked, so that a wrong byte costs only the record that it is in.
+pub(super) fn utf8(body: &[u8]) -> Result<Cow<'_, [u8]>, Problem> {
+    Ok(match encoding_rs::Encoding::for_bom(body) {
+        None => body.into(),
+        Some((encoding, mark)) if encoding == encoding_rs::UTF_8 => body[mark..].into(),
+        Some(_) => text(body)?.into_owned().into_bytes().into(),
+    })
+}
+
 /// The request's media type in lower case, without its parameters.
-pub(super) fn media_type(request: &Request) -> String {
-    let content_type = request.header(header::CONTENT_TYPE).unwrap_or_default();
+pub(super) fn media_type(request: &HttpRequest) -> String {
+    let content_type = request.headers().get(header::CONTENT_TYPE).map(|value| value.as_bytes());
+    let content_type = String::from_utf8_lossy(content_type.unwrap_or_default());
     content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
 }

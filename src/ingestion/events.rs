@@ -7,14 +7,19 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{Ingestion, Taken, formats::Events, intake::listed_count, wait::Places};
+use super::{
+    Ingestion, Taken,
+    formats::{Events, handshake},
+    taken::listed_count,
+    wait::Places,
+};
 use crate::{
     config::Scope,
     event::{Seq, Violation},
     http::{self, Access, Answer, Param, Problem, Request, Route},
 };
 
-const WAIT: Param =
+pub(super) const WAIT: Param =
     Param::new("wait", "boolean", "true, to be answered once the events are stored, or false");
 
 pub(super) fn routes(this: &Arc<Ingestion>) -> Vec<Route> {
@@ -29,12 +34,15 @@ pub(super) fn routes(this: &Arc<Ingestion>) -> Vec<Route> {
         ])
         .answers::<Receipt>(200)
         .answers::<Receipt>(202);
-    vec![post]
+    let options = Route::new((Method::OPTIONS, "/events"), Access::Public, this, options)
+        .summary("The handshake of CloudEvents webhooks")
+        .answers_with(200, &[]);
+    vec![post, options]
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
-pub(super) enum Receipt {
+enum Receipt {
     One {
         id: Uuid,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -54,7 +62,7 @@ pub(super) enum Receipt {
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct Rejection {
+struct Rejection {
     index: usize,
     errors: Vec<Violation>,
 }
@@ -71,14 +79,18 @@ async fn post(this: Arc<Ingestion>, mut request: Request) -> Answer {
     Ok(http::json(status, &receipt(taken, places)?))
 }
 
-fn conflict(seq: Seq) -> Violation {
+async fn options(_: Arc<Ingestion>, request: Request) -> Answer {
+    Ok(handshake(&request))
+}
+
+pub(super) fn conflict(seq: Seq) -> Violation {
     Violation::new(
         "/id",
         format!("is stored at seq {seq} with other content; this event is parked as id_conflict"),
     )
 }
 
-pub(super) fn receipt(taken: Taken, places: Option<Places>) -> Result<Receipt, Problem> {
+fn receipt(taken: Taken, places: Option<Places>) -> Result<Receipt, Problem> {
     let Taken { is_batch, mut ids, rejected, .. } = taken;
     let place = |index| places.as_ref()?.get(&index).copied();
     if let (false, &[Some(id)]) = (is_batch, ids.as_slice()) {

@@ -1,44 +1,36 @@
 //! Sorts one request's events into the packed and the rejected.
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use super::{
-    Ingestion,
-    formats::split::{self, Piece},
+    body,
+    formats::Reading,
+    ids::{self, Fingerprint, Uniqueness},
+    split::{Piece, Splitter},
+    taken::{Rejected, Taken},
 };
 use crate::{
-    event::{Arrival, Draft, Refusal, Violation, json::JsonRef, pack},
+    event::{
+        Arrival, Catalog, Refusal, Violation,
+        json::{Compact, JsonRef, Syntax},
+        pack,
+    },
     http::Problem,
 };
 
-/// Part of the contract with senders: another namespace would make their retries new events.
-const IDEMPOTENCY_NAMESPACE: Uuid = uuid::uuid!("6f1d2a5e-93c4-4b7a-8e0d-5a7c31b9f246");
 /// A rejected event is parked as one message, and RabbitMQ takes none above 16 MiB.
-const MOST_PARKED_BYTES: usize = 8 << 20;
-
-/// An answer explains this many rejected events at most, in about this many bytes. Otherwise a few
-/// compressed bytes could ask for megabytes.
-const MAX_LISTED: usize = 1000;
-const MAX_LISTED_BYTES: usize = 200 << 10;
-
-/// How many of the rejected events, with these violations, an answer explains.
-pub(super) fn listed_count<'a>(rejected: impl Iterator<Item = &'a [Violation]>) -> usize {
-    let mut bytes = 0;
-    let has_room = |violations: &&[Violation]| {
-        let has_room = bytes < MAX_LISTED_BYTES;
-        bytes += violations.iter().map(Violation::size).sum::<usize>();
-        has_room
-    };
-    rejected.take(MAX_LISTED).take_while(has_room).count()
-}
+pub(super) const MOST_PARKED_BYTES: usize = 8 << 20;
 
 /// Why a request cannot be read to its end.
 pub(super) enum Stop {
     Refused(Problem),
     /// It needs a larger lease.
     OutOfRoom,
+    /// It has proved to be unique, and must be read again with its fingerprint.
+    Unique,
 }
 
 impl From<Problem> for Stop {
@@ -47,131 +39,142 @@ impl From<Problem> for Stop {
     }
 }
 
-pub(super) struct Rejected {
-    pub index: usize,
-    pub refusal: Refusal,
-    /// The id that it gets if it is replayed and has none.
-    pub id: Uuid,
-    pub body: Bytes,
+/// What to keep of the accepted events, beside their messages.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keep {
+    Nothing,
+    Drafts,
+    DraftsAndReading,
 }
 
-#[derive(Default)]
-pub(super) struct Taken {
-    /// False for one event that came alone.
-    pub is_batch: bool,
-    /// In input order, with `None` for the rejected.
-    pub ids: Vec<Option<Uuid>>,
-    pub rejected: Vec<Rejected>,
-    pub parts: Vec<pack::Part>,
-    /// The accepted events with their indexes, if the sender waits to hear how they were stored.
-    pub drafts: Vec<(usize, Draft)>,
-}
-
-impl Taken {
-    pub fn accepted(&self) -> usize {
-        self.ids.len() - self.rejected.len()
-    }
-
-    /// A request of which nothing is valid is refused whole.
-    pub fn check_any_valid(&self) -> Result<(), Problem> {
-        let Some(first) = self.rejected.first().filter(|_| self.accepted() == 0) else {
-            return Ok(());
-        };
-        if !self.is_batch {
-            return Err(first.refusal.clone().into());
-        }
-        let past_limit = self.rejected.iter().all(|rejected| rejected.refusal.past_limit);
-        let listed =
-            listed_count(self.rejected.iter().map(|rejected| &*rejected.refusal.violations));
-        let each =
-            self.rejected[..listed].iter().flat_map(|Rejected { index, refusal, .. }| {
-                refusal
-                    .violations
-                    .iter()
-                    .map(move |v| Violation::new(format!("/{index}{}", v.pointer), &v.detail))
-            });
-        let mut problem = Problem::from(Refusal { past_limit, ..first.refusal.clone() });
-        problem.detail = format!("no event is valid. In the first, {}", problem.detail);
-        problem.errors = each.collect();
-        Err(problem)
-    }
+/// The terms on which a request is read.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a> {
+    pub catalog: &'a Catalog,
+    pub arrival: &'a Arrival,
+    pub idempotency_key: Option<&'a [u8]>,
+    pub fingerprint: Option<Fingerprint>,
+    pub keep: Keep,
+    pub most_events: usize,
+    pub most_bytes: usize,
 }
 
 pub(super) struct Intake<'a> {
-    ingestion: &'a Ingestion,
-    arrival: &'a Arrival,
-    idempotency_key: Option<&'a [u8]>,
-    keep_drafts: bool,
-    /// The bytes that events may still take.
-    room: usize,
+    terms: Terms<'a>,
+    bytes: usize,
+    /// Where the next event begins, in a body that has lines.
+    pub line: Option<usize>,
+    uniqueness: Uniqueness,
     writer: pack::Writer,
     taken: Taken,
 }
 
 impl<'a> Intake<'a> {
-    pub fn new(
-        ingestion: &'a Ingestion,
-        arrival: &'a Arrival,
-        idempotency_key: Option<&'a [u8]>,
-        body_bytes: usize,
-        lease_bytes: usize,
-        keep_drafts: bool,
-    ) -> Self {
-        let writer = pack::Writer::new(arrival, body_bytes);
-        let (room, taken) = (2 * lease_bytes, Taken::default());
-        Self { ingestion, arrival, idempotency_key, keep_drafts, room, writer, taken }
+    pub fn new(terms: Terms<'a>, body_bytes: usize) -> Self {
+        let writer = pack::Writer::new(terms.arrival, body_bytes);
+        let (uniqueness, taken) = Default::default();
+        Self { terms, bytes: 0, line: None, uniqueness, writer, taken }
     }
 
     /// The index of the next event.
-    pub fn index(&self) -> usize {
+    fn index(&self) -> usize {
         self.taken.ids.len()
     }
 
     pub fn event_bytes(&self) -> usize {
-        self.ingestion.catalog.limits.bytes
+        self.terms.catalog.limits.bytes
     }
 
     pub fn mark_as_batch(&mut self) {
         self.taken.is_batch = true;
     }
 
-    /// Hands `each` the JSON values in `text`, and rejects what lies between them.
-    pub fn each_value(
+    /// Hands `each` the pieces of a text, JSON or not.
+    pub fn each_piece(
         &mut self,
-        text: &str,
-        mut each: impl FnMut(&mut Self, JsonRef<'_>) -> Result<(), Stop>,
+        body: &[u8],
+        mut each: impl FnMut(&mut Self, Piece<'_>) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
-        let shape = split::values(text, |piece| match piece {
-            Piece::Value(raw) => self.with_compact(raw, &mut each),
-            Piece::Broken(text, error) => self.reject(text.as_bytes(), error.into()),
-        })?;
-        let shape = shape
-            .map_err(|cause| Problem::bad_request(format!("the body is not JSON: {cause}")))?;
-        self.taken.is_batch |= shape.is_batch;
-        Ok(())
+        let text = body::utf8(body)?;
+        if text.trim_ascii().is_empty() {
+            return Err(Problem::bad_request("the body is empty, which is not JSON").into());
+        }
+        let mut splitter = Splitter::new(&*text, 1);
+        while let Some(piece) = splitter.next_piece() {
+            self.line = Some(piece.line);
+            each(self, piece)?;
+        }
+        self.taken.is_batch |= splitter.is_batch();
+        Ok(splitter.finish().1.map_err(Problem::from)?)
     }
 
+    /// Hands `each` the JSON values in a text, and rejects the other pieces. A text without any
+    /// is refused.
+    pub fn each_value(
+        &mut self,
+        body: &[u8],
+        mut each: impl FnMut(&mut Self, JsonRef<'_>) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        let (mut has_json, mut first_fault) = (false, None);
+        self.each_piece(body, |intake, piece| match piece.json() {
+            Ok(raw) => {
+                has_json = true;
+                intake.with_compact(raw, &mut each)
+            }
+            Err(fault) => {
+                first_fault.get_or_insert_with(|| fault.clone());
+                intake.reject_text(piece.bytes, fault)
+            }
+        })?;
+        match (has_json, first_fault) {
+            (false, Some(fault)) => Err(Problem::from(fault).into()),
+            (false, None) if !self.taken.is_batch => {
+                Err(Problem::bad_request("the body holds no JSON").into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// No limit applies yet. A record is held to them once it is an event, so that it is parked as
+    /// one, and can be replayed.
     pub fn with_compact(
         &mut self,
         raw: &RawValue,
         then: impl FnOnce(&mut Self, JsonRef<'_>) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
-        match self.ingestion.catalog.compact(raw) {
+        match Compact::new(raw, usize::MAX) {
             Ok(json) => then(self, json.view()),
-            Err(refusal) => self.reject(raw.get().as_bytes(), refusal),
+            Err(unfit) => self.reject(raw.get().as_bytes(), unfit.into()),
         }
     }
 
-    /// Takes an event that was mapped from another format, which may have made it deeper.
-    /// `point_back` turns a pointer into it into one into what was sent.
+    /// The id of the next log record, if its request can be told from a resend.
+    pub fn log_record_id(
+        &mut self,
+        source: &str,
+        time: Option<Timestamp>,
+    ) -> Result<Option<Uuid>, Stop> {
+        match self.terms.fingerprint {
+            None if time.is_some_and(|time| self.uniqueness.is_shown_by(time)) => Err(Stop::Unique),
+            fingerprint => Ok(fingerprint.map(|request| request.id(self.index(), source))),
+        }
+    }
+
+    pub fn note(&mut self, reading: &Reading<'_>) {
+        self.taken.unread_times.count(&reading.time, self.line);
+        self.taken.unread_levels.count(&reading.level, self.line);
+        if self.terms.keep == Keep::DraftsAndReading {
+            self.taken.reading = Some(reading.to_string());
+        }
+    }
+
+    /// Takes an event that was mapped from another format. `point_back` turns a pointer into it
+    /// into one into what was sent.
     pub fn offer_mapped(
         &mut self,
         event: JsonRef<'_>,
         point_back: impl Fn(&mut Violation),
     ) -> Result<(), Stop> {
-        if let Err(unfit) = event.check_depth(self.ingestion.catalog.limits.depth) {
-            return self.reject(event.get().as_bytes(), unfit.into());
-        }
         let index = self.index();
         self.offer(event)?;
         let rejected = self.taken.rejected.last_mut().filter(|rejected| rejected.index == index);
@@ -180,55 +183,54 @@ impl<'a> Intake<'a> {
     }
 
     pub fn offer(&mut self, event: JsonRef<'_>) -> Result<(), Stop> {
-        let submission = match self.ingestion.catalog.validate(event) {
+        let Terms { catalog, arrival, keep, .. } = self.terms;
+        let shallow = event.check_depth(catalog.limits.depth).map_err(Refusal::from);
+        let submission = match shallow.and_then(|()| catalog.validate(event)) {
             Ok(submission) => submission,
             Err(refusal) => return self.reject(event.get().as_bytes(), refusal),
         };
         self.make_room(event.get().len())?;
         let id = submission.id.unwrap_or_else(|| self.mint());
         self.writer.push(event, id, submission.id.is_none());
-        if self.keep_drafts {
-            let draft = submission.into_draft(id, self.arrival, self.arrival.at);
-            self.taken.drafts.push((self.index(), draft));
+        if keep != Keep::Nothing {
+            self.taken.drafts.push((self.index(), submission.into_draft(id, arrival, arrival.at)));
         }
         self.taken.ids.push(Some(id));
         Ok(())
     }
 
+    pub fn reject_text(&mut self, body: &[u8], fault: Syntax) -> Result<(), Stop> {
+        self.line = None;
+        self.reject(body, fault.into())
+    }
+
     pub fn reject(&mut self, body: &[u8], refusal: Refusal) -> Result<(), Stop> {
         let index = self.index();
         if body.len() > MOST_PARKED_BYTES {
-            return Err(Problem::too_large(format!(
-                "event {index} is too large to be kept: {refusal}"
-            ))
-            .into());
+            let detail = format!("event {index} is too large to be kept: {refusal}");
+            return Err(Problem::too_large(detail).into());
         }
         let told: usize = refusal.violations.iter().map(Violation::size).sum();
         self.make_room(body.len() + told)?;
-        let body = Bytes::copy_from_slice(body);
-        self.taken.rejected.push(Rejected { index, refusal, id: self.mint(), body });
+        let (line, id, body) = (self.line, self.mint(), Bytes::copy_from_slice(body));
+        self.taken.rejected.push(Rejected { index, line, refusal, id, body });
         self.taken.ids.push(None);
         Ok(())
     }
 
     fn make_room(&mut self, bytes: usize) -> Result<(), Stop> {
-        let most = self.ingestion.limits.request_events;
+        let most = self.terms.most_events;
         if self.index() == most {
             let detail =
                 format!("the request holds more than {most} events (limits.request_events)");
             return Err(Problem::too_large(detail).into());
         }
-        self.room = self.room.checked_sub(bytes + 48).ok_or(Stop::OutOfRoom)?;
-        Ok(())
+        self.bytes += bytes + 48;
+        if self.bytes > self.terms.most_bytes { Err(Stop::OutOfRoom) } else { Ok(()) }
     }
 
-    /// Without a key the id is random, but in the order of time, which keeps the id index compact.
     fn mint(&self) -> Uuid {
-        let Some(key) = self.idempotency_key else { return Uuid::now_v7() };
-        Uuid::new_v5(
-            &IDEMPOTENCY_NAMESPACE,
-            &[format!("{}:", self.index()).as_bytes(), key].concat(),
-        )
+        ids::mint(self.terms.idempotency_key, self.index())
     }
 
     pub fn finish(self) -> Taken {

@@ -5,10 +5,14 @@ mod body;
 mod budget;
 mod events;
 mod formats;
+mod ids;
 mod intake;
 mod packer;
+mod preview;
 mod records;
 mod shippers;
+pub mod split;
+mod taken;
 mod wait;
 
 use std::sync::Arc;
@@ -24,9 +28,12 @@ use crate::{
 use body::Upload;
 pub use budget::Budget;
 use budget::Lease;
-pub use formats::split;
-use intake::{Intake, Stop, Taken};
+pub use formats::{Logs, Named};
+use ids::Fingerprint;
+use intake::{Intake, Keep, Stop, Terms};
 pub use packer::Packer;
+pub use preview::{Preview, preview};
+use taken::Taken;
 
 /// A larger body is parsed off the HTTP worker, whose other connections would otherwise wait.
 const INLINE_BYTES: usize = 256 << 10;
@@ -49,6 +56,23 @@ trait Format: Send + Sync + 'static {
     const GROWTH: usize = 1;
 
     fn read(&self, body: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop>;
+
+    /// What else than the body decides the events, beside their source.
+    fn mapping(&self) -> &str {
+        ""
+    }
+
+    /// A request of log records mostly proves unique in its first few, so little is read twice.
+    fn take(&self, body: &[u8], terms: Terms<'_>) -> Result<Taken, Stop> {
+        let attempt = |fingerprint| {
+            let mut intake = Intake::new(Terms { fingerprint, ..terms }, body.len());
+            self.read(body, &mut intake).map(|()| intake.finish())
+        };
+        match attempt(None) {
+            Err(Stop::Unique) => attempt(Some(Fingerprint::of(body, self.mapping()))),
+            outcome => outcome,
+        }
+    }
 }
 
 fn arrival(request: &Request) -> Arrival {
@@ -78,11 +102,16 @@ impl Ingestion {
 
         let (this, arrived) = (self.clone(), arrival.clone());
         let read = Arc::new(move |room: usize| {
-            let body = upload.decompress(room)?;
-            let key = key.as_deref().filter(|key| !key.is_empty());
-            let mut intake = Intake::new(&this, &arrived, key, body.len(), room, keep_drafts);
-            format.read(&body, &mut intake)?;
-            Ok(intake.finish())
+            let terms = Terms {
+                catalog: &this.catalog,
+                arrival: &arrived,
+                idempotency_key: key.as_deref().filter(|key| !key.is_empty()),
+                fingerprint: None,
+                keep: if keep_drafts { Keep::Drafts } else { Keep::Nothing },
+                most_events: this.limits.request_events,
+                most_bytes: 2 * room,
+            };
+            format.take(&upload.decompress(room)?, terms)
         });
         let mut taken = loop {
             let (read, room) = (read.clone(), lease.bytes());
@@ -95,7 +124,7 @@ impl Ingestion {
             match outcome {
                 Ok(taken) => break taken,
                 Err(Stop::Refused(problem)) => return Err(problem),
-                Err(Stop::OutOfRoom) => lease = self.budget.enlarge(lease).await?,
+                Err(Stop::OutOfRoom | Stop::Unique) => lease = self.budget.enlarge(lease).await?,
             }
         };
         drop(read);
@@ -105,6 +134,9 @@ impl Ingestion {
         self.packer.publish(std::mem::take(&mut taken.parts)).await?;
         self.park_rejected(&taken, &arrival).await?;
         self.metrics.accepted.inc_by(taken.accepted() as u64);
+        for (part, unread) in [("time", &taken.unread_times), ("level", &taken.unread_levels)] {
+            self.metrics.unread(part, unread.missing, unread.unreadable);
+        }
         self.metrics.since(Stage::Ingest, arrival.at);
         Ok((taken, lease))
     }
@@ -118,7 +150,7 @@ impl Ingestion {
                     .with(Properties::RECEIVED_AT, Some(arrival.at))
                     .with(Properties::EVENT_ID, Some(rejected.id))
                     .with(Properties::TRACEPARENT, arrival.traceparent.as_ref());
-                let error = rejected.refusal.to_string();
+                let error = rejected.to_string();
                 let parking = Parking { reason: Reason::Invalid, error, attempts: 1 };
                 parking.message(WORK_QUEUE, properties, rejected.body.clone())
             });
@@ -126,7 +158,7 @@ impl Ingestion {
         }
         tracing::warn!(
             count = taken.rejected.len(),
-            first = first.refusal.to_string(),
+            first = first.to_string(),
             traceparent = arrival.traceparent.as_deref(),
             "parked the invalid events of a batch"
         );

@@ -8,7 +8,10 @@ use actix_web::http::{Method, StatusCode};
 use super::{Ingestion, Stop, Upload, arrival, body};
 use crate::{
     config::Scope,
-    event::{RecordChange, RecordKey, Refusal, json::JsonRef},
+    event::{
+        RecordChange, RecordKey, Refusal,
+        json::{self, JsonRef},
+    },
     http::{
         Access, Answer, Problem, Request, Route,
         records::{Preconditions, RecordView, no_record, record_key},
@@ -36,13 +39,11 @@ async fn put(this: Arc<Ingestion>, mut request: Request) -> Answer {
         match upload.decompress(lease.bytes()) {
             Ok(bytes) => break bytes,
             Err(Stop::Refused(problem)) => return Err(problem),
-            Err(Stop::OutOfRoom) => lease = this.budget.enlarge(lease).await?,
+            Err(_) => lease = this.budget.enlarge(lease).await?,
         }
     };
-    let text = body::text(&bytes)?;
-    let raw = serde_json::from_str(&text)
-        .map_err(|e| Problem::bad_request(format!("the body is not JSON: {e}")))?;
-    let value = this.catalog.compact(raw)?;
+    let text = body::utf8(&bytes)?;
+    let value = this.catalog.compact(json::read(&text)?)?;
     this.catalog.check_record(&key.kind, value.view())?;
     write(&this, &request, key, Some(value.view())).await
 }

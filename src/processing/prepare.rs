@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::Worker;
 use crate::{
     broker::{Delivery, Message, Parking, Properties, Reason, topology::WORK_QUEUE},
-    event::{Arrival, Draft, Refusal, excerpt, pack, time},
+    event::{Arrival, Draft, Refusal, excerpt, json, pack, time},
     metrics::Stage,
 };
 
@@ -105,7 +105,7 @@ impl Worker {
         if malformed {
             return Err(Refusal::invalid("", "is not valid text"));
         }
-        let json = self.catalog.compact(serde_json::from_str(&text)?)?;
+        let json = self.catalog.compact(json::read(text.as_bytes())?)?;
         let submission = self.catalog.validate(json.view())?;
         let id = submission.id.or(original.id).ok_or_else(|| {
             Refusal::invalid("/id", "is required over AMQP, where a message can be delivered twice")

@@ -15,7 +15,17 @@ crate::on_backend!(embedded:
 
 /// Who may call what. A route that is missing here fails the test.
 const RULES: [(&str, &[&str]); 5] = [
-    ("anyone", &["GET /", "GET /assets/*", "GET /healthz", "GET /readyz", "GET /openapi.json"]),
+    (
+        "anyone",
+        &[
+            "GET /",
+            "GET /assets/*",
+            "GET /healthz",
+            "GET /readyz",
+            "GET /openapi.json",
+            "OPTIONS /events",
+        ],
+    ),
     ("ingest", &["POST /events", "POST /logs", "POST /v1/logs"]),
     ("records", &["PUT /records/{kind}/{id}", "DELETE /records/{kind}/{id}"]),
     (

@@ -33,11 +33,16 @@ async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Si
     let lines = format!("{good}\r\n\r\n{bad}\r\n{{\"cut\":[\r\n{good}\r\n{good}");
     let utf16: Vec<u8> =
         format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let files: [(Vec<u8>, &str, &[&str]); 6] = [
+    let files: [(Vec<u8>, &str, &[&str]); 7] = [
+        (
+            format!("[{good},\n{{\"v\":NaN}},{good}]").into(),
+            "2 accepted, 1 rejected",
+            &["line 2: NaN is not JSON"],
+        ),
         (
             lines.clone().into(),
             "3 accepted, 2 rejected",
-            &["line 3: /source is required", "line 4: the value is not JSON"],
+            &["line 3: /source is required", "line 4: a value that is cut short is not JSON"],
         ),
         (utf16, "3 accepted, 2 rejected", &["line 3: ", "line 4: "]),
         (
@@ -53,7 +58,7 @@ async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Si
         (
             [b"caf\xe9\n", good.to_string().as_bytes()].concat(),
             "1 accepted, 1 rejected",
-            &["line 1: the value is not valid UTF-8"],
+            &["line 1: the byte 0xE9 is not valid UTF-8"],
         ),
         (
             format!("{bad}\n{bad}").into(),
@@ -77,7 +82,7 @@ async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Si
         .stdin(File::open(site.write("events", good.to_string())).unwrap());
     assert_eq!(Ran::of(from_stdin).await.expect(0, &[]).stdout, "1 accepted, 0 rejected\n");
     assert!(
-        node.wait_for_log(13).await.iter().all(|entry| entry["raw"]["payload"] == good["payload"])
+        node.wait_for_log(15).await.iter().all(|entry| entry["raw"]["payload"] == good["payload"])
     );
 }
 

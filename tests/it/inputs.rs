@@ -145,7 +145,7 @@ async fn what_cannot_be_read_is_refused_with_its_cause_and_nothing_is_kept(site:
         (&[], "".into(), 400, "empty"),
         (&[], "source=test".into(), 400, "not JSON"),
         (&[], format!("[{good},{good}").into(), 400, "not JSON"),
-        (&[], [good.as_bytes(), b"\n{\"source\":\"caf\xe9\"}"].concat(), 400, "not valid UTF-8"),
+        (&[], b"\n{\"source\":\"caf\xe9\"}".into(), 400, "not valid UTF-8, line 2"),
         (&[], b"\xff\xfe{\x00\x3d\xd8}\x00".into(), 400, "not valid UTF-16LE"),
         (&[("content-encoding", "br")], good.clone().into(), 415, "gzip, deflate or zstd"),
         (&[("content-encoding", "gzip")], good.clone().into(), 400, "Content-Encoding"),
@@ -289,6 +289,11 @@ async fn an_invalid_event_is_422_with_a_pointer(site: Site) {
     };
     for (sent, pointer, words) in [
         (with(app("a"), "timestamp", "2026-01-01T00:00:00"), "/timestamp", "2026-01-31T09:30:00Z"),
+        (
+            with(app("a"), "timestamp", "9999-12-31T23:59:59Z"),
+            "/timestamp",
+            "to 9999-12-30T22:00:00Z",
+        ),
         (with(app("a"), "timestamp", 1_767_225_600), "/timestamp", "with an offset"),
         (
             with(without(app("a"), "id"), "ID", uuid::Uuid::new_v4().to_string()),

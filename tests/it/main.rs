@@ -12,6 +12,7 @@ mod foreign;
 mod inputs;
 mod integrity;
 mod limits;
+mod logs;
 mod memory;
 mod openapi;
 mod operations;

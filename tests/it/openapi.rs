@@ -57,7 +57,8 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
             check("post", "/events", node.post(&format!("/events{query}"), body).await);
         }
     }
-    check("post", "/logs", node.post("/logs", json!({ "message": "m" })).await);
+    check("post", "/logs", node.post("/logs?wait=true", json!({ "time": "noon" })).await);
+    check("options", "/events", node.call(reqwest::Method::OPTIONS, "/events", &[], "").await);
     for body in ["{}", "["] {
         check("post", "/v1/logs", node.post("/v1/logs", body).await);
     }
@@ -93,6 +94,10 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
     );
 
     check("delete", "/dead-letters", node.delete("/dead-letters?reason=invalid").await);
+
+    let repair = site.fail_appends();
+    check("post", "/logs", node.post("/logs?wait=true", "{}\n7").await);
+    repair();
 
     // The two streams never end, and have tests of their own.
     seen.extend(["get /ws 101".into(), "get /sse 200".into()]);

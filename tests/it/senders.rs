@@ -1,28 +1,41 @@
-//! CloudEvents, OTLP, and the plain records of Fluent Bit and Vector.
+//! CloudEvents and OTLP.
 
 use opentelemetry_proto::tonic::collector::logs::v1::{
     ExportLogsServiceRequest, ExportLogsServiceResponse,
 };
 use prost::Message;
+use reqwest::Method;
 use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 use crate::{
     inputs::deflate,
-    support::{client::Headers, events::*, site::Site},
+    support::{
+        client::{Headers, Reply},
+        events::*,
+        site::Site,
+    },
 };
 
 crate::on_both_backends!(
     a_cloudevent_is_one_event_in_every_mode,
     otlp_is_read_and_answered_in_both_encodings,
-    plain_log_records_keep_every_member,
 );
-crate::on_backend!(embedded: a_cloudevents_data_can_be_anything, otlp_has_its_own_statuses_and_partial_success);
+crate::on_backend!(embedded:
+    a_cloudevents_data_can_be_anything,
+    otlp_has_its_own_statuses_and_partial_success,
+    otlp_refuses_other_content_and_tells_every_error_as_a_status,
+    a_webhook_sender_and_a_beacon_get_past_their_first_request,
+);
 
 const STRUCTURED: Headers<'static> =
     &[("content-type", "application/cloudevents+json; charset=utf-8")];
-const PROTOBUF: Headers<'static> = &[("content-type", "application/x-protobuf")];
+pub const PROTOBUF: Headers<'static> = &[("content-type", "application/x-protobuf")];
 
-fn cloudevent(id: &str) -> Value {
+pub fn cloudevent(id: &str) -> Value {
     json!({
         "specversion": "1.0", "id": id, "source": "/shop", "type": "com.example.paid", "subject": "é 100%",
         "time": "2026-01-01T00:00:00.5Z", "datacontenttype": "application/json", "data": { "cents": 1250 },
@@ -46,7 +59,7 @@ async fn a_cloudevent_is_one_event_in_every_mode(mut site: Site) {
             ("content-type", "application/json"),
         ]
     };
-    for subject in ["%C3%A9%20100%25", "é 100%"] {
+    for subject in ["%C3%A9%20100%25", "é 100%", r#""%C3%A9 \100%25""#] {
         assert_eq!(post(&binary(subject), json!({ "cents": 1250 })).await.expect(200), first);
     }
     let batch = json!([
@@ -63,7 +76,10 @@ async fn a_cloudevent_is_one_event_in_every_mode(mut site: Site) {
         .await
         .problem(422, "/specversion");
 
-    post(&[], cloudevent("A-4")).await.problem(422, "application/cloudevents+json");
+    assert_eq!(
+        post(&[("content-type", "application/json")], cloudevent("A-1")).await.expect(200),
+        first
+    );
 
     let entry = &node.log().await[0];
     let attributes = json!({ "specversion": "1.0", "id": "A-1", "subject": "é 100%", "datacontenttype": "application/json" });
@@ -99,7 +115,11 @@ async fn a_cloudevents_data_can_be_anything(mut site: Site) {
         .problem(422, "/data/action is required");
 }
 
-fn otlp(records: Value) -> Value {
+pub fn as_protobuf(request: &Value) -> Vec<u8> {
+    serde_json::from_value::<ExportLogsServiceRequest>(request.clone()).unwrap().encode_to_vec()
+}
+
+pub fn otlp(records: Value) -> Value {
     let resource = json!({ "attributes": [{ "key": "service.name", "value": { "stringValue": "checkout" } }] });
     json!({ "resourceLogs": [{ "resource": resource, "scopeLogs": [{ "scope": { "name": "lib" }, "logRecords": records }] }] })
 }
@@ -119,9 +139,7 @@ async fn otlp_is_read_and_answered_in_both_encodings(site: Site) {
         },
         { "observedTimeUnixNano": 1_767_225_601_000_000_001_u64, "severityText": "Warning" },
     ]));
-    let encoded = serde_json::from_value::<ExportLogsServiceRequest>(request.clone())
-        .unwrap()
-        .encode_to_vec();
+    let encoded = as_protobuf(&request);
     for _ in 0..2 {
         assert_eq!(node.post("/v1/logs", &request).await.expect(200), json!({}));
         let reply = node
@@ -166,8 +184,7 @@ async fn otlp_has_its_own_statuses_and_partial_success(mut site: Site) {
         node.post("/v1/logs", &mixed).await.expect(200)["partialSuccess"]["rejectedLogRecords"],
         "1"
     );
-    let encoded =
-        serde_json::from_value::<ExportLogsServiceRequest>(mixed).unwrap().encode_to_vec();
+    let encoded = as_protobuf(&mixed);
     let partial = ExportLogsServiceResponse::decode(
         node.post_with("/v1/logs", PROTOBUF, encoded.clone()).await.bytes,
     )
@@ -180,12 +197,8 @@ async fn otlp_has_its_own_statuses_and_partial_success(mut site: Site) {
     assert_eq!(node.post_with("/v1/logs", PROTOBUF, "").await.status, 200);
     assert_eq!(node.post("/v1/logs", "{}").await.expect(200), json!({}));
     assert_eq!(node.post_with("/v1/logs", PROTOBUF, encoded[..100].to_vec()).await.status, 400);
-    for wrong in [
-        json!([]),
-        json!({ "resource_logs": [] }),
-        json!({ "resourceLogs": {} }),
-        otlp(json!([{ "traceId": "not hex" }])),
-    ] {
+    for wrong in [json!([]), json!({ "resourceLogs": {} }), otlp(json!([{ "traceId": "not hex" }]))]
+    {
         assert!(
             node.post("/v1/logs", wrong).await.expect(400)["message"]
                 .as_str()
@@ -196,50 +209,63 @@ async fn otlp_has_its_own_statuses_and_partial_success(mut site: Site) {
     assert_eq!(node.store(app("last")).await["seq"], 3);
 }
 
-async fn plain_log_records_keep_every_member(site: Site) {
-    let node = site.node().await;
-    let fluent_bit =
-        r#"[{"date":1626175065.5934923,"log":"disk full","level":"ERROR","id":7,"type":"x"}]"#;
-    let vector = json!({ "message": "slow", "timestamp": "2026-01-01T00:00:00Z", "time": 0.5, "host": "h", "severity": "warn", "body": "hidden" });
-    let untimed = json!({ "timestamp": "yesterday", "severity": 3 });
-    for _ in 0..2 {
-        for (source, body) in [
-            ("fluent-bit", fluent_bit.into()),
-            ("vector", vector.to_string()),
-            ("cron", untimed.to_string()),
-        ] {
-            assert_eq!(
-                node.post(&format!("/logs?source={source}"), body).await.expect(202)["accepted"],
-                1
-            );
-        }
-    }
-    // Only the record with no time of its own is stored twice.
+async fn otlp_refuses_other_content_and_tells_every_error_as_a_status(mut site: Site) {
+    let node = site
+        .set("API_KEY", "a-key-with-every-scope")
+        .configure("limits.body_timeout = '1s'")
+        .node()
+        .await;
+    let status = |reply: Reply, code, words| {
+        let told = reply.expect(code);
+        assert!(
+            told.as_object().unwrap().len() == 1
+                && told["message"].as_str().unwrap().contains(words),
+            "{told}"
+        );
+    };
+    status(node.post("/v1/logs", json!({ "message": "m" })).await, 400, "to /logs");
+    status(node.post("/v1/logs", json!({ "resourceSpans": [{}] })).await, 400, "logs only");
+    status(node.with_key(None).post("/v1/logs", "{}").await, 401, "key");
+    status(node.post("/v1/logs?a=b", "{}").await, 400, "parameter");
+    status(node.get("/v1/logs").await, 405, "POST");
+    status(
+        node.post_with("/v1/logs", &[("origin", "https://other.example")], "{}").await,
+        403,
+        "Origin",
+    );
+
+    let mut stalled = TcpStream::connect(("127.0.0.1", node.port)).await.unwrap();
+    let head = "POST /v1/logs HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer a-key-with-every-scope\r\nContent-Length: 9\r\n\r\n{";
+    stalled.write_all(head.as_bytes()).await.unwrap();
+    let mut answer = String::new();
+    stalled.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.1 503") && answer.contains(r#"{"message":"#), "{answer}");
+
+    node.post("/v1/logs", format!("{0}\n{0}\n", otlp(json!([{}, {}])))).await.expect(200);
     assert_eq!(node.store(app("last")).await["seq"], 5);
-    let log = node.log().await;
-    assert_eq!(column(&log[..4], "/raw/source"), json!(["fluent-bit", "vector", "cron", "cron"]));
-    assert_eq!(
-        column(&log[..2], "/raw/timestamp"),
-        json!(["2021-07-13T11:17:45.5934923Z", "2026-01-01T00:00:00Z"])
-    );
-    assert_eq!(
-        column(&log[..3], "/processed/classification"),
-        json!(["critical", "warning", "normal"])
-    );
-    let first = with(
-        with(serde_json::from_str::<Value>(fluent_bit).unwrap()[0].take(), "body", "disk full"),
-        "severity",
-        "ERROR",
-    );
-    assert_eq!(
-        column(&log[..3], "/raw/payload"),
-        json!([first, with(vector, "body", "slow"), { "body": "", "timestamp": "yesterday" }])
-    );
-    assert_eq!(
-        column(&log[..3], "/raw/attributes"),
-        json!([null, { "body": "hidden" }, { "severity": 3 }])
-    );
-    node.post_with("/logs", &[("content-type", "application/msgpack")], "")
-        .await
-        .problem(415, "format json");
+}
+
+async fn a_webhook_sender_and_a_beacon_get_past_their_first_request(mut site: Site) {
+    let toml = "types.'com.example.*' = {}\nhttp.allowed_origins = ['https://shop.example']";
+    let node = site.set("API_KEY", "a-key-with-every-scope").configure(toml).node().await;
+    let ask = async |headers: Headers<'_>| {
+        node.with_key(None).call(Method::OPTIONS, "/events", headers, "").await
+    };
+    let agreed = ask(&[("webhook-request-origin", "events.example")]).await;
+    assert_eq!((agreed.status, agreed.header("webhook-allowed-origin")), (200, "events.example"));
+    let deliver = async |origin| {
+        node.post_with("/events", &[("origin", origin)], cloudevent("1").to_string()).await.status
+    };
+    assert_eq!([deliver("events.example").await, deliver("null").await], [202, 403]);
+
+    let preflight = |origin| {
+        [
+            ("origin", origin),
+            ("access-control-request-method", "POST"),
+            ("access-control-request-headers", "content-type"),
+        ]
+    };
+    let allowed = ask(&preflight("https://shop.example")).await;
+    assert_eq!(allowed.header("access-control-allow-credentials"), "true");
+    assert_eq!(ask(&preflight("https://other.example")).await.status, 403);
 }

@@ -1,6 +1,7 @@
 //! JSON that is carried as text, so that every digit and escape comes back as it was sent.
 
 mod compare;
+mod syntax;
 mod tokens;
 
 use std::borrow::Cow;
@@ -8,6 +9,7 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+pub use syntax::{Syntax, read};
 pub use tokens::{Text, Token, Tokens};
 
 /// Why well-formed JSON is not taken.
@@ -96,7 +98,15 @@ impl<'a> JsonRef<'a> {
     }
 
     pub fn check_depth(self, max_depth: usize) -> Result<(), Unfit> {
-        Compact::from_well_formed(self.0, max_depth).map(drop)
+        match memchr::memchr2_iter(b'{', b'[', self.0.as_bytes()).nth(max_depth) {
+            Some(_) => Compact::from_well_formed(self.0, max_depth).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether `part` is this very value, or was taken from within it.
+    fn holds(self, part: JsonRef<'_>) -> bool {
+        self.0.as_bytes().as_ptr_range().contains(&part.0.as_ptr())
     }
 
     pub fn is_null(self) -> bool {
@@ -105,6 +115,10 @@ impl<'a> JsonRef<'a> {
 
     pub fn is_object(self) -> bool {
         self.0.starts_with('{')
+    }
+
+    pub fn is_text(self) -> bool {
+        self.0.starts_with('"')
     }
 
     pub fn as_str(self) -> Option<Cow<'a, str>> {
@@ -184,6 +198,24 @@ impl ObjectWriter {
     /// Adds a member whose name is spelt as in the JSON that it was read from.
     pub fn copy(&mut self, name: Text<'_>, value: JsonRef<'_>) -> &mut Self {
         self.push(name.quoted(), value.0)
+    }
+
+    /// The same, but leaves out a member that was taken from the same JSON, at any depth.
+    pub fn copy_without(
+        &mut self,
+        name: Text<'_>,
+        value: JsonRef<'_>,
+        left_out: Option<JsonRef<'_>>,
+    ) {
+        match left_out.filter(|left_out| value.holds(*left_out)) {
+            None => _ = self.copy(name, value),
+            Some(left_out) if left_out.0.len() == value.0.len() => {}
+            Some(_) => {
+                let mut rest = Self::new();
+                value.members().for_each(|(name, value)| rest.copy_without(name, value, left_out));
+                self.copy(name, rest.finish().view());
+            }
+        }
     }
 
     pub fn json(&mut self, name: &str, value: JsonRef<'_>) -> &mut Self {

@@ -1,5 +1,8 @@
 //! CloudEvents 1.0. A binary one is first written as a structured one, so both map alike.
 
+use std::borrow::Cow;
+
+use actix_web::{HttpResponse, http::header};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use percent_encoding::percent_decode;
 use uuid::Uuid;
@@ -8,7 +11,7 @@ use super::{Intake, Stop, body};
 use crate::{
     event::{
         Refusal, Violation,
-        json::{JsonRef, ObjectWriter},
+        json::{self, JsonRef, ObjectWriter},
     },
     http::{Problem, Request},
 };
@@ -90,8 +93,10 @@ impl Binary {
                 None => continue,
             };
             // Some SDKs do not encode, and then a `%` that starts no character is only a `%`.
-            let decoded = percent_decode(value.as_bytes()).decode_utf8();
-            let text = decoded.or_else(|_| str::from_utf8(value.as_bytes()).map(Into::into));
+            let value =
+                unquoted(value.as_bytes()).map_or(Cow::Borrowed(value.as_bytes()), Cow::Owned);
+            let decoded = percent_decode(&value).decode_utf8();
+            let text = decoded.or_else(|_| str::from_utf8(&value).map(Into::into));
             let text =
                 text.map_err(|_| Problem::bad_request(format!("{header} is not valid UTF-8")))?;
             attributes.push((name.to_owned(), text.into_owned()));
@@ -100,7 +105,7 @@ impl Binary {
             request.header("content-type").map(|given| ("datacontenttype".into(), given.into())),
         );
         attributes.sort();
-        Ok(Self { attributes, media_type: body::media_type(request) })
+        Ok(Self { attributes, media_type: body::media_type(&request.http) })
     }
 
     pub(super) fn read(&self, data: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop> {
@@ -116,20 +121,42 @@ impl Binary {
         match body::text(data) {
             _ if data.is_empty() => &mut sent,
             Err(problem) if declared_json => return Err(problem.into()),
-            Ok(text) if is_text => match serde_json::from_str(&text) {
+            Ok(text) if is_text => match json::read(text.as_bytes()) {
                 Ok(json) if maybe_json => {
                     return intake.with_compact(json, |intake, data| {
                         sent.json("data", data);
                         offer(intake, sent.finish().view())
                     });
                 }
-                Err(error) if declared_json => {
-                    Err(Problem::bad_request(format!("the body is not JSON: {error}")))?
-                }
+                Err(fault) if declared_json => Err(Problem::from(fault))?,
                 _ => sent.text("data", &text),
             },
             _ => sent.text("data_base64", &BASE64_STANDARD.encode(data)),
         };
         offer(intake, sent.finish().view())
     }
+}
+
+/// The content of a header's value that is one quoted string.
+fn unquoted(value: &[u8]) -> Option<Vec<u8>> {
+    let mut quoted = value.strip_prefix(b"\"")?.strip_suffix(b"\"")?.iter();
+    let mut content = Vec::new();
+    while let Some(byte) = quoted.next() {
+        content.push(match byte {
+            b'"' => return None,
+            b'\\' => *quoted.next()?,
+            _ => *byte,
+        });
+    }
+    Some(content)
+}
+
+/// Agrees to be a webhook's target. That grants nothing: each delivery still needs its key.
+pub(in crate::ingestion) fn handshake(request: &Request) -> HttpResponse {
+    let mut answer = HttpResponse::Ok();
+    if let Some(origin) = request.http.headers().get("webhook-request-origin") {
+        answer.insert_header(("webhook-allowed-origin", origin.clone()));
+        answer.insert_header(("webhook-allowed-rate", "*"));
+    }
+    answer.insert_header((header::ALLOW, "POST, GET, OPTIONS")).finish()
 }

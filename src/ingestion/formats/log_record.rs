@@ -1,46 +1,101 @@
-//! What the log shippers' formats share: records that carry no id.
+//! What the log formats share: records that carry no id, and whose time and level may be unknown.
 
-use aws_lc_rs::digest::{SHA256, digest};
+use std::fmt;
+
 use jiff::Timestamp;
-use uuid::Uuid;
 
 use super::{Intake, Stop};
-use crate::event::json::{JsonRef, ObjectWriter};
+use crate::event::{
+    excerpt,
+    json::{JsonRef, ObjectWriter},
+    level::Level,
+};
 
-/// Part of the contract with senders: another namespace would make their retries new events.
-const NAMESPACE: Uuid = uuid::uuid!("3a9c64d1-0e72-4f5b-b8c3-e12d95a7f480");
+/// A record's time or level.
+pub(in crate::ingestion) enum Part<'a, T> {
+    /// From the member of this name.
+    Read(&'a str, T),
+    /// The value, and what is wrong with it.
+    Unreadable(&'a str, &'static str),
+    Missing,
+}
 
-/// Recognises a request that is sent again, byte for byte.
-pub(super) struct Fingerprint(Uuid);
+pub(in crate::ingestion) struct Reading<'a> {
+    pub time: Part<'a, Timestamp>,
+    pub level: Part<'a, Level>,
+    /// The member that is the body.
+    pub body: Option<&'a str>,
+}
 
-impl Fingerprint {
-    pub fn of(body: &[u8]) -> Self {
-        Self(Uuid::new_v5(&NAMESPACE, digest(&SHA256, body).as_ref()))
+impl fmt::Display for Reading<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.time {
+            Part::Read(member, time) => write!(f, "time {time} from {member}"),
+            Part::Unreadable(value, fault) => {
+                write!(f, "time of arrival, as {} {fault}", excerpt(value, 40))
+            }
+            Part::Missing => write!(f, "time of arrival"),
+        }?;
+        match self.level {
+            Part::Read(member, level) => write!(f, ", level {} from {member}", level.name()),
+            Part::Unreadable(value, fault) => {
+                write!(f, ", no level, as {} {fault}", excerpt(value, 40))
+            }
+            Part::Missing => write!(f, ", no level"),
+        }?;
+        match self.body {
+            Some(member) => write!(f, ", body from {member}"),
+            None => write!(f, ", no body"),
+        }
+    }
+}
+
+/// How many records of a request gave no time, or no level.
+#[derive(Default)]
+pub(in crate::ingestion) struct Unread {
+    pub missing: u64,
+    pub unreadable: u64,
+    /// What is wrong with the first that is unreadable.
+    pub example: Option<String>,
+}
+
+impl Unread {
+    pub fn count<T>(&mut self, part: &Part<'_, T>, line: Option<usize>) {
+        match part {
+            Part::Read(..) => {}
+            Part::Missing => self.missing += 1,
+            Part::Unreadable(value, fault) => {
+                self.unreadable += 1;
+                self.example.get_or_insert_with(|| {
+                    let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
+                    format!("{} {fault}{line}", excerpt(value, 40))
+                });
+            }
+        }
     }
 }
 
 pub(super) struct LogRecord<'a> {
     pub source: &'a str,
-    /// The first of these that is there is the event's.
-    pub times: &'a [Option<Timestamp>],
+    pub reading: Reading<'a>,
+    /// Of all the times that the record holds.
+    pub finest_time: Option<Timestamp>,
     pub payload: JsonRef<'a>,
     pub attributes: JsonRef<'a>,
 }
 
 impl LogRecord<'_> {
-    /// Only a time finer than a second makes a record recognisable. Without one, two equal
-    /// requests may well be two events.
-    pub fn offer(&self, request: &Fingerprint, intake: &mut Intake<'_>) -> Result<(), Stop> {
+    pub fn offer(&self, intake: &mut Intake<'_>) -> Result<(), Stop> {
         let mut event = ObjectWriter::new();
-        if self.times.iter().flatten().any(|time| time.subsec_nanosecond() != 0) {
-            let name = format!("{}:{}", intake.index(), self.source);
-            event.text("id", &Uuid::new_v5(&request.0, name.as_bytes()).to_string());
+        if let Some(id) = intake.log_record_id(self.source, self.finest_time)? {
+            event.text("id", &id.to_string());
         }
-        if let Some(time) = self.times.iter().flatten().next() {
+        if let Part::Read(_, time) = self.reading.time {
             event.text("timestamp", &time.to_string());
         }
         event.text("source", self.source).text("type", "log").json("payload", self.payload);
         event.json("attributes", self.attributes);
-        intake.offer_mapped(event.finish().view(), |_| {})
+        intake.note(&self.reading);
+        intake.offer(event.finish().view())
     }
 }

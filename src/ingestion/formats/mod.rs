@@ -2,14 +2,18 @@
 
 mod cloudevents;
 mod log_record;
+mod logs;
 mod otlp;
-mod plain_logs;
-pub mod split;
 
 use super::{Format, Intake, Stop, body};
-use crate::http::{Problem, Request};
+use crate::{
+    event::json::JsonRef,
+    http::{Problem, Request},
+};
+pub(super) use cloudevents::handshake;
+pub(super) use log_record::{Reading, Unread};
+pub use logs::{Logs, Named};
 pub(super) use otlp::Otlp;
-pub(super) use plain_logs::PlainLogs;
 
 /// The formats of `POST /events`.
 pub(super) enum Events {
@@ -22,7 +26,7 @@ pub(super) enum Events {
 
 impl Events {
     pub fn of(request: &Request) -> Result<Self, Problem> {
-        Ok(if body::media_type(request).starts_with("application/cloudevents") {
+        Ok(if body::media_type(&request.http).starts_with("application/cloudevents") {
             Self::Structured
         } else if request.http.headers().contains_key("ce-specversion") {
             Self::Binary(cloudevents::Binary::of(request)?)
@@ -35,9 +39,16 @@ impl Events {
 impl Format for Events {
     fn read(&self, body: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop> {
         match self {
-            Self::Native => intake.each_value(&body::text(body)?, Intake::offer),
-            Self::Structured => intake.each_value(&body::text(body)?, cloudevents::offer),
+            Self::Native => intake.each_value(body, offer_event),
+            Self::Structured => intake.each_value(body, cloudevents::offer),
             Self::Binary(binary) => binary.read(body, intake),
         }
     }
+}
+
+/// Many senders of CloudEvents cannot set their Content-Type.
+pub(super) fn offer_event(intake: &mut Intake<'_>, sent: JsonRef<'_>) -> Result<(), Stop> {
+    let is_cloudevent = sent.get().contains("\"specversion\"")
+        && matches!(sent.pick(["specversion", "payload"]), [Some(_), None]);
+    if is_cloudevent { cloudevents::offer(intake, sent) } else { intake.offer(sent) }
 }

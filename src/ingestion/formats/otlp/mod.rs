@@ -1,9 +1,13 @@
 //! OTLP/HTTP logs, in protobuf and in JSON. Each is answered in kind.
 
+mod decoder;
+mod parts;
 mod payload;
+#[cfg(test)]
+mod tests;
 mod walk;
 
-use actix_web::HttpResponse;
+use actix_web::{HttpRequest, HttpResponse};
 use opentelemetry_proto::tonic::collector::logs::v1::{
     ExportLogsPartialSuccess, ExportLogsServiceResponse,
 };
@@ -11,11 +15,9 @@ use prost::Message;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Format, Intake, Stop, body, log_record::Fingerprint};
-use crate::{
-    http::{Problem, Request},
-    ingestion::Taken,
-};
+use super::{Format, Intake, Stop, body};
+use crate::{event::excerpt, http::Problem, ingestion::Taken};
+use walk::{InJson, InProtobuf};
 
 #[derive(Clone, Copy)]
 pub(in crate::ingestion) enum Otlp {
@@ -27,17 +29,16 @@ impl Format for Otlp {
     const GROWTH: usize = 4;
 
     fn read(&self, bytes: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop> {
-        let request = Fingerprint::of(bytes);
         intake.mark_as_batch();
-        match self {
-            Self::Protobuf => walk::records(bytes, &request, intake),
-            Self::Json => {
-                let text = body::text(bytes)?;
-                let json: &serde_json::value::RawValue =
-                    serde_json::from_str(&text).map_err(walk::malformed)?;
-                walk::records(json, &request, intake)
-            }
+        if let Self::Protobuf = self {
+            return walk::records::<InProtobuf>(bytes, intake);
         }
+        let mut outcome = Err(Problem::bad_request("the body holds no OTLP request").into());
+        intake.each_piece(bytes, |intake, document| {
+            outcome = Ok(());
+            walk::records::<InJson>(document, intake)
+        })?;
+        outcome
     }
 }
 
@@ -51,7 +52,7 @@ struct Status {
 const PROTOBUF: &str = "application/x-protobuf";
 
 impl Otlp {
-    pub fn of(request: &Request) -> Self {
+    pub fn of(request: &HttpRequest) -> Self {
         if body::media_type(request).ends_with("protobuf") { Self::Protobuf } else { Self::Json }
     }
 
@@ -60,7 +61,8 @@ impl Otlp {
             rejected_log_records: taken.rejected.len() as i64,
             error_message: format!(
                 "kept as dead letters. In record {}, {}",
-                first.index, first.refusal
+                first.index,
+                excerpt(&first.to_string(), 300)
             ),
         });
         let mut head = HttpResponse::Ok();
@@ -76,12 +78,18 @@ impl Otlp {
         }
     }
 
-    /// OTLP has 400 for all bad data.
+    /// OTLP has 400 for all bad data, and its clients do not repeat a request after a 408.
     pub fn failure(self, mut problem: Problem) -> HttpResponse {
-        if problem.status == 422 {
-            problem.status = 400;
-        }
+        let has_stalled = problem.status == 408;
+        problem.status = match problem.status {
+            422 => 400,
+            408 => 503,
+            status => status,
+        };
         let (mut head, status) = (problem.head(), Status { message: problem.detail });
+        if has_stalled {
+            head.force_close();
+        }
         match self {
             Self::Protobuf => head.content_type(PROTOBUF).body(status.encode_to_vec()),
             Self::Json => head.json(status),

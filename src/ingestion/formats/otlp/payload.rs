@@ -1,148 +1,81 @@
-//! An OTLP log record as the payload of a `log` event.
+//! An OTLP log record as a `log` event.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use jiff::Timestamp;
-use opentelemetry_proto::tonic::{
-    common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value::Value},
-    logs::v1::LogRecord as OtlpRecord,
-    resource::v1::Resource,
+use super::{
+    Intake, Stop,
+    parts::{Record, Resource, Scope},
 };
-use serde::{Serialize, Serializer};
-
-use super::{Fingerprint, Intake, Stop};
 use crate::{
-    event::json::{self, JsonRef},
-    ingestion::formats::log_record::LogRecord,
+    event::{
+        json::{self, JsonRef, to_string},
+        level::{Level, scale::OPEN_TELEMETRY},
+    },
+    ingestion::{
+        formats::log_record::{LogRecord, Part, Reading},
+        ids::finest,
+    },
 };
 
-/// Each name stands for four severity numbers, from 1 on.
-const SEVERITIES: [&str; 6] = ["trace", "debug", "info", "warn", "error", "fatal"];
+pub(super) fn offer(
+    resource: &Resource,
+    scope: &Scope,
+    record: &Record,
+    intake: &mut Intake<'_>,
+) -> Result<(), Stop> {
+    let number = u32::try_from(record.severity_number).ok();
+    let by_number = number.and_then(|number| Level::numbered(number, &[OPEN_TELEMETRY]));
+    let level = match by_number.or_else(|| Level::named(&record.severity_text)) {
+        Some(level) => Part::Read("its severity", level),
+        None if record.severity_text.is_empty() => Part::Missing,
+        None => Part::Unreadable(&record.severity_text, "is not a known level"),
+    };
+    let time = record.time.or(record.observed_time);
+    let time = time.map_or(Part::Missing, |time| Part::Read("its time", time));
 
-/// The resource that a run of records came from.
-pub(super) struct Origin {
-    source: String,
-    resource: Vec<KeyValue>,
-}
-
-impl Origin {
-    pub fn new(resource: Resource) -> Self {
-        let service = resource.attributes.iter().find(|pair| pair.key == "service.name");
-        let source = match service.and_then(|pair| pair.value.as_ref()?.value.as_ref()) {
-            Some(Value::StringValue(name)) if !name.is_empty() => name.clone(),
-            _ => "unknown_service".into(),
-        };
-        Self { source, resource: resource.attributes }
-    }
-
-    pub fn offer(
-        &self,
-        scope: &InstrumentationScope,
-        record: &OtlpRecord,
-        request: &Fingerprint,
-        intake: &mut Intake<'_>,
-    ) -> Result<(), Stop> {
-        let instant =
-            |nanos: u64| Timestamp::from_nanosecond(nanos.into()).ok().filter(|_| nanos != 0);
-        let by_number = usize::try_from(record.severity_number.saturating_sub(1))
-            .ok()
-            .and_then(|n| SEVERITIES.get(n / 4));
-        let no_body = AnyValue { value: Some(Value::StringValue(String::new())) };
-        let payload = Payload {
-            body: Any(record.body.as_ref().filter(|body| body.value.is_some()).or(Some(&no_body))),
-            severity: by_number.copied().unwrap_or(&record.severity_text),
-            severity_number: Some(record.severity_number).filter(|number| *number != 0),
-            severity_text: &record.severity_text,
-            event_name: &record.event_name,
-            observed_time: instant(record.observed_time_unix_nano),
-            trace_id: hex(&record.trace_id),
-            span_id: hex(&record.span_id),
-            flags: Some(record.flags).filter(|flags| *flags != 0),
-            attributes: Pairs(&record.attributes),
-            resource: Pairs(&self.resource),
-            scope: Scope {
-                name: &scope.name,
-                version: &scope.version,
-                attributes: Pairs(&scope.attributes),
-            },
-        };
-        let times = &[instant(record.time_unix_nano), payload.observed_time];
-        let text = json::to_string(&payload);
-        let payload = match serde_json::from_str(&text) {
-            Ok(payload) => payload,
-            Err(error) => return intake.reject(text.as_bytes(), error.into()),
-        };
-        intake.with_compact(payload, |intake, payload| {
-            LogRecord { source: &self.source, times, payload, attributes: JsonRef::EMPTY_OBJECT }
-                .offer(request, intake)
-        })
-    }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Payload<'a> {
-    body: Any<'a>,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    severity: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    severity_number: Option<i32>,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    severity_text: &'a str,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    event_name: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    observed_time: Option<Timestamp>,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    trace_id: String,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    span_id: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    flags: Option<u32>,
-    attributes: Pairs<'a>,
-    resource: Pairs<'a>,
-    scope: Scope<'a>,
-}
-
-#[derive(Serialize)]
-struct Scope<'a> {
-    name: &'a str,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    version: &'a str,
-    attributes: Pairs<'a>,
-}
-
-struct Pairs<'a>(&'a [KeyValue]);
-
-impl Serialize for Pairs<'_> {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_map(self.0.iter().map(|pair| (&pair.key, Any(pair.value.as_ref()))))
-    }
-}
-
-struct Any<'a>(Option<&'a AnyValue>);
-
-impl Serialize for Any<'_> {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        match self.0.and_then(|any| any.value.as_ref()) {
-            // An index into a string table has no meaning outside of profiles.
-            None | Some(Value::StringValueStrindex(_)) => out.serialize_none(),
-            Some(Value::StringValue(text)) => text.serialize(out),
-            Some(Value::BoolValue(value)) => value.serialize(out),
-            Some(Value::IntValue(number)) => number.serialize(out),
-            Some(Value::DoubleValue(number)) if number.is_finite() => number.serialize(out),
-            Some(Value::DoubleValue(number)) => {
-                number.to_string().replace("inf", "Infinity").serialize(out)
-            }
-            Some(Value::ArrayValue(array)) => {
-                out.collect_seq(array.values.iter().map(|any| Any(Some(any))))
-            }
-            Some(Value::KvlistValue(list)) => Pairs(&list.values).serialize(out),
-            Some(Value::BytesValue(bytes)) => BASE64_STANDARD.encode(bytes).serialize(out),
+    let payload = write(
+        resource,
+        scope,
+        record,
+        by_number.map_or(&record.severity_text, |level| level.name()),
+    );
+    let raw = match json::read(payload.as_bytes()) {
+        Ok(raw) => raw,
+        Err(fault) => return intake.reject_text(payload.as_bytes(), fault),
+    };
+    intake.with_compact(raw, |intake, payload| {
+        LogRecord {
+            source: resource.service.as_deref().unwrap_or("unknown_service"),
+            reading: Reading { time, level, body: Some("its body") },
+            finest_time: finest(record.time, record.observed_time),
+            payload,
+            attributes: JsonRef::EMPTY_OBJECT,
         }
-    }
+        .offer(intake)
+    })
+}
+
+fn write(resource: &Resource, scope: &Scope, record: &Record, severity: &str) -> String {
+    let text = |text: &str| (!text.is_empty()).then(|| to_string(text));
+    let number = |number: i128| (number != 0).then(|| number.to_string());
+    let where_set = |members: &[(&str, Option<String>)]| -> String {
+        let set =
+            members.iter().filter_map(|(name, value)| Some([",\"", name, "\":", value.as_ref()?]));
+        set.flatten().collect()
+    };
+    let details = where_set(&[
+        ("severity", text(severity)),
+        ("severityNumber", number(record.severity_number)),
+        ("severityText", text(&record.severity_text)),
+        ("eventName", text(&record.event_name)),
+        ("observedTime", record.observed_time.as_ref().map(to_string)),
+        ("traceId", text(&record.trace_id)),
+        ("spanId", text(&record.span_id)),
+        ("flags", number(record.flags)),
+    ]);
+    let body = if matches!(&*record.body, "" | "null") { "\"\"" } else { &record.body };
+    let (name, version) = (to_string(&scope.name), where_set(&[("version", text(&scope.version))]));
+    let scope = format!(r#"{{"name":{name}{version},"attributes":{{{}}}}}"#, scope.attributes);
+    format!(
+        r#"{{"body":{body}{details},"attributes":{{{}}},"resource":{{{}}},"scope":{scope}}}"#,
+        record.attributes, resource.attributes
+    )
 }

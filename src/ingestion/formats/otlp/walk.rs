@@ -1,173 +1,249 @@
-//! Walks an export request, and decodes one record at a time. Decoded whole, a request of tiny
-//! records would take a hundred times its size.
+//! Walks an export request, and decodes one record at a time. Whatever cannot be read is rejected
+//! alone, be it a record or a whole document.
 
-use std::fmt::Display;
-
-use opentelemetry_proto::tonic::{
-    common::v1::InstrumentationScope, logs::v1::LogRecord, resource::v1::Resource,
+use super::{
+    Intake, Stop,
+    decoder::{self, Protobuf, Wrong, is_field},
+    parts::{Part, Record, Resource, Scope},
+    payload,
 };
-use prost::{
-    Message,
-    encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
+use crate::{
+    event::{
+        Refusal, excerpt,
+        json::{Compact, Syntax},
+    },
+    ingestion::split::{Piece, Splitter},
 };
-use serde::{
-    Deserialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
-use serde_json::value::RawValue;
 
-use super::{Fingerprint, Intake, Stop, payload::Origin};
-use crate::{event::Refusal, http::Problem, ingestion::formats::split::each_element};
-
-/// Each level of the request has at most these two fields that matter.
-#[derive(Clone, Copy)]
-pub(super) enum Field {
-    /// The resource or the scope, by its number in protobuf.
-    Header(u32),
-    /// The list of the next level, likewise.
-    List(u32),
+/// One of the three messages that enclose a record. Each field is given by its number in protobuf
+/// and its name in JSON.
+pub(super) struct Level {
+    /// The resource or the scope.
+    header: Option<(u32, &'static str)>,
+    /// The messages of the next level.
+    list: (u32, &'static str),
 }
 
-/// Any level in JSON. Some writers spell the names with underscores, and to pass those over as
-/// unknown would drop their records in silence.
-#[derive(Deserialize)]
-struct Level<'a> {
-    #[serde(borrow, rename = "resource", alias = "scope")]
-    header: Option<&'a RawValue>,
-    #[serde(borrow, rename = "resourceLogs", alias = "scopeLogs", alias = "logRecords")]
-    list: Option<&'a RawValue>,
-    resource_logs: Option<IgnoredAny>,
-    scope_logs: Option<IgnoredAny>,
-    log_records: Option<IgnoredAny>,
+const REQUEST: Level = Level { header: None, list: (1, "resourceLogs") };
+const BY_RESOURCE: Level = Level { header: Some((1, "resource")), list: (2, "scopeLogs") };
+const BY_SCOPE: Level = Level { header: Some((1, "scope")), list: (2, "logRecords") };
+const SCHEMA_URL: (u32, &str) = (3, "schemaUrl");
+const OTHER_SIGNALS: [&str; 3] = ["resourceSpans", "resourceMetrics", "resourceProfiles"];
+
+pub(super) enum Fault {
+    Syntax(Syntax),
+    Other(Refusal),
 }
 
-pub(super) fn malformed(cause: impl Display) -> Stop {
-    Problem::bad_request(format!("the body is not an OTLP logs request: {cause}")).into()
+fn not_otlp(what: &str, cause: impl std::fmt::Display) -> Fault {
+    Fault::Other(Refusal::invalid("", format!("is not an OTLP {what}: {cause}")))
 }
 
-pub(super) fn records<M: Encoded>(
-    export: M,
-    request: &Fingerprint,
+fn not_a_request(cause: impl std::fmt::Display) -> Fault {
+    not_otlp("logs request", cause)
+}
+
+fn not_a<T: Part>(Wrong { field, fault }: Wrong) -> Fault {
+    not_otlp(T::NAME, format_args!("{} {fault}", field.unwrap_or("it")))
+}
+
+pub(super) fn records<E: Encoding>(
+    request: E::Message<'_>,
     intake: &mut Intake<'_>,
 ) -> Result<(), Stop> {
-    let most = intake.event_bytes();
-    export.each(Field::List(1), &mut |by_resource| {
-        let resource: Result<Resource, Refusal> = by_resource.one(Field::Header(1), most)?;
-        let origin = resource.map(Origin::new);
-        by_resource.each(Field::List(2), &mut |by_scope| {
-            let scope: Result<InstrumentationScope, Refusal> =
-                by_scope.one(Field::Header(1), most)?;
-            by_scope.each(Field::List(2), &mut |encoded| match (
-                &origin,
-                &scope,
-                &encoded.decode_within::<LogRecord>(most),
-            ) {
-                (Ok(origin), Ok(scope), Ok(record)) => origin.offer(scope, record, request, intake),
-                (Err(refusal), ..) | (_, Err(refusal), _) | (.., Err(refusal)) => {
-                    intake.reject(encoded.bytes(), refusal.clone())
+    descend::<E, Resource>(request, &REQUEST, intake, |_, by_resource, intake| {
+        descend::<E, Resource>(by_resource, &BY_RESOURCE, intake, |resource, by_scope, intake| {
+            descend::<E, Scope>(by_scope, &BY_SCOPE, intake, |scope, encoded, intake| {
+                match E::decode::<Record>(encoded) {
+                    Ok(record) => payload::offer(resource, scope, &record, intake),
+                    Err(fault) => reject::<E>(encoded, fault, intake),
                 }
             })
         })
     })
 }
 
-/// A message that is still in its encoding.
-pub(super) trait Encoded: Copy {
-    /// Visits the messages in a field.
-    fn each(
-        self,
-        field: Field,
-        visit: &mut dyn FnMut(Self) -> Result<(), Stop>,
-    ) -> Result<(), Stop>;
+/// Visits the messages of the next level, each with this level's header.
+fn descend<E: Encoding, H: Part>(
+    message: E::Message<'_>,
+    level: &Level,
+    intake: &mut Intake<'_>,
+    mut visit: impl FnMut(&H, E::Message<'_>, &mut Intake<'_>) -> Result<(), Stop>,
+) -> Result<(), Stop> {
+    let opened = E::open(message, level).and_then(|(header, list)| {
+        Ok((header.map(E::decode::<H>).transpose()?.unwrap_or_default(), list))
+    });
+    let (header, list) = match opened {
+        Ok(opened) => opened,
+        Err(fault) => return reject::<E>(message, fault, intake),
+    };
+    list.map_or(Ok(()), |list| {
+        E::each(list, level, &mut |inner| {
+            intake.line = E::line(inner);
+            visit(&header, inner, intake)
+        })
+    })
+}
 
-    fn decode<T: Message + DeserializeOwned + Default>(self) -> Result<T, String>;
-
-    fn bytes(&self) -> &[u8];
-
-    fn decode_within<T: Message + DeserializeOwned + Default>(
-        self,
-        most: usize,
-    ) -> Result<T, Refusal> {
-        if self.bytes().len() > most {
-            return Err(Refusal::past_limit(format!(
-                "is past the limit of {most} bytes (limits.event_bytes)"
-            )));
-        }
-        self.decode()
-            .map_err(|cause| Refusal::invalid("", format!("is not as OTLP defines it: {cause}")))
-    }
-
-    fn one<T: Message + DeserializeOwned + Default>(
-        self,
-        field: Field,
-        most: usize,
-    ) -> Result<Result<T, Refusal>, Stop> {
-        let mut found = None;
-        self.each(field, &mut |message| {
-            found = Some(message);
-            Ok(())
-        })?;
-        Ok(found.map_or_else(|| Ok(T::default()), |message| message.decode_within(most)))
+fn reject<E: Encoding>(
+    message: E::Message<'_>,
+    fault: Fault,
+    intake: &mut Intake<'_>,
+) -> Result<(), Stop> {
+    match fault {
+        Fault::Syntax(fault) => intake.reject_text(E::bytes(message), fault),
+        Fault::Other(refusal) => intake.reject(E::bytes(message), refusal),
     }
 }
 
-impl Encoded for &[u8] {
+/// A message's header, and what holds its list.
+type Opened<M> = (Option<M>, Option<M>);
+
+pub(super) trait Encoding: 'static {
+    type Message<'a>: Copy;
+
+    /// Fails for a message that has something other than a list of the next level.
+    fn open<'a>(
+        message: Self::Message<'a>,
+        level: &Level,
+    ) -> Result<Opened<Self::Message<'a>>, Fault>;
+
     fn each(
-        mut self,
-        field: Field,
-        visit: &mut dyn FnMut(Self) -> Result<(), Stop>,
-    ) -> Result<(), Stop> {
-        let (Field::Header(number) | Field::List(number)) = field;
-        while !self.is_empty() {
-            let (tag, wire_type) = decode_key(&mut self).map_err(malformed)?;
-            if (tag, wire_type) != (number, WireType::LengthDelimited) {
-                skip_field(wire_type, tag, &mut self, DecodeContext::default())
-                    .map_err(malformed)?;
-                continue;
+        list: Self::Message<'_>,
+        level: &Level,
+        visit: &mut dyn FnMut(Self::Message<'_>) -> Result<(), Stop>,
+    ) -> Result<(), Stop>;
+
+    fn decode<T: Part>(message: Self::Message<'_>) -> Result<T, Fault>;
+
+    fn bytes<'a>(message: Self::Message<'a>) -> &'a [u8];
+
+    fn line(message: Self::Message<'_>) -> Option<usize>;
+}
+
+pub(super) struct InProtobuf;
+
+impl Encoding for InProtobuf {
+    type Message<'a> = &'a [u8];
+
+    fn open<'a>(
+        message: Self::Message<'a>,
+        level: &Level,
+    ) -> Result<Opened<Self::Message<'a>>, Fault> {
+        let (mut rest, mut header, mut list, mut unknown) = (message, None, None, None);
+        while !rest.is_empty() {
+            let field = Protobuf::field(&mut rest);
+            match field.map_err(|wrong| not_a_request(format_args!("it {}", wrong.fault)))? {
+                (number, Protobuf::Bytes(_)) if number == level.list.0 => list = Some(message),
+                (number, Protobuf::Bytes(bytes))
+                    if level.header.is_some_and(|(n, _)| n == number) =>
+                {
+                    header = Some(bytes);
+                }
+                (number, _) if number == SCHEMA_URL.0 && level.header.is_some() => {}
+                (number, _) => unknown = Some(number),
             }
-            let length = decode_varint(&mut self).map_err(malformed)? as usize;
-            visit(self.split_off(..length).ok_or_else(|| malformed("it is cut short"))?)?;
+        }
+        match (list, unknown) {
+            (None, Some(number)) => {
+                Err(not_a_request(format_args!("it has field {number}, and no {}", level.list.1)))
+            }
+            _ => Ok((header, list)),
+        }
+    }
+
+    fn each(
+        mut list: &[u8],
+        level: &Level,
+        visit: &mut dyn FnMut(Self::Message<'_>) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        while let Ok(field) = Protobuf::field(&mut list) {
+            match field {
+                (number, Protobuf::Bytes(message)) if number == level.list.0 => visit(message)?,
+                _ => {}
+            }
         }
         Ok(())
     }
 
-    fn decode<T: Message + Default>(self) -> Result<T, String> {
-        T::decode(self).map_err(|error| error.to_string())
+    fn decode<T: Part>(message: &[u8]) -> Result<T, Fault> {
+        T::read(&mut Protobuf::Bytes(message)).map_err(not_a::<T>)
     }
 
-    fn bytes(&self) -> &[u8] {
-        self
+    fn bytes<'a>(message: Self::Message<'a>) -> &'a [u8] {
+        message
+    }
+
+    fn line(_: &[u8]) -> Option<usize> {
+        None
     }
 }
 
-impl Encoded for &RawValue {
-    fn each(
-        self,
-        field: Field,
-        visit: &mut dyn FnMut(Self) -> Result<(), Stop>,
-    ) -> Result<(), Stop> {
-        if !self.get().starts_with('{') {
-            return Err(malformed("an object is expected"));
-        }
-        let level: Level<'_> = serde_json::from_str(self.get()).map_err(malformed)?;
-        if level.resource_logs.or(level.scope_logs).or(level.log_records).is_some() {
-            return Err(malformed("its names must be in lowerCamelCase, such as resourceLogs"));
-        }
-        match (field, level.header, level.list) {
-            (Field::Header(_), Some(header), _) => visit(header),
-            (Field::List(_), _, Some(list)) if list.get().starts_with('[') => {
-                each_element(list, visit)
+pub(super) struct InJson;
+
+impl Encoding for InJson {
+    type Message<'a> = Piece<'a>;
+
+    fn open<'a>(
+        message: Self::Message<'a>,
+        level: &Level,
+    ) -> Result<Opened<Self::Message<'a>>, Fault> {
+        let (mut header, mut list, mut unknown, mut fault) = (None, None, None, None);
+        let is_whole = message.each_member(|name, value| {
+            let name = name.bytes.get(1..name.bytes.len() - 1).unwrap_or_default();
+            if matches!(value.bytes, b"null" | b"[]") || is_field(name, SCHEMA_URL.1) {
+            } else if is_field(name, level.list.1) {
+                if list.replace(value).is_some() || !value.bytes.starts_with(b"[") {
+                    fault = Some(format!("{} must be one array", level.list.1));
+                }
+            } else if level.header.is_some_and(|(_, field)| is_field(name, field)) {
+                header = Some(value);
+            } else if OTHER_SIGNALS.iter().any(|field| is_field(name, field)) {
+                fault =
+                    Some("traces and metrics are not taken, and /v1/logs is for logs only".into());
+            } else {
+                unknown.get_or_insert(name);
             }
-            (Field::List(_), _, Some(_)) => Err(malformed("an array is expected")),
-            _ => Ok(()),
+        });
+        if !is_whole {
+            return Err(message
+                .json()
+                .map_or_else(Fault::Syntax, |_| not_a_request("it must be an object")));
+        }
+        match (fault, list, unknown.map(String::from_utf8_lossy)) {
+            (Some(fault), ..) => Err(not_a_request(fault)),
+            (_, None, Some(name)) => Err(not_a_request(format_args!(
+                "it has {:?}, and no {}. Send other log records to /logs, and events to /events",
+                excerpt(&name, 40),
+                level.list.1
+            ))),
+            _ => Ok((header, list)),
         }
     }
 
-    fn decode<T: DeserializeOwned>(self) -> Result<T, String> {
-        serde_json::from_str(self.get()).map_err(|error| error.to_string())
+    fn each(
+        list: Piece<'_>,
+        _: &Level,
+        visit: &mut dyn FnMut(Self::Message<'_>) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        let mut elements = Splitter::new(list.bytes, list.line);
+        while let Some(element) = elements.next_piece() {
+            visit(element)?;
+        }
+        Ok(())
     }
 
-    fn bytes(&self) -> &[u8] {
-        self.get().as_bytes()
+    fn decode<T: Part>(message: Piece<'_>) -> Result<T, Fault> {
+        let raw = message.json().map_err(Fault::Syntax)?;
+        let json = Compact::new(raw, usize::MAX).map_err(|unfit| Fault::Other(unfit.into()))?;
+        T::read(&mut decoder::Json::new(json.view())).map_err(not_a::<T>)
+    }
+
+    fn bytes<'a>(message: Self::Message<'a>) -> &'a [u8] {
+        message.bytes
+    }
+
+    fn line(message: Piece<'_>) -> Option<usize> {
+        Some(message.line)
     }
 }

@@ -1,0 +1,58 @@
+//! The ids of events that bring none.
+
+use aws_lc_rs::digest::{Context, SHA256};
+use jiff::Timestamp;
+use uuid::Uuid;
+
+// Part of the contract with senders: other namespaces would make their retries new events.
+const IDEMPOTENCY_NAMESPACE: Uuid = uuid::uuid!("6f1d2a5e-93c4-4b7a-8e0d-5a7c31b9f246");
+const FINGERPRINT_NAMESPACE: Uuid = uuid::uuid!("3a9c64d1-0e72-4f5b-b8c3-e12d95a7f480");
+
+/// Without a key the id is random, but in the order of time, which keeps the id index compact.
+pub(super) fn mint(idempotency_key: Option<&[u8]>, index: usize) -> Uuid {
+    let Some(key) = idempotency_key else { return Uuid::now_v7() };
+    Uuid::new_v5(&IDEMPOTENCY_NAMESPACE, &[format!("{index}:").as_bytes(), key].concat())
+}
+
+/// Recognises a request of log records that is sent again, byte for byte.
+#[derive(Clone, Copy)]
+pub(super) struct Fingerprint(Uuid);
+
+impl Fingerprint {
+    pub fn of(body: &[u8], mapping: &str) -> Self {
+        let mut hash = Context::new(&SHA256);
+        hash.update(body);
+        hash.update(mapping.as_bytes());
+        Self(Uuid::new_v5(&FINGERPRINT_NAMESPACE, hash.finish().as_ref()))
+    }
+
+    pub fn id(self, index: usize, source: &str) -> Uuid {
+        Uuid::new_v5(&self.0, format!("{index}:{source}").as_bytes())
+    }
+}
+
+/// Tells whether a request's times make it unique, so that an equal request must be a resend. A
+/// program may well write the same line twice in one millisecond.
+#[derive(Default)]
+pub(super) struct Uniqueness {
+    first_with_fraction: Option<Timestamp>,
+}
+
+impl Uniqueness {
+    pub fn is_shown_by(&mut self, time: Timestamp) -> bool {
+        match time.subsec_nanosecond() {
+            0 => false,
+            nanos => {
+                nanos % 1_000_000 != 0 || *self.first_with_fraction.get_or_insert(time) != time
+            }
+        }
+    }
+}
+
+/// The time that tells more about its record's uniqueness, or else the first.
+pub(super) fn finest(first: Option<Timestamp>, second: Option<Timestamp>) -> Option<Timestamp> {
+    let precision = |time: &Timestamp| {
+        [1_000_000_000, 1_000_000].map(|unit| time.subsec_nanosecond() % unit != 0)
+    };
+    second.into_iter().chain(first).max_by_key(precision)
+}

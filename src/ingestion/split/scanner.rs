@@ -1,0 +1,276 @@
+//! Finds where one value ends. For well-formed JSON that is exact, whatever its layout.
+
+pub(super) const BYTE_ORDER_MARK: [u8; 3] = [0xEF, 0xBB, 0xBF];
+const MOST_NAME_BYTES: usize = 40;
+
+/// Bytes that may still be arriving.
+pub trait Source {
+    /// What has been read, and not yet released.
+    fn held(&self) -> &[u8];
+    /// False at the end.
+    fn read_more(&mut self) -> bool;
+    fn release(&mut self, bytes: usize);
+}
+
+impl Source for &[u8] {
+    fn held(&self) -> &[u8] {
+        self
+    }
+
+    fn read_more(&mut self) -> bool {
+        false
+    }
+
+    fn release(&mut self, bytes: usize) {
+        *self = &self[bytes..];
+    }
+}
+
+/// What tells where the next record begins, should this one never close.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Layout {
+    /// Of the value's first line. A line that opens a value no further in may be the next record.
+    pub indent: Option<usize>,
+    pub in_array: bool,
+    /// Such a line is then always the next record, which keeps the time linear.
+    pub is_rescan: bool,
+}
+
+pub(super) struct Extent {
+    pub end: usize,
+    /// Past `end` if what followed was at first taken for a part of the value.
+    pub scanned: usize,
+}
+
+pub(super) struct Scanner<S> {
+    pub source: S,
+    open: Brackets,
+    /// Whether this value is still on its first line.
+    is_on_first_line: bool,
+}
+
+impl<S: Source> Scanner<S> {
+    pub fn new(source: S) -> Self {
+        Self { source, open: Brackets::default(), is_on_first_line: true }
+    }
+
+    pub fn byte(&mut self, at: usize) -> Option<u8> {
+        while at >= self.source.held().len() && self.source.read_more() {}
+        self.source.held().get(at).copied()
+    }
+
+    /// The place of the first wanted byte from `at` on, or else the end.
+    pub fn find(&mut self, mut at: usize, is_wanted: impl Fn(u8) -> bool) -> usize {
+        while self.byte(at).is_some() {
+            let rest = &self.source.held()[at..];
+            match rest.iter().position(|byte| is_wanted(*byte)) {
+                Some(offset) => return at + offset,
+                None => at += rest.len(),
+            }
+        }
+        self.source.held().len()
+    }
+
+    pub fn next_on_line(&mut self, at: usize) -> Option<u8> {
+        let at = self.find(at, |byte| !matches!(byte, b' ' | b'\t' | b'\r'));
+        self.byte(at)
+    }
+
+    pub fn has_byte_order_mark(&mut self, at: usize) -> bool {
+        (at..).zip(BYTE_ORDER_MARK).all(|(at, byte)| self.byte(at) == Some(byte))
+    }
+
+    /// Whether the `[` that comes first opens an array, and not a line such as `[INFO] up`.
+    pub fn opens_array(&mut self) -> bool {
+        let first = self.find(1, |byte| !byte.is_ascii_whitespace());
+        if matches!(self.byte(first), None | Some(b'{' | b'[' | b'"' | b']')) {
+            return true;
+        }
+        let after_word = self.find(first, |b| !b.is_ascii_alphanumeric() && !b"+-.".contains(&b));
+        let next = self.find(after_word, |byte| !byte.is_ascii_whitespace());
+        match self.byte(next) {
+            Some(b']') => matches!(self.next_on_line(next + 1), None | Some(b'\n')),
+            next => next == Some(b','),
+        }
+    }
+
+    /// The extent of the object, array or string that comes first.
+    pub fn value(&mut self, layout: Layout) -> Extent {
+        self.open.clear();
+        self.is_on_first_line = true;
+        let (mut at, mut previous) = (0, b':');
+        // A line that may be the next record, or a part of this one. How this one ends tells which.
+        let mut doubtful_line = None;
+        while let Some(byte) = self.byte(at) {
+            let mut next = at + 1;
+            match byte {
+                b'"' => match self.string_end(next, layout) {
+                    Ok(end) => next = end,
+                    Err(cut) => return cut_at(cut, doubtful_line),
+                },
+                b'\n' => {
+                    let takes_value = self.open.takes_value_after(previous);
+                    let may_be_record;
+                    (next, may_be_record) = self.next_line(at, layout, takes_value);
+                    self.is_on_first_line = false;
+                    if may_be_record {
+                        if layout.is_rescan || !takes_value {
+                            break;
+                        }
+                        doubtful_line.get_or_insert(at);
+                    }
+                }
+                // An element that lacks its `}`, and then the next one.
+                b'{' if layout.in_array && previous == b',' && self.open.arrays == 0 => break,
+                b'{' | b'[' => self.open.push(byte),
+                b'}' | b']' => {
+                    let ends_array = !self.open.close(byte) && byte == b']' && layout.in_array;
+                    if ends_array && matches!(self.next_on_line(next), None | Some(b'\n')) {
+                        break;
+                    }
+                }
+                _ => {}
+            }
+            if self.open.stack.is_empty() {
+                return Extent { end: next, scanned: next };
+            }
+            if !byte.is_ascii_whitespace() {
+                previous = byte;
+            }
+            at = next;
+        }
+        cut_at(at, doubtful_line)
+    }
+
+    /// Where the string that goes on from `start` ends, or else where it is cut off.
+    fn string_end(&mut self, start: usize, layout: Layout) -> Result<usize, usize> {
+        // After a quote that is not escaped, the string may hold JSON that was put in as it is. No
+        // quote ends it while a bracket of that is open.
+        let (mut at, mut counted_to, mut open_within) = (start, start, 0);
+        loop {
+            at = self.find(at, |byte| matches!(byte, b'"' | b'\\' | b'\n'));
+            at = match self.byte(at) {
+                None => return self.after_lost_quote(start, at).ok_or(at),
+                Some(b'\\') => at + 1 + usize::from(self.byte(at + 1).is_some_and(|b| b != b'\n')),
+                Some(b'\n') => match self.next_line(at, layout, false) {
+                    (_, true) => return self.after_lost_quote(start, at).ok_or(at),
+                    (content, false) => content,
+                },
+                Some(_) => {
+                    let may_end = matches!(
+                        self.next_on_line(at + 1),
+                        None | Some(b':' | b',' | b'}' | b']' | b'\n')
+                    );
+                    if !may_end || open_within > 0 {
+                        open_within = self.source.held()[counted_to..at]
+                            .iter()
+                            .fold(open_within, depth_after);
+                        counted_to = at;
+                    }
+                    match may_end {
+                        true if open_within == 0 => return Ok(at + 1),
+                        true => {}
+                        false if let Some(end) = self.after_lost_quote(start, at) => {
+                            return Ok(end);
+                        }
+                        false if self.is_in_next_record(start, at, layout) => return Err(at - 1),
+                        false => {}
+                    }
+                    at + 1
+                }
+            };
+        }
+    }
+
+    /// The end of a string such as `"C:\"`, if nothing but punctuation lies between that and `at`.
+    fn after_lost_quote(&self, start: usize, at: usize) -> Option<usize> {
+        let text = &self.source.held()[start..at];
+        let last = text.iter().rposition(|byte| !b"}],{ \r\n".contains(byte))?;
+        let is_followed = matches!(text.get(last + 1), Some(b'}' | b']' | b','));
+        (is_followed && text[..=last].ends_with(b"\\\"")).then_some(start + last + 1)
+    }
+
+    /// Whether the quote at `at` opens the first name of a record that follows a cut string. The
+    /// elements of one array begin alike.
+    fn is_in_next_record(&mut self, start: usize, at: usize, layout: Layout) -> bool {
+        let Some(before) = self.source.held()[start..at].strip_suffix(b"{") else { return false };
+        if before.ends_with(&[0]) || before.ends_with(&BYTE_ORDER_MARK) {
+            return layout.indent.is_some();
+        }
+        let is_placed = layout.in_array && before.trim_ascii_end().ends_with(b",");
+        let first_name =
+            self.source.held().iter().take(MOST_NAME_BYTES).position(|byte| *byte == b':');
+        is_placed
+            && first_name
+                .is_some_and(|end| (0..=end).all(|n| self.byte(n) == self.byte(at - 1 + n)))
+    }
+
+    /// Where the text goes on after a line break, and whether a record may begin there.
+    fn next_line(&mut self, line_break: usize, layout: Layout, takes_value: bool) -> (usize, bool) {
+        let content = self.find(line_break, |byte| !byte.is_ascii_whitespace());
+        let blank = self.source.held()[line_break..content].iter();
+        let indent = blank.rev().take_while(|byte| **byte != b'\n').count();
+        let opens = match self.byte(content) {
+            Some(b'{') => {
+                matches!(self.next_on_line(content + 1), None | Some(b'"' | b'}' | b'\n'))
+            }
+            Some(b'[') => matches!(self.next_on_line(content + 1), Some(b'{' | b'\n')),
+            Some(0 | 0x1E) => true,
+            _ => self.has_byte_order_mark(content),
+        };
+        let is_cut_line = self.is_on_first_line && !takes_value;
+        (content, opens && layout.indent.is_some_and(|own| indent <= own || is_cut_line))
+    }
+}
+
+fn depth_after(depth: usize, byte: &u8) -> usize {
+    match byte {
+        b'{' | b'[' => depth + 1,
+        b'}' | b']' => depth.saturating_sub(1),
+        _ => depth,
+    }
+}
+
+fn cut_at(at: usize, doubtful_line: Option<usize>) -> Extent {
+    Extent { end: doubtful_line.unwrap_or(at), scanned: at }
+}
+
+/// The brackets that are open.
+#[derive(Default)]
+struct Brackets {
+    stack: Vec<u8>,
+    arrays: usize,
+}
+
+impl Brackets {
+    fn clear(&mut self) {
+        self.stack.clear();
+        self.arrays = 0;
+    }
+
+    fn push(&mut self, bracket: u8) {
+        self.stack.push(bracket);
+        self.arrays += usize::from(bracket == b'[');
+    }
+
+    /// Closes the innermost bracket of its kind, and any within that. False if none is open.
+    fn close(&mut self, bracket: u8) -> bool {
+        let (opening, count) = match bracket {
+            b']' => (b'[', self.arrays),
+            _ => (b'{', self.stack.len() - self.arrays),
+        };
+        while count > 0
+            && let Some(closed) = self.stack.pop()
+        {
+            self.arrays -= usize::from(closed == b'[');
+            if closed == opening {
+                break;
+            }
+        }
+        count > 0
+    }
+
+    fn takes_value_after(&self, previous: u8) -> bool {
+        matches!((self.stack.last(), previous), (Some(b'{'), b':') | (Some(b'['), b'[' | b','))
+    }
+}
