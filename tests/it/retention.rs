@@ -172,7 +172,10 @@ async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
         let event = with(without(app("a"), "id"), "padding", "x".repeat(padding));
         let count = 1_000_000 / event.to_string().len();
         let (body, mut accepted) = (Value::from(vec![event; count]).to_string(), 0);
-        for _ in 0..2 {
+        // More than the disk holds, in at least two bursts.
+        let mut bursts = 0;
+        while bursts < 2 || accepted * (300 + padding) < megabytes << 20 {
+            bursts += 1;
             until("a refusal", async || {
                 let posts = (0..8).map(|_| node.post("/events", &body));
                 let replies = futures_util::future::join_all(posts).await;
@@ -180,7 +183,10 @@ async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
                 replies.iter().any(|reply| reply.status == 503)
             })
             .await;
-            node.wait_until_down("store", "nearly full").await;
+            // Later, retention may have made room before anyone looks.
+            if bursts == 1 {
+                node.wait_until_down("store", "nearly full").await;
+            }
             node.wait_for_stat("/head", accepted).await;
             until("room", async || node.is_ready().await).await;
         }

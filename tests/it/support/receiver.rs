@@ -1,6 +1,6 @@
 //! A user's webhook receiver.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use actix_web::{
     App, HttpRequest, HttpResponse, HttpServer, dev::ServerHandle, http::header::HeaderMap, web,
@@ -36,10 +36,13 @@ impl From<u16> for Answer {
 }
 
 type Behaviour = Box<dyn FnMut(&Call) -> Answer + Send>;
+/// With the calls so far, and the seqs that were taken. To search the calls for one would hold the
+/// receiver up.
+type State = Mutex<(Behaviour, Vec<Call>, HashSet<u64>)>;
 
 pub struct Receiver {
     pub port: u16,
-    state: Arc<Mutex<(Behaviour, Vec<Call>)>>,
+    state: Arc<State>,
     server: ServerHandle,
 }
 
@@ -50,7 +53,7 @@ impl Receiver {
 
     pub fn start_on(port: u16) -> Self {
         let accept: Behaviour = Box::new(|_| 204.into());
-        let state = Arc::new(Mutex::new((accept, Vec::new())));
+        let state = Arc::new(Mutex::new((accept, Vec::new(), HashSet::new())));
         let shared = web::Data::from(state.clone());
         let app = move || {
             App::new()
@@ -100,7 +103,7 @@ impl Receiver {
     }
 
     pub fn has_taken(&self, seq: u64) -> bool {
-        self.state.lock().1.iter().rev().any(|call| call.json["seq"] == seq && call.status < 300)
+        self.state.lock().2.contains(&seq)
     }
 
     pub fn taken(&self, name: &str) -> Vec<u64> {
@@ -110,16 +113,14 @@ impl Receiver {
     }
 }
 
-async fn receive(
-    state: web::Data<Mutex<(Behaviour, Vec<Call>)>>,
-    request: HttpRequest,
-    body: String,
-) -> HttpResponse {
+async fn receive(state: web::Data<State>, request: HttpRequest, body: String) -> HttpResponse {
     let (path, headers) = (request.path().to_owned(), request.headers().clone());
     let json = serde_json::from_str(&body).unwrap_or_default();
     let call = Call { path, headers, body, json, at: Instant::now(), status: 0 };
     let answer = (state.lock().0)(&call);
+    let taken = call.json["seq"].as_u64().filter(|_| answer.status < 300);
     state.lock().1.push(Call { status: answer.status, ..call });
+    state.lock().2.extend(taken);
     if !answer.delay.is_zero() {
         tokio::time::sleep(answer.delay).await;
     }
