@@ -93,6 +93,8 @@ async fn send(nodes: Vec<Client>, mut random: fastrand::Rng, stop: CancellationT
             match status {
                 Ok(200 | 202) => break,
                 Ok(503) | Err(_) => {}
+                // A node that was frozen in the middle of a request finds its timer run out.
+                Ok(408) => {}
                 Ok(other) => panic!("a sender was answered {other}"),
             }
         }
