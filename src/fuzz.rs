@@ -1,4 +1,4 @@
-//! For unit tests: seeded input that is made by damaging examples.
+//! Seeded fuzzing for unit tests: inputs are made by mutating examples.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -8,7 +8,7 @@ use std::{
 use proptest::test_runner::{Config, RngSeed};
 
 const QUICK_CASES: u64 = 5000;
-const TELLING_BYTES: &[u8] = b"{}[]\",:\\\n \0\x0a\x12\x7f\x80\xe9\xffn1-";
+const INTERESTING_BYTES: &[u8] = b"{}[]\",:\\\n \0\x0a\x12\x7f\x80\xe9\xffn1-";
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), ..Config::default() }
@@ -37,7 +37,7 @@ fn mutate(examples: &[&[u8]], random: &mut fastrand::Rng) -> Vec<u8> {
         let with = match random.u8(..4) {
             0 => vec![],
             1 => vec![random.u8(..)],
-            2 => vec![*random.choice(TELLING_BYTES).unwrap()],
+            2 => vec![*random.choice(INTERESTING_BYTES).unwrap()],
             _ => other
                 .iter()
                 .skip(random.usize(..other.len()))

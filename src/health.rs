@@ -1,5 +1,5 @@
-//! What is keeping this node from its job, as found by the code that does the job. `/readyz`,
-//! `/stats`, `/metrics` and the dashboard all show this one state.
+//! The node's current faults, as reported by the code that runs into them. `/readyz`, `/stats`,
+//! `/metrics` and the dashboard all show this one state.
 
 use std::{collections::BTreeMap, fmt::Display, time::Duration};
 
@@ -8,12 +8,14 @@ use serde::Serialize;
 use tokio::time::Instant;
 use utoipa::ToSchema;
 
-/// A task that fails this often in a row, while the store and the broker work, is not merely
-/// reconnecting.
+/// A task that fails this many times in a row, while the store and the broker work, is reported as
+/// a fault: it is not merely reconnecting.
 const TASK_FAILURES: u32 = 5;
-/// Failures are in a row if they are at most this far apart, which is above every timeout.
+/// Failures count as consecutive if they are at most this far apart. It is longer than every
+/// timeout.
 const TASK_FAILURE_GAP: Duration = Duration::from_secs(15);
-/// A task works again once its next failure is overdue by this much.
+/// A task counts as recovered once it has gone this much longer without failing than the gap
+/// between its last two failures.
 const TASK_RECOVERY: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
@@ -80,12 +82,12 @@ struct FailingTask {
     cause: String,
     failures: u32,
     last_failure: Instant,
-    /// Between the last two failures.
+    /// The time between the last two failures.
     gap: Duration,
 }
 
 impl Health {
-    /// A failure stands until the check passes, so the caller must keep trying.
+    /// A failure is reported until the check passes, so the caller must keep retrying.
     pub fn record<T>(&self, check: Check, outcome: &Result<T, impl Display>) {
         match outcome {
             Ok(_) => self.pass(check),
@@ -93,15 +95,16 @@ impl Health {
         }
     }
 
-    /// For a failure that only a request can find. A node that is not ready gets no requests, so
-    /// the failure has to expire.
-    pub fn fail_for(&self, check: Check, cause: impl Display, lasting: Duration) {
-        self.fail(check, cause, Some(Instant::now() + lasting));
+    /// Records a failure that only a request can detect. A node that is not ready gets no requests,
+    /// so the failure has to expire.
+    pub fn fail_for(&self, check: Check, cause: impl Display, duration: Duration) {
+        self.fail(check, cause, Some(Instant::now() + duration));
     }
 
-    /// For a check that passes when the result is dropped, whether the work is done or given up.
-    pub fn while_trying(&self, check: Check) -> Trying<'_> {
-        Trying(self, check)
+    /// Returns a guard that clears the check's failure on drop, whether the work finished or was
+    /// abandoned.
+    pub fn guard(&self, check: Check) -> CheckGuard<'_> {
+        CheckGuard(self, check)
     }
 
     fn fail(&self, check: Check, cause: impl Display, expires: Option<Instant>) {
@@ -113,19 +116,23 @@ impl Health {
     }
 
     pub fn is_failing(&self, check: Check) -> bool {
-        self.checks.lock().get(&check).is_some_and(FailedCheck::stands)
+        self.checks.lock().get(&check).is_some_and(FailedCheck::is_active)
     }
 
-    /// An outage that a check already shows is not also held against each task that meets it.
-    pub fn task_met_outage(&self, task: &str, cause: &str) {
+    /// Counts an outage against the task, unless a failing check already reports it.
+    pub fn record_task_outage(&self, task: &str, cause: &str) {
         if [Check::StoreProbe, Check::Publish].into_iter().any(|check| self.is_failing(check)) {
-            self.tasks.lock().remove(task);
+            self.forget_task(task);
         } else {
             self.count_task_failures(task, cause, 1);
         }
     }
 
-    pub fn task_is_blocked(&self, task: &str, cause: &str) {
+    pub fn forget_task(&self, task: &str) {
+        self.tasks.lock().remove(task);
+    }
+
+    pub fn record_task_blocked(&self, task: &str, cause: &str) {
         self.count_task_failures(task, cause, TASK_FAILURES);
     }
 
@@ -140,7 +147,7 @@ impl Health {
 
     pub fn faults(&self) -> Vec<Fault> {
         let (checks, tasks) = (self.checks.lock(), self.tasks.lock());
-        let checks = checks.iter().filter(|(_, failed)| failed.stands());
+        let checks = checks.iter().filter(|(_, failed)| failed.is_active());
         let checks = checks.map(|(check, failed)| (check.component(), &failed.cause));
         let tasks = tasks.values().filter(|task| {
             task.failures >= TASK_FAILURES && task.last_failure.elapsed() < task.gap + TASK_RECOVERY
@@ -152,22 +159,22 @@ impl Health {
     }
 }
 
-pub struct Trying<'a>(&'a Health, Check);
+pub struct CheckGuard<'a>(&'a Health, Check);
 
-impl Trying<'_> {
+impl CheckGuard<'_> {
     pub fn fail(&self, cause: impl Display) {
         self.0.fail(self.1, cause, None);
     }
 }
 
-impl Drop for Trying<'_> {
+impl Drop for CheckGuard<'_> {
     fn drop(&mut self) {
         self.0.pass(self.1);
     }
 }
 
 impl FailedCheck {
-    fn stands(&self) -> bool {
+    fn is_active(&self) -> bool {
         self.expires.is_none_or(|expires| Instant::now() < expires)
     }
 }
@@ -179,7 +186,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_task_is_a_fault_while_it_keeps_failing_for_a_cause_of_its_own() {
         let health = Health::default();
-        let fail = |times| (0..times).for_each(|_| health.task_met_outage("worker", "away"));
+        let fail = |times| (0..times).for_each(|_| health.record_task_outage("worker", "away"));
         fail(TASK_FAILURES - 1);
         assert!(health.faults().is_empty());
         fail(1);

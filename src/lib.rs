@@ -3,7 +3,6 @@
 
 pub mod app;
 pub mod backup;
-pub mod broadcast;
 pub mod broker;
 pub mod cli;
 pub mod config;
@@ -18,6 +17,9 @@ pub mod ingestion;
 pub mod metrics;
 pub mod observation;
 pub mod outage;
+pub mod outbox;
 pub mod processing;
+pub mod records;
 pub mod storage;
+pub mod subscribers;
 pub mod supervisor;

@@ -12,11 +12,11 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::broker::Reason;
+use crate::dead_letters::Reason;
 
 pub type Labels<const N: usize> = [(&'static str, String); N];
 
-/// The steps of an event's way, each with a latency histogram.
+/// The stages that an event passes through, each with a latency histogram.
 #[derive(Clone, Copy)]
 pub enum Stage {
     /// From a request's arrival to the broker's confirm.
@@ -46,7 +46,7 @@ pub struct Metrics {
     pub connections_refused: Counter,
     parked: Family<Labels<1>, Counter>,
     rule_failures: Family<Labels<1>, Counter>,
-    unread: Family<Labels<2>, Counter>,
+    unparsed: Family<Labels<2>, Counter>,
     deliveries: Family<Labels<2>, Counter>,
     restarts: Family<Labels<1>, Counter>,
     stages: [Histogram; 6],
@@ -71,7 +71,7 @@ impl Default for Metrics {
         r.register("stage_seconds", "How long each stage takes", stages.clone());
         let metrics = Self {
             accepted: add(r, "events_accepted", "Events queued and answered with 2xx"),
-            rejected: add(r, "events_rejected", "Events that failed validation at the door"),
+            rejected: add(r, "events_rejected", "Events that failed validation at ingestion"),
             duplicate: add(r, "events_duplicate", "Events that were in the log already"),
             stored: add(r, "events_stored", "Entries that this node appended"),
             retried: add(r, "events_retried", "Events sent to a delay queue"),
@@ -80,7 +80,7 @@ impl Default for Metrics {
             connections_refused: add(r, "connections_refused", "Past the limit on open files"),
             parked: add(r, "events_parked", "Events and facts sent to the dead letters"),
             rule_failures: add(r, "rule_failures", "Events that a rule could not be evaluated on"),
-            unread: add(r, "log_records_unread", "Log records that gave no time, or no level"),
+            unparsed: add(r, "log_records_unread", "Log records that gave no time, or no level"),
             deliveries: add(r, "deliveries", "Attempts to hand a fact to a subscriber"),
             restarts: add(r, "task_restarts", "Tasks that died and were started again"),
             stages: STAGES.map(|stage| stages.get_or_create(&[("stage", stage.into())]).clone()),
@@ -89,7 +89,7 @@ impl Default for Metrics {
         // A series that first appears at 1 shows no increase, and so raises no alert.
         Reason::ALL.iter().for_each(|reason| drop(metrics.parked(reason.as_str())));
         for part in ["time", "level"] {
-            metrics.unread_series(part, "unreadable");
+            metrics.unparsed_series(part, "unreadable");
         }
         metrics
     }
@@ -104,7 +104,7 @@ impl Metrics {
         self.stages[stage as usize].observe(time.as_secs_f64());
     }
 
-    /// For a stage that may have begun on another node.
+    /// Records the wall-clock time since `start`, for a stage that may have begun on another node.
     pub fn since(&self, stage: Stage, start: jiff::Timestamp) {
         let time = jiff::Timestamp::now().duration_since(start);
         self.took(stage, time.try_into().unwrap_or_default());
@@ -115,16 +115,16 @@ impl Metrics {
     }
 
     /// Counts log records by what is wrong with their `part`: the time or the level.
-    pub fn unread(&self, part: &'static str, missing: u64, unreadable: u64) {
+    pub fn unparsed(&self, part: &'static str, missing: u64, unreadable: u64) {
         for (cause, count) in [("missing", missing), ("unreadable", unreadable)] {
             if count > 0 {
-                self.unread_series(part, cause).inc_by(count);
+                self.unparsed_series(part, cause).inc_by(count);
             }
         }
     }
 
-    fn unread_series(&self, part: &'static str, cause: &'static str) -> Counter {
-        self.unread.get_or_create(&[("part", part.into()), ("cause", cause.into())]).clone()
+    fn unparsed_series(&self, part: &'static str, cause: &'static str) -> Counter {
+        self.unparsed.get_or_create(&[("part", part.into()), ("cause", cause.into())]).clone()
     }
 
     /// Returns how often the rule had failed before.

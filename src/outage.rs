@@ -1,13 +1,13 @@
-//! Errors by whether trying again can help, and waiting for a service that is away.
+//! Errors classified by whether a retry can help, and backoff while a service is unavailable.
 
 use std::{error::Error, fmt::Display, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::Instant;
 
-/// Short, so that work goes on within seconds of the service's return.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-const REMINDER: Duration = Duration::from_secs(30);
+/// Short, so that work resumes within seconds of the service's return.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Why a store or a broker could not be opened.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -15,10 +15,10 @@ pub enum OpenError {
     /// Waiting may help.
     #[error("{0}")]
     Unreachable(String),
-    /// Another process has it.
+    /// Another process is using it.
     #[error("{0}")]
-    Taken(String),
-    /// Someone has to change something, and the message says what.
+    Locked(String),
+    /// An operator has to change something, and the message says what.
     #[error("{0}")]
     Refused(String),
     /// The vhost belongs to another log.
@@ -26,19 +26,19 @@ pub enum OpenError {
     OtherLog(String),
 }
 
-/// Why a task has ended early, by what happens next.
+/// Why a task has ended early, classified by what happens next.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum TaskError {
     /// Nothing is wrong. The task is run again.
     #[error("the task starts over")]
     Restart,
-    /// A service is away. The task is run again until it is back.
+    /// A service is unavailable. The task is restarted until the service is back.
     #[error("{0}")]
     Outage(String),
     /// Waiting will not help: someone has to fix something. Until then the node is not ready.
     #[error("{0}")]
     Blocked(String),
-    /// Going on would break the promise, so the process stops.
+    /// Continuing would break the delivery guarantee, so the process stops.
     #[error("{0}")]
     Fatal(String),
 }
@@ -57,8 +57,8 @@ pub fn root_cause(error: &dyn Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
-/// Pauses that double from `first` to `longest`, without end.
-pub fn doubling(first: Duration, longest: Duration) -> ExponentialBackoff {
+/// Exponential backoff: an endless series of pauses that double from `first` up to `longest`.
+pub fn exponential_backoff(first: Duration, longest: Duration) -> ExponentialBackoff {
     ExponentialBuilder::new()
         .with_min_delay(first)
         .with_max_delay(longest)
@@ -68,12 +68,12 @@ pub fn doubling(first: Duration, longest: Duration) -> ExponentialBackoff {
 
 /// Keeps a lasting condition from flooding the log.
 #[derive(Default)]
-pub struct Reminder(Option<Instant>);
+pub struct LogThrottle(Option<Instant>);
 
-impl Reminder {
-    /// True the first time, and then twice a minute.
+impl LogThrottle {
+    /// Returns true the first time, and then at most once per [`LOG_INTERVAL`].
     pub fn is_due(&mut self) -> bool {
-        let due = self.0.is_none_or(|last| last.elapsed() > REMINDER);
+        let due = self.0.is_none_or(|last| last.elapsed() > LOG_INTERVAL);
         if due {
             self.0 = Some(Instant::now());
         }
@@ -85,23 +85,23 @@ impl Reminder {
 pub struct Outage<'a> {
     task: &'a str,
     pauses: ExponentialBackoff,
-    reminder: Reminder,
+    log_throttle: LogThrottle,
 }
 
 impl<'a> Outage<'a> {
     pub fn new(task: &'a str) -> Self {
-        let pauses = doubling(Duration::from_millis(50), LONGEST_PAUSE);
-        Self { task, pauses, reminder: Reminder::default() }
+        let pauses = exponential_backoff(Duration::from_millis(50), MAX_PAUSE);
+        Self { task, pauses, log_throttle: LogThrottle::default() }
     }
 
     pub fn log(&mut self, cause: &dyn Display) {
-        if self.reminder.is_due() {
+        if self.log_throttle.is_due() {
             tracing::warn!(task = self.task, cause = cause.to_string(), "waiting for a service");
         }
     }
 
     pub fn pause(&mut self, cause: &dyn Display) -> tokio::time::Sleep {
         self.log(cause);
-        tokio::time::sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE))
+        tokio::time::sleep(self.pauses.next().unwrap_or(MAX_PAUSE))
     }
 }

@@ -2,22 +2,33 @@
 
 use std::{sync::Arc, time::Duration};
 
+use secrecy::ExposeSecret;
 use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
+use super::{Setup, backend_choice::BackendChoice};
 use crate::{
     broker::{
         Broker,
         embedded::EmbeddedBroker,
-        rabbitmq::{self, Addresses, Owner, RabbitBroker},
+        rabbitmq::{Addresses, Owner, RabbitBroker},
         topology::{Bindings, Queue, Topology},
     },
-    config::{self, Config, Secret},
+    config::Config,
     database::Database,
     event::Fact,
     outage::{OpenError, Outage, TaskError},
-    storage::{Store, StoreError, Tail, Watchdog, mongodb::MongoStore, sqlite::SqliteStore, state},
+    storage::{
+        Store, StoreError,
+        log::{Tail, Watchdog},
+        mongodb::MongoStore,
+        sqlite::SqliteStore,
+        state,
+    },
 };
+
+/// How long the store, and then the broker, are given to close.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(400);
 
 #[derive(Clone)]
 pub struct Backend {
@@ -37,36 +48,40 @@ impl From<StoreError> for OpenError {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
+pub(super) enum Purpose {
     Write,
     /// Allowed while a node serves the same folder.
     ReadOnly,
 }
 
-/// The store, with the database under it if that is the embedded one.
-pub type OpenStore = (Arc<dyn Store>, Option<Arc<Database>>);
+/// Where the queues that belong to a store are kept.
+pub(super) enum Queues<'a> {
+    Embedded(Arc<Database>),
+    RabbitMq(&'a Addresses),
+}
 
-pub async fn open_store(config: &Config, purpose: Purpose) -> Result<OpenStore, OpenError> {
-    match &config.backend {
-        config::Backend::Embedded { data_dir } => {
+pub(super) async fn open_store(
+    setup: &Setup,
+    purpose: Purpose,
+) -> Result<(Arc<dyn Store>, Queues<'_>), OpenError> {
+    match &setup.backend {
+        BackendChoice::Embedded { data_dir } => {
             let open = if purpose == Purpose::Write { Database::open } else { Database::snapshot };
             let database = Arc::new(open(data_dir)?);
-            Ok((Arc::new(SqliteStore::new(database.clone())), Some(database)))
+            Ok((Arc::new(SqliteStore::new(database.clone())), Queues::Embedded(database)))
         }
-        config::Backend::Services { mongo_uri, mongo_db_name, .. } => {
-            let open = || {
-                MongoStore::open(mongo_uri.expose(), mongo_db_name, purpose == Purpose::ReadOnly)
-            };
-            let store = patiently(config, open).await?;
-            Ok((Arc::new(store), None))
+        BackendChoice::Services { mongo_uri, mongo_db_name, amqp } => {
+            let is_read_only = purpose == Purpose::ReadOnly;
+            let open = || MongoStore::open(mongo_uri.expose_secret(), mongo_db_name, is_read_only);
+            Ok((Arc::new(retry_while_starting(&setup.config, open).await?), Queues::RabbitMq(amqp)))
         }
     }
 }
 
 impl Backend {
-    pub async fn open(config: &Config) -> Result<Self, OpenError> {
-        let (store, database) = open_store(config, Purpose::Write).await?;
-        let (tail, declared) = patiently(config, || async {
+    pub async fn open(setup: &Setup) -> Result<Self, OpenError> {
+        let (config, (store, queues)) = (&setup.config, open_store(setup, Purpose::Write).await?);
+        let (tail, declared) = retry_while_starting(config, || async {
             if state::IMPORTING.load(&*store).await? {
                 return Err(OpenError::Refused(
                     "an import into this store has not finished, so it is not whole. Remove the \
@@ -81,13 +96,13 @@ impl Backend {
 
         let topology = topology(config, &declared);
         let owner = owner(config, &*store, tail.log()).await?;
-        let broker = open_broker(config, database, topology.clone(), Some(owner)).await?;
+        let broker = open_broker(config, queues, topology.clone(), Some(owner)).await?;
         let mut bindings = declared.clone();
         bindings.extend(
             config.subscribers.iter().map(|spec| (spec.name.clone(), spec.bindings.clone())),
         );
         if bindings != declared {
-            patiently(config, || async {
+            retry_while_starting(config, || async {
                 Ok(state::BINDINGS.save(&*store, state::latest(), &bindings).await?)
             })
             .await?;
@@ -95,7 +110,12 @@ impl Backend {
         Ok(Self { store, tail: Arc::new(tail), broker, topology })
     }
 
-    pub(super) async fn keep_topology(self: Arc<Self>) -> Result<(), TaskError> {
+    pub(super) async fn close(&self) {
+        let _ = timeout(CLOSE_TIMEOUT, self.store.close()).await;
+        let _ = timeout(CLOSE_TIMEOUT, self.broker.close()).await;
+    }
+
+    pub(super) async fn maintain_topology(self: Arc<Self>) -> Result<(), TaskError> {
         const INTERVAL: Duration = Duration::from_secs(5);
         loop {
             self.broker.restore_topology(&state::BINDINGS.load(&*self.store).await?).await?;
@@ -104,48 +124,36 @@ impl Backend {
     }
 }
 
-/// How a vhost knows this store, with the log `log` in it.
-pub async fn owner(config: &Config, store: &dyn Store, log: Uuid) -> Result<Owner, OpenError> {
-    let id = patiently(config, || async { Ok(state::STORE_ID.load_or_make(store).await?) }).await?;
-    // A copy that MongoDB's own tools have made has the same id.
+/// The identity under which this store, holding the log `log`, claims a vhost.
+pub(super) async fn owner(
+    config: &Config,
+    store: &dyn Store,
+    log: Uuid,
+) -> Result<Owner, OpenError> {
+    let id =
+        retry_while_starting(config, || async { Ok(state::STORE_ID.load_or_create(store).await?) })
+            .await?;
+    // The database name is included because a copy made with MongoDB's own tools has the same id.
     Ok(Owner { log, store: format!("{id} {}", config.settings.storage.mongo_db_name) })
 }
 
-pub async fn release_vhost(config: &Config, restored: &Owner) -> Result<(), OpenError> {
-    let addresses = amqp_addresses(config)?;
-    patiently(config, || rabbitmq::release(addresses.clone(), restored)).await
-}
-
-pub async fn open_broker(
+pub(super) async fn open_broker(
     config: &Config,
-    database: Option<Arc<Database>>,
+    queues: Queues<'_>,
     topology: Topology,
     owner: Option<Owner>,
 ) -> Result<Arc<dyn Broker>, OpenError> {
-    if let Some(database) = database {
-        return Ok(Arc::new(EmbeddedBroker::new(database, topology)));
-    }
-    let addresses = amqp_addresses(config)?;
-    Ok(Arc::new(
-        patiently(config, || {
-            RabbitBroker::open(addresses.clone(), topology.clone(), owner.clone())
-        })
-        .await?,
-    ))
-}
-
-/// There are none on the embedded back end.
-pub fn amqp_addresses(config: &Config) -> Result<Addresses, OpenError> {
-    match &config.backend {
-        config::Backend::Services { amqp_urls, amqp_ca, .. } => {
-            Addresses::parse(amqp_urls.iter().map(Secret::expose), amqp_ca.clone())
+    Ok(match queues {
+        Queues::Embedded(database) => Arc::new(EmbeddedBroker::new(database, topology)),
+        Queues::RabbitMq(addresses) => {
+            let open = || RabbitBroker::open(addresses.clone(), topology.clone(), owner.clone());
+            Arc::new(retry_while_starting(config, open).await?)
         }
-        config::Backend::Embedded { .. } => Addresses::parse([], None),
-    }
+    })
 }
 
 /// `declared` holds the bindings that each subscriber had before.
-pub fn topology(config: &Config, declared: &Bindings) -> Topology {
+pub(super) fn topology(config: &Config, declared: &Bindings) -> Topology {
     let mut topology = Topology::new(config.settings.worker.retry.delays());
     topology.queues.extend(config.subscribers.iter().map(|spec| {
         let earlier = declared.get(&spec.name).into_iter().flatten();
@@ -164,18 +172,22 @@ pub fn topology(config: &Config, declared: &Bindings) -> Topology {
 }
 
 /// Waits for a service that is not up yet, as when it is started together with us.
-async fn patiently<T, F>(config: &Config, open: impl Fn() -> F) -> Result<T, OpenError>
+pub(super) async fn retry_while_starting<T, F>(
+    config: &Config,
+    open: impl Fn() -> F,
+) -> Result<T, OpenError>
 where
     F: Future<Output = Result<T, OpenError>>,
 {
-    /// A migration may build an index, so this only catches a peer that has gone silent.
-    const ONE_TRY: Duration = Duration::from_mins(10);
-    let (give_up, mut outage) =
+    /// Long, since a migration may build an index. It only catches a peer that has stopped
+    /// responding.
+    const ATTEMPT_TIMEOUT: Duration = Duration::from_mins(10);
+    let (deadline, mut outage) =
         (Instant::now() + config.settings.lifecycle.start_wait, Outage::new("start"));
     loop {
-        let silent = |_| Err(OpenError::Unreachable("a service has stopped answering".into()));
-        match timeout(ONE_TRY, open()).await.unwrap_or_else(silent) {
-            Err(error @ OpenError::Unreachable(_)) if Instant::now() < give_up => {
+        let timed_out = |_| Err(OpenError::Unreachable("a service has stopped answering".into()));
+        match timeout(ATTEMPT_TIMEOUT, open()).await.unwrap_or_else(timed_out) {
+            Err(error @ OpenError::Unreachable(_)) if Instant::now() < deadline => {
                 outage.pause(&error).await
             }
             outcome => return outcome,

@@ -1,10 +1,12 @@
 //! The composition root: the only place that picks a back end and wires the planes together.
 
 mod backend;
-mod planes;
+mod backend_choice;
+mod backup;
+mod setup;
+mod stream;
 
 use std::{
-    collections::HashMap,
     io,
     net::{SocketAddr, TcpListener},
     sync::Arc,
@@ -14,19 +16,19 @@ use std::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    broadcast::handlers::Handler,
-    config::Config,
     health::Health,
+    http::{Api, RequestBudget, Routes, Server},
+    ingestion,
     metrics::Metrics,
+    observation,
     outage::OpenError,
-    supervisor::{Aborted, Supervisor},
+    supervisor::{Aborted, Phase, Supervisor},
 };
-pub use backend::{
-    Backend, Purpose, amqp_addresses, open_broker, open_store, owner, release_vhost, topology,
-};
-
-/// How long the store, and then the broker, are given to close.
-const CLOSE_PATIENCE: Duration = Duration::from_millis(400);
+pub use backend::Backend;
+pub use backup::{TransferError, export, import};
+pub use setup::Setup;
+pub use stream::Handlers;
+use stream::{Stream, StreamContext};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -36,47 +38,52 @@ pub enum StartError {
     Listen(String, io::Error),
 }
 
-/// Handlers that take the place of the configured ones, by subscriber.
-pub type Handlers = HashMap<String, Arc<dyn Handler>>;
-
 /// A node that is serving.
 pub struct App {
     address: SocketAddr,
     supervisor: Supervisor,
-    backend: Backend,
+    stream: Arc<Stream>,
     drain: Duration,
 }
 
 impl App {
     /// Starts the store, the broker, the relay, the consumers and HTTP, in that order.
     pub async fn start(
-        config: &Config,
+        setup: &Setup,
         handlers: Handlers,
         shutdown: CancellationToken,
     ) -> Result<Self, StartError> {
-        let backend = Backend::open(config).await?;
+        let (config, backend) = (&setup.config, Backend::open(setup).await?);
         let http = &config.settings.http;
         let cannot_listen =
             |error| StartError::Listen(format!("{}:{}", http.host, http.port), error);
         let listener = TcpListener::bind((http.host.as_str(), http.port)).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
 
-        let metrics = Arc::new(Metrics::default());
-        let (counter, health) = (metrics.clone(), Arc::new(Health::default()));
-        let mut supervisor = Supervisor::new(shutdown.clone(), health.clone(), move |task| {
-            _ = counter.restarts(task).inc()
-        });
-        let planes = planes::Planes {
+        let supervisor = Supervisor::new(shutdown.clone());
+        let (health, metrics) = (Arc::new(Health::default()), Arc::new(Metrics::default()));
+        let context = StreamContext {
             config,
-            backend: &backend,
-            metrics: metrics.clone(),
-            health,
+            backend,
+            prefetch: config.settings.worker.prefetch.unwrap_or(setup.backend.default_prefetch()),
+            tasks: supervisor.spawner(health.clone(), metrics.clone()),
+            requests: Arc::new(RequestBudget::new(&config.settings.limits, health.clone())),
             responses: Arc::default(),
-            supervisor: &mut supervisor,
+            health,
+            metrics,
         };
-        planes.spawn(handlers, listener, shutdown)?;
-        supervisor.tasks().for_each(|task| drop(metrics.restarts(task)));
-        Ok(Self { address, supervisor, backend, drain: config.settings.lifecycle.drain })
+        let stream = Arc::new(Stream::start(&context, handlers)?);
+
+        let served = stream.clone();
+        let add_routes = Box::new(move |routes: &mut Routes<'_>| {
+            served.add_routes(routes);
+            observation::add_node_routes(routes);
+        });
+        let api = Api { add_routes, write_error: ingestion::write_error };
+        let server =
+            Server::new(listener, config, api, context.responses, &context.metrics, shutdown);
+        context.tasks.spawn_draining(Phase::Intake, "http", Arc::new(server), Server::run);
+        Ok(Self { address, supervisor, stream, drain: config.settings.lifecycle.drain })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -86,8 +93,7 @@ impl App {
     /// Serves until the shutdown token is cancelled, then stops in the reverse order.
     pub async fn run(self) -> Result<(), Aborted> {
         let ended = self.supervisor.run(self.drain).await;
-        let _ = tokio::time::timeout(CLOSE_PATIENCE, self.backend.store.close()).await;
-        let _ = tokio::time::timeout(CLOSE_PATIENCE, self.backend.broker.close()).await;
+        self.stream.close().await;
         ended
     }
 }

@@ -1,5 +1,5 @@
-//! Writes a backup, a page at a time. Nodes may go on serving meanwhile. What is damaged is left
-//! out and named, so that the rest can be saved.
+//! Writes a backup, a page at a time. Nodes may keep serving meanwhile. Damaged data is skipped and
+//! reported, so that the rest can be saved.
 
 use std::{io::Write, ops::RangeInclusive};
 
@@ -8,28 +8,29 @@ use uuid::Uuid;
 
 use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
-    broker::embedded::EmbeddedBroker,
+    broker::{QueueContents, QueuedMessage},
+    dead_letters::LetterQuery,
     event::{Seq, time},
     storage::{
-        LetterQuery, Order, Result, Select, Store, StoreError,
-        damage::{Salvaged, read_consecutive, salvage},
+        Order, Result, Select, Store, StoreError,
+        log::damage::{Salvaged, read_consecutive, salvage},
         state::{self, Totals, Trimmed},
     },
 };
 
 const PAGE: usize = 2000;
-const MAX_LOSSES_NAMED: usize = 20;
+const MAX_LISTED_LOSSES: usize = 20;
 
 pub struct Exported {
-    /// The seq that the backup reaches to.
+    /// The last seq in the backup.
     pub head: Seq,
-    /// The first of the things that could not be read.
+    /// Describes what could not be read. Only the first few losses are listed.
     pub losses: Vec<String>,
 }
 
 pub async fn export(
     store: &dyn Store,
-    queues: Option<&EmbeddedBroker>,
+    queues: Option<&dyn QueueContents>,
     out: &mut dyn Write,
     progress: &ProgressBar,
 ) -> Result<Exported, BackupError> {
@@ -44,24 +45,27 @@ pub async fn export(
 
     let mut writer = Writer { store, out, progress, lines: 0, losses: Vec::new() };
     if !has_state {
-        writer.lose("the log's id and the relay's cursor, so every fact will be sent again".into());
+        writer.record_loss(
+            "the log's id and the relay's cursor, so every fact will be sent again".into(),
+        );
     } else if header.needs_new_log_id {
-        writer.lose(format!("the entries after {head}"));
+        writer.record_loss(format!("the entries after {head}"));
     }
     writer.write(&Line::Header(header))?;
-    // These come first, to get ahead of retention at once.
+    // The log goes first, oldest entries first, to stay ahead of retention.
     writer.log(trimmed + 1..=head).await?;
     let records = |range, limit| store.read(Select::Range(range), Order::OldestFirst, limit);
     writer
-        .all("the records of seqs", 1..=trimmed, records, |e| Ok((e.seq(), Line::Entry(e))))
+        .write_range("the records of seqs", 1..=trimmed, records, |e| Ok((e.seq(), Line::Entry(e))))
         .await?;
-    // Past the head, retention may have taken a record's value for one that the backup lacks.
+    // If retention has passed our head, it may have removed a record's value because of a newer one
+    // that is not in the backup.
     if writer.losses.is_empty() && trimmed_through(store).await? > head {
         return Err(OVERTAKEN.into());
     }
     let audit = |range, limit| store.audit(range, Order::OldestFirst, limit);
     writer
-        .all("the audit of seqs", 1..=head, audit, |line| Ok((line.seq, Line::Audit(line))))
+        .write_range("the audit of seqs", 1..=head, audit, |line| Ok((line.seq, Line::Audit(line))))
         .await?;
     writer.dead_letters().await?;
     if let Some(queues) = queues {
@@ -84,7 +88,8 @@ struct StoredState {
 }
 
 impl StoredState {
-    /// Each is read before the one that must not be behind it, and the head after all.
+    /// The order matters on a live store: each value is read before any that must not be behind it,
+    /// and the caller reads the head last.
     async fn load(store: &dyn Store) -> Result<Self> {
         Ok(Self {
             is_importing: state::IMPORTING.load(store).await?,
@@ -96,7 +101,7 @@ impl StoredState {
     }
 }
 
-/// If the mark is lost, what retention took counts as damaged.
+/// Returns 0 if the trim mark is damaged, so the entries that retention removed count as damaged.
 async fn trimmed_through(store: &dyn Store) -> Result<Seq> {
     match state::TRIMMED.load(store).await {
         Err(StoreError::Damaged(_)) => Ok(0),
@@ -127,7 +132,7 @@ async fn header(store: &dyn Store, stored: Option<StoredState>) -> Result<Header
         trimmed = Trimmed { through: head, removed: head, ..trimmed };
     }
     if head < totals.seq {
-        // With the whole log at hand, they are counted anew.
+        // If nothing was trimmed, reset the totals so that they are recounted from the log.
         totals =
             if trimmed.through == 0 { Totals::default() } else { Totals { seq: head, ..totals } };
     }
@@ -143,7 +148,8 @@ async fn header(store: &dyn Store, stored: Option<StoredState>) -> Result<Header
     })
 }
 
-/// A log must end with an entry, since the next seq follows from it.
+/// Finds the seq of the last readable entry. A log must end with an entry, because the next seq is
+/// derived from it.
 async fn last_intact(
     store: &dyn Store,
     head: Option<Seq>,
@@ -160,7 +166,7 @@ async fn last_intact(
         last += 1;
     }
     while last > 0 && !is_intact(last).await? {
-        // Retention has overtaken us, which the export itself will find.
+        // Retention has trimmed this entry meanwhile. The export detects and reports that later.
         if trimmed_through(store).await? > trimmed.max(last - 1) {
             break;
         }
@@ -184,10 +190,10 @@ impl Writer<'_> {
         Ok(self.out.write_all(b"\n")?)
     }
 
-    fn lose(&mut self, what: String) {
+    fn record_loss(&mut self, what: String) {
         match self.losses.len() {
-            ..MAX_LOSSES_NAMED => self.losses.push(what),
-            MAX_LOSSES_NAMED => self.losses.push("and more".into()),
+            ..MAX_LISTED_LOSSES => self.losses.push(what),
+            MAX_LISTED_LOSSES => self.losses.push("and more".into()),
             _ => {}
         }
     }
@@ -209,7 +215,7 @@ impl Writer<'_> {
                     }
                     let to = *damaged.end();
                     self.write(&Line::Damaged { from: first, to })?;
-                    self.lose(format!("the entries {first} to {to}"));
+                    self.record_loss(format!("the entries {first} to {to}"));
                     to + 1 - first
                 }
             };
@@ -219,8 +225,8 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Writes the items that are numbered within `range`, whose numbers need not be consecutive.
-    async fn all<T, F: Future<Output = Result<Vec<T>>>>(
+    /// Writes the items whose numbers are in `range`. The numbers need not be consecutive.
+    async fn write_range<T, F: Future<Output = Result<Vec<T>>>>(
         &mut self,
         what: &str,
         mut range: RangeInclusive<u64>,
@@ -239,7 +245,7 @@ impl Writer<'_> {
                 }
                 Salvaged::Damaged(damaged) => {
                     last = *damaged.end();
-                    self.lose(format!("{what} {} to {last}", damaged.start()));
+                    self.record_loss(format!("{what} {} to {last}", damaged.start()));
                 }
             }
             range = Order::OldestFirst.rest(&range, last);
@@ -255,10 +261,10 @@ impl Writer<'_> {
                 Err(StoreError::Damaged(_)) => {
                     query.after = self.store.letter_ids(&query, 1).await.unwrap_or_default().pop();
                     let Some(id) = query.after else {
-                        self.lose("the rest of the dead letters".into());
+                        self.record_loss("the rest of the dead letters".into());
                         return Ok(());
                     };
-                    self.lose(format!("the dead letter {id}"));
+                    self.record_loss(format!("the dead letter {id}"));
                 }
                 page => {
                     let page = page?;
@@ -273,19 +279,18 @@ impl Writer<'_> {
         }
     }
 
-    async fn messages(&mut self, queues: &EmbeddedBroker) -> Result<(), BackupError> {
-        let ids = match queues.waiting_ids().await.map_err(StoreError::from) {
+    async fn messages(&mut self, queues: &dyn QueueContents) -> Result<(), BackupError> {
+        let ids = match queues.message_ids().await {
             Err(StoreError::Damaged(_)) => {
-                self.lose("the queued messages".into());
+                self.record_loss("the queued messages".into());
                 return Ok(());
             }
             ids => ids?,
         };
-        let read = async |ids, limit| Ok(queues.waiting(ids, limit).await?);
-        self.all("the queued messages", ids, read, |(id, message)| {
-            let (properties, body) =
-                (serde_json::from_str(&message.properties)?, Body::new(&message.body));
-            Ok((id as u64, Line::Message { queue: message.queue, properties, body }))
+        let read = |ids, limit| queues.messages(ids, limit);
+        self.write_range("the queued messages", ids, read, |message| {
+            let QueuedMessage { id, queue, properties, body } = message;
+            Ok((id, Line::Message { queue, properties, body: Body::new(&body) }))
         })
         .await
     }

@@ -1,4 +1,4 @@
-//! Reads a backup into an empty store, which refuses to serve until the last line is in.
+//! Reads a backup into an empty store, which refuses to serve until the import is complete.
 
 use std::{io::BufRead, mem::take, time::Duration};
 
@@ -9,18 +9,18 @@ use uuid::Uuid;
 use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
     broker::{
-        Broker, Destination, Message, Parking, Reason,
+        Broker, Destination, Message, QueueContents,
         topology::{Topology, WORK_QUEUE},
     },
+    dead_letters::{DeadLetter, Parking, Reason},
     event::Entry,
     outage::OpenError,
-    storage::{AuditLine, DeadLetter, Order, Store, state},
+    storage::{AuditLine, Order, Store, state},
 };
 
-pub const NOT_EMPTY: &str = "the store has data, and was left as it is. Import into an empty one";
 const BATCH_BYTES: usize = 1 << 20;
 
-/// Reads the first line, so that what is no backup is refused before a store is touched.
+/// Reads the first line, so that input that is not a backup is rejected before a store is touched.
 pub fn read_header(input: &mut dyn BufRead) -> Result<Header, BackupError> {
     #[derive(Deserialize)]
     struct First<T> {
@@ -34,27 +34,36 @@ pub fn read_header(input: &mut dyn BufRead) -> Result<Header, BackupError> {
     std::io::Read::take(input, 1 << 20)
         .read_line(&mut line)
         .map_err(|e| format!("this is not a backup: {e}"))?;
-    let no_backup =
+    let not_a_backup =
         |error| format!("this is not a backup that `throughline export` wrote: {error}");
-    let format = serde_json::from_str::<First<Versioned>>(&line).map_err(no_backup)?.header.format;
+    let format =
+        serde_json::from_str::<First<Versioned>>(&line).map_err(not_a_backup)?.header.format;
     if format > FORMAT {
         return Err(OpenError::newer_format("the backup", format, FORMAT).into());
     }
-    Ok(serde_json::from_str::<First<Header>>(&line).map_err(no_backup)?.header)
+    Ok(serde_json::from_str::<First<Header>>(&line).map_err(not_a_backup)?.header)
 }
 
-pub async fn check_empty(store: &dyn Store) -> Result<(), BackupError> {
-    if !store.lease(Uuid::new_v4(), Duration::ZERO).await? {
+pub async fn check_empty(
+    store: &dyn Store,
+    queues: Option<&dyn QueueContents>,
+) -> Result<(), BackupError> {
+    if !store.lease(state::RELAY_LEASE, Uuid::new_v4(), Duration::ZERO).await? {
         return Err("a node is serving from this store. Stop every node, and import again".into());
     }
-    let used = store.head().await? > 0
+    let has_messages = match queues {
+        Some(queues) => !queues.message_ids().await?.is_empty(),
+        None => false,
+    };
+    let has_data = has_messages
+        || store.head().await? > 0
         || store.count_letters().await? > 0
         || !store.audit(0..=i64::MAX as u64, Order::OldestFirst, 1).await?.is_empty()
-        || !store.state(state::IMPORTING.key).await?.is_empty();
-    match used {
-        true => Err(NOT_EMPTY.into()),
-        false => Ok(()),
+        || store.state_value(state::IMPORTING.key).await?.is_some();
+    if has_data {
+        return Err("the store has data, and was left as it is. Import into an empty one".into());
     }
+    Ok(())
 }
 
 pub struct Import<'a> {
@@ -62,7 +71,7 @@ pub struct Import<'a> {
     pub broker: &'a dyn Broker,
     pub topology: &'a Topology,
     pub header: Header,
-    /// The id that the log gets: the header's, or a new one.
+    /// The id of the imported log: the header's, or a new one.
     pub log: Uuid,
 }
 
@@ -123,15 +132,13 @@ impl Import<'_> {
                     let body = self.body(&queue, &body)?;
                     let error =
                         "its subscriber was not configured when the backup was imported".into();
-                    batch.messages.push(
-                        match self.topology.queues.iter().any(|known| known.name == queue) {
-                            true => {
-                                Message { destination: Destination::Queue(queue), properties, body }
-                            }
-                            false => Parking { reason: Reason::Invalid, error, attempts: 0 }
-                                .message(&queue, properties, body),
-                        },
-                    );
+                    let is_known = self.topology.queues.iter().any(|known| known.name == queue);
+                    batch.messages.push(if is_known {
+                        Message { destination: Destination::Queue(queue), properties, body }
+                    } else {
+                        Parking { reason: Reason::Invalid, error, attempts: 0 }
+                            .message(&queue, properties, body)
+                    });
                 }
                 Line::End { lines: counted }
                     if counted + 1 == number && reached == self.header.head =>
@@ -152,12 +159,12 @@ impl Import<'_> {
         Err("the backup is cut short".into())
     }
 
-    /// A fact that has yet to be delivered names the log by its new id.
+    /// Decodes a message body. In an undelivered fact, the old log id is replaced by the new one.
     fn body(&self, queue: &str, body: &Body) -> Result<Bytes, BackupError> {
-        let naming = |log: Uuid| format!(r#""log":"{log}""#);
+        let log_member = |log: Uuid| format!(r#""log":"{log}""#);
         match body {
             Body::Text(fact) if queue != WORK_QUEUE => {
-                Ok(fact.replacen(&naming(self.header.log), &naming(self.log), 1).into())
+                Ok(fact.replacen(&log_member(self.header.log), &log_member(self.log), 1).into())
             }
             body => body.to_bytes(),
         }

@@ -12,14 +12,15 @@ use uuid::Uuid;
 
 use crate::{
     broker::Properties,
+    dead_letters::DeadLetter,
     event::{Entry, Seq},
     storage::{
-        AuditLine, DeadLetter,
+        AuditLine,
         state::{Totals, Trimmed},
     },
 };
 pub use export::{Exported, export};
-pub use import::{Import, NOT_EMPTY, check_empty, read_header};
+pub use import::{Import, check_empty, read_header};
 pub use spool::Spool;
 
 const FORMAT: usize = 2;
@@ -30,22 +31,22 @@ pub type BackupError = Box<dyn std::error::Error + Send + Sync>;
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 enum Line {
     Header(Header),
-    /// Those above `trimmed` in order, and then the records' values below it.
+    /// The entries above `trimmed` come first, in order, then the record values retained up to it.
     Entry(Entry),
-    /// In place of entries that could not be read.
+    /// Stands in for a range of entries that could not be read.
     Damaged {
         from: Seq,
         to: Seq,
     },
     Audit(AuditLine),
     DeadLetter(DeadLetter<Body>),
-    /// One that waits in an embedded queue.
+    /// A message that is waiting in an embedded queue.
     Message {
         queue: String,
         properties: Properties,
         body: Body,
     },
-    /// Counts the lines before it. A backup that lacks it was cut short.
+    /// Holds the number of lines before it. A backup without it is truncated.
     End {
         lines: u64,
     },
@@ -58,7 +59,8 @@ pub struct Header {
     exported_at: Timestamp,
     pub log: Uuid,
     pub head: Seq,
-    /// The log has lost its end or its id, so whoever has read it must be told that it is another.
+    /// The log has lost its newest entries or its id. An import must then assign a new log id, so
+    /// that existing readers notice that it is a different log.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_new_log_id: bool,
     relayed: Seq,

@@ -1,8 +1,8 @@
-//! Passes a backup on to a reader that may be slow, or may have stopped.
+//! Forwards a backup to a reader that may be slow or stalled.
 //!
 //! An export of the embedded store holds a snapshot, and SQLite's write-ahead log grows for as long
-//! as one is held. So once waiting for the reader begins to cost, the rest goes into a compressed
-//! temporary file, and the reader gets it from there when the snapshot has been given up.
+//! as one is held. So once `must_not_wait` says that blocking on the reader costs too much, the
+//! rest goes into a compressed temporary file, which is sent after the snapshot is released.
 
 use std::{
     fs::File,
@@ -12,28 +12,28 @@ use std::{
     time::Duration,
 };
 
-/// Of the caller's writes, which it buffers.
+/// How many writes may be queued for the reader. The caller buffers its writes into large chunks.
 const CHUNKS_AHEAD: usize = 16;
 const READER_POLL: Duration = Duration::from_millis(1);
 
 pub struct Spool<F> {
     chunks: SyncSender<Vec<u8>>,
-    passing_on: JoinHandle<io::Result<()>>,
+    writer_thread: JoinHandle<io::Result<()>>,
     must_not_wait: F,
     file: Option<zstd::Encoder<'static, File>>,
 }
 
 impl<F: Fn() -> bool> Spool<F> {
     pub fn new(mut out: impl Write + Send + 'static, must_not_wait: F) -> Self {
-        let (chunks, to_pass_on) = sync_channel::<Vec<u8>>(CHUNKS_AHEAD);
-        let passing_on = thread::spawn(move || {
-            to_pass_on.iter().try_for_each(|chunk| out.write_all(&chunk))?;
+        let (chunks, receiver) = sync_channel::<Vec<u8>>(CHUNKS_AHEAD);
+        let writer_thread = thread::spawn(move || {
+            receiver.iter().try_for_each(|chunk| out.write_all(&chunk))?;
             out.flush()
         });
-        Self { chunks, passing_on, must_not_wait, file: None }
+        Self { chunks, writer_thread, must_not_wait, file: None }
     }
 
-    /// Waits until the reader has it all. If the reader has failed, this is the error that says why.
+    /// Blocks until everything is written to the output. If the output failed, returns its error.
     pub fn finish(self) -> io::Result<()> {
         if let Some(file) = self.file {
             let mut file = file.finish().map_err(in_temporary_file)?;
@@ -44,7 +44,9 @@ impl<F: Fn() -> bool> Spool<F> {
             {}
         }
         drop(self.chunks);
-        self.passing_on.join().map_err(|_| io::Error::other("the output's thread has panicked"))?
+        self.writer_thread
+            .join()
+            .map_err(|_| io::Error::other("the output's thread has panicked"))?
     }
 }
 

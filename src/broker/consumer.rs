@@ -1,4 +1,4 @@
-//! What is consumed.
+//! Consumers and their deliveries.
 
 use bytes::Bytes;
 use futures_util::{
@@ -10,7 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{BrokerError, Properties};
 
-/// A batch ends with the delivery that takes it past this.
+/// A batch ends with the delivery that brings its size up to this limit.
 const BATCH_BYTES: usize = 2 << 20;
 
 /// When it is dropped, every delivery that was not acked goes back to its place in the queue.
@@ -30,16 +30,16 @@ impl Consumer {
         Self { deliveries, _end_on_drop: ended.clone().drop_guard(), ended }
     }
 
-    /// After an error, consume anew. Dropping the future loses nothing.
+    /// After an error, open a new consumer. Cancel safe.
     pub async fn next(&mut self) -> Result<Delivery, BrokerError> {
         let next = self.ended.run_until_cancelled(self.deliveries.next()).await.flatten();
         next.unwrap_or_else(|| Err(BrokerError::Unavailable("the consumer has ended".into())))
     }
 
-    /// The next delivery, and up to `most` in all of those that have arrived.
-    pub async fn next_batch(&mut self, most: usize) -> Result<Vec<Delivery>, BrokerError> {
+    /// Waits for a delivery, then adds those that have already arrived, up to `limit` in total.
+    pub async fn next_batch(&mut self, limit: usize) -> Result<Vec<Delivery>, BrokerError> {
         let mut batch = vec![self.next().await?];
-        while batch.len() < most
+        while batch.len() < limit
             && batch.iter().map(|delivery| delivery.body.len()).sum::<usize>() < BATCH_BYTES
             && let Some(delivery) = self.next().now_or_never()
         {
@@ -49,12 +49,12 @@ impl Consumer {
     }
 }
 
-/// Dropping it unsettled ends its consumer, which is the one way back into a queue that keeps
-/// the queue's order.
+/// Dropping a delivery unsettled ends its consumer. That is the only way to requeue it without
+/// changing the queue's order.
 pub struct Delivery {
     pub properties: Properties,
     pub body: Bytes,
-    /// It may have overtaken others that went back to the queue with it.
+    /// A redelivery, which may have overtaken others that were requeued with it.
     pub is_out_of_order: bool,
     ack: Box<dyn FnOnce() -> BoxFuture<'static, ()> + Send + Sync>,
     unsettled: DropGuard,
@@ -76,14 +76,14 @@ impl Delivery {
         }
     }
 
-    /// Call it only once the outcome is durable. An ack can be lost, and the message then comes
-    /// again.
+    /// Call this only once the outcome is durable. An ack can be lost, and the message is then
+    /// redelivered.
     pub async fn ack(self) {
         (self.ack)().await;
         self.unsettled.disarm();
     }
 
-    /// As after an ack that failed.
+    /// Whether its consumer has ended, for example after a failed ack.
     pub fn has_lost_its_consumer(&self) -> bool {
         self.unsettled.token().is_cancelled()
     }

@@ -1,25 +1,12 @@
-//! How much waits in a queue.
+//! Queue depth, and the limit on the backlog.
 
-use super::{
-    Broker, BrokerError,
-    topology::{DEAD_QUEUE, WORK_QUEUE},
-};
-
-/// What is waiting or in this node's hands.
+/// The messages that are waiting in a queue, or that this node holds unacked.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Depth {
     pub messages: u64,
     /// On RabbitMQ, an estimate: see `rabbitmq/sizes.rs`.
     pub bytes: u64,
     pub consumers: usize,
-}
-
-impl dyn Broker + '_ {
-    /// The work queue's depth. Its bytes include the rejected events that wait beside it.
-    pub async fn backlog(&self) -> Result<Depth, BrokerError> {
-        let (work, dead) = tokio::try_join!(self.depth(WORK_QUEUE), self.depth(DEAD_QUEUE))?;
-        Ok(Depth { bytes: work.bytes + dead.bytes, ..work })
-    }
 }
 
 /// The backlog at which senders are refused.
@@ -30,7 +17,7 @@ pub struct BacklogLimit {
 }
 
 impl BacklogLimit {
-    /// The share that is taken of the nearer of the two limits.
+    /// The fraction of the limit in use, by messages or by bytes, whichever is higher.
     pub fn share(self, backlog: Depth) -> f64 {
         let of_messages = backlog.messages as f64 / self.messages as f64;
         of_messages.max(backlog.bytes as f64 / self.bytes as f64)

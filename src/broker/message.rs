@@ -1,4 +1,4 @@
-//! What is published.
+//! Messages to publish, with their destinations and properties.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -16,7 +16,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// One for the work queue that holds no event.
+    /// A work queue message that holds no events.
     pub fn empty_pack() -> Self {
         Self { destination: Destination::Work, properties: Properties::pack(), body: Bytes::new() }
     }
@@ -25,9 +25,9 @@ impl Message {
 #[derive(Clone, Debug)]
 pub enum Destination {
     Work,
-    /// Whoever is bound to this routing key, if anyone is.
+    /// Every queue that is bound to this routing key. There may be none.
     Facts(String),
-    /// The dead letters, with the name of the queue that the message failed in.
+    /// The dead-letter queue. Holds the name of the queue that the message failed in.
     Dead(String),
     /// This queue, and no other.
     Queue(String),
@@ -62,7 +62,7 @@ impl Properties {
     pub const TRACEPARENT: &str = "traceparent";
     /// When the event in the message first reached us.
     pub const RECEIVED_AT: &str = "x-received-at";
-    /// The id for the event in the message, should it have none.
+    /// The id to use if the event in the message has none.
     pub const EVENT_ID: &str = "x-event-id";
     /// The id of an event that should be stored before those in the message.
     pub const FOLLOWS: &str = "x-follows";

@@ -18,7 +18,7 @@ pub type Bindings = BTreeMap<String, Vec<String>>;
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub queues: Vec<Queue>,
-    /// Further exchanges, each with the key of the facts that also reach it.
+    /// Extra exchanges that are bound to `facts`, each with its binding key.
     pub branches: Vec<(String, String)>,
 }
 
@@ -81,7 +81,7 @@ impl Topology {
 /// AMQP's topic match: `*` is one word, and `#` is any number of them.
 pub(super) fn matches(binding: &str, key: &str) -> bool {
     let (mut patterns, mut words) = (binding.split('.'), key.split('.'));
-    // Where to go on if the last `#` must take one more word.
+    // The backtracking point, in case the last `#` must match one more word.
     let mut fallback = None;
     loop {
         let before = words.clone();

@@ -8,9 +8,10 @@ use super::{
     output::{self, printable},
 };
 use crate::{
-    config::{Backend, Config},
+    app::Setup,
+    config::Config,
     event::{excerpt, json},
-    ingestion::{Logs, Named, Preview, preview},
+    ingestion::{Logs, MemberOverrides, Preview, preview},
 };
 
 #[derive(clap::Args)]
@@ -32,23 +33,23 @@ pub(super) struct Check {
 }
 
 pub(super) fn run(
-    config: &Config,
+    setup: &Setup,
     Check { samples, logs, time, level, body }: Check,
 ) -> Result<(), Failure> {
-    let settings = &config.settings;
+    let (config, settings) = (&setup.config, &setup.config.settings);
     output::line(format_args!(
         "The configuration is valid: {} back end; declared types: {}, rules: {}, record kinds: {}, subscribers: {}, keys: {}.",
-        if matches!(config.backend, Backend::Embedded { .. }) { "embedded" } else { "services" },
+        setup.backend_name(),
         settings.types.len(),
         settings.rules.len(),
         settings.records.len(),
         config.subscribers.len(),
         config.keys.len(),
     ))?;
-    config.warnings.iter().for_each(|warning| eprintln!("Warning: {warning}."));
+    setup.warnings.iter().for_each(|warning| eprintln!("Warning: {warning}."));
     let Some(samples) = samples else { return Ok(()) };
 
-    let logs = logs.then(|| Logs::new(None, &Named { time, level, body }));
+    let logs = logs.then(|| Logs::new(None, &MemberOverrides { time, level, body }));
     let (input, progress) = input::open(&samples)?;
     progress.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     let (mut all, mut refused, mut printed) = (0, 0, Ok(()));
@@ -67,16 +68,16 @@ pub(super) fn run(
     }
 }
 
-fn classify(config: &Config, Preview { mut entry, reading }: Preview) -> String {
+fn classify(config: &Config, Preview { mut entry, explanation }: Preview) -> String {
     let mut failures = String::new();
     config.classifier.apply(&mut entry, |rule, cause| {
         failures += &format!("; rule {rule} failed, so does not match: {cause}")
     });
     let (raw, processed) = (entry.raw, entry.processed);
     let (class, tags) = (processed.classification.as_str(), json::to_string(&processed.tags));
-    match (reading, raw.payload.view().pick(["body"])) {
-        (Some(reading), [Some(body)]) => {
-            format!("{class}: {reading}: {}, tags {tags}{failures}", excerpt(body.get(), 60))
+    match (explanation, raw.payload.view().pick(["body"])) {
+        (Some(explanation), [Some(body)]) => {
+            format!("{class}: {explanation}: {}, tags {tags}{failures}", excerpt(body.get(), 60))
         }
         _ => {
             let subject = json::to_string(&processed.subject);

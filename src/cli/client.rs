@@ -10,11 +10,11 @@ use url::Url;
 use super::{Failure, output::printable};
 use crate::{
     event::Violation,
-    outage::{doubling, root_cause},
+    outage::{exponential_backoff, root_cause},
 };
 
-/// How long a sender goes on trying while the node is away or full.
-const PATIENCE: Duration = Duration::from_mins(10);
+/// How long a sender keeps retrying while the node is unavailable or overloaded.
+const SEND_TIMEOUT: Duration = Duration::from_mins(10);
 
 #[derive(clap::Args)]
 pub(super) struct Remote {
@@ -28,10 +28,10 @@ pub(super) struct Remote {
 
 impl Remote {
     pub fn connect(self) -> Result<Client, Failure> {
-        self.connect_waiting(Duration::from_secs(60))
+        self.connect_with_timeout(Duration::from_secs(60))
     }
 
-    pub fn connect_waiting(self, read_timeout: Duration) -> Result<Client, Failure> {
+    pub fn connect_with_timeout(self, read_timeout: Duration) -> Result<Client, Failure> {
         let port = ["THROUGHLINE__HTTP__PORT", "PORT"]
             .iter()
             .find_map(|name| std::env::var(name).ok()?.parse().ok());
@@ -63,10 +63,10 @@ pub(super) struct Client {
     reached: bool,
 }
 
-/// What a node says when it refuses.
+/// The body of a node's error response.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Told {
+pub(super) struct ProblemBody {
     pub detail: String,
     pub errors: Vec<Violation>,
 }
@@ -87,11 +87,11 @@ pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Failure {
     let hint = if status == StatusCode::UNAUTHORIZED { ". Pass --key, or set API_KEY" } else { "" };
     Failure::new(format!(
         "{status}: {}{hint}",
-        printable(&parse::<Told>(body).unwrap_or_default().detail)
+        printable(&parse::<ProblemBody>(body).unwrap_or_default().detail)
     ))
 }
 
-/// The body of a 2xx answer. Any other is a failure.
+/// Returns the body of a 2xx response. Any other status is a failure.
 pub(super) async fn fetch(request: RequestBuilder) -> Result<bytes::Bytes, Failure> {
     let response = request.send().await?;
     let (status, body) = (response.status(), response.bytes().await?);
@@ -119,17 +119,17 @@ impl Client {
         fetch(self.request(Method::GET, &["readyz"], &[])).await.map(drop)
     }
 
-    /// Posts events until the node gives an answer that is final. Every try carries the same
-    /// Idempotency-Key, so none makes a duplicate.
+    /// Posts events, retrying until the response is not retryable. Every attempt carries the same
+    /// Idempotency-Key, so retries create no duplicates.
     pub async fn post_events(
         &mut self,
         body: String,
-        mut waiting: impl FnMut(&str),
+        mut on_retry: impl FnMut(&str),
     ) -> Result<(StatusCode, bytes::Bytes), Failure> {
         let (key, body) = (uuid::Uuid::new_v4().to_string(), bytes::Bytes::from(body));
-        let (give_up, mut pauses) = (
-            Instant::now() + PATIENCE,
-            doubling(Duration::from_millis(250), Duration::from_secs(5)),
+        let (deadline, mut delays) = (
+            Instant::now() + SEND_TIMEOUT,
+            exponential_backoff(Duration::from_millis(250), Duration::from_secs(5)),
         );
         loop {
             let request = self
@@ -161,11 +161,11 @@ impl Client {
                     (refusal(status, &body), retry_after)
                 }
             };
-            if Instant::now() > give_up {
+            if Instant::now() > deadline {
                 return Err(failure);
             }
-            waiting(&format!("waiting: {failure}"));
-            sleep(retry_after.or(pauses.next()).unwrap_or_default().min(Duration::from_secs(60)))
+            on_retry(&format!("waiting: {failure}"));
+            sleep(retry_after.or(delays.next()).unwrap_or_default().min(Duration::from_secs(60)))
                 .await;
         }
     }

@@ -103,8 +103,8 @@ impl Selection {
         suffix: &[&str],
         done: &str,
     ) -> Result<(), Failure> {
-        // The node answers when it has gone through all of them, which can take minutes.
-        let client = remote.connect_waiting(Duration::from_hours(24))?;
+        // The node responds only after processing every letter, which can take minutes.
+        let client = remote.connect_with_timeout(Duration::from_hours(24))?;
         if self.ids.is_empty() {
             let request = client.request(method, &[&[PATH], suffix].concat(), &self.choice.query());
             let Counted { count } = parse(&fetch(request).await?)?;

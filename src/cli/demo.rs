@@ -9,7 +9,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use super::{Failure, Remote, client::refusal, output};
 
 const TICK: Duration = Duration::from_millis(50);
-const MOST_AT_ONCE: u64 = 5000;
+const MAX_BATCH_EVENTS: u64 = 5000;
 const ROOMS: [&str; 4] = ["boiler-room", "cold-store", "rack-a", "rack-b"];
 const USUAL_CELSIUS: [f64; 4] = [64.0, 4.0, 48.0, 55.0];
 const REPOSITORIES: [&str; 4] = ["checkout", "search", "mobile", "billing"];
@@ -40,12 +40,12 @@ impl Demo {
         eprintln!("Sending {} events a second. Ctrl-C stops.", self.rate);
         while sent < count {
             ticks.tick().await;
-            // What an outage held back is not made up for.
+            // Cap the elapsed time, so that an outage is not followed by a burst to catch up.
             let passed =
                 std::mem::replace(&mut last, Instant::now()).elapsed().min(Duration::from_secs(1));
             owed = (owed + passed.as_secs_f64() * f64::from(self.rate))
                 .min(f64::from(self.rate) + 1.0);
-            let due = (owed as u64).min(count - sent).min(MOST_AT_ONCE);
+            let due = (owed as u64).min(count - sent).min(MAX_BATCH_EVENTS);
             if due > 0 {
                 let events = Value::from_iter((0..due).map(|_| world.event())).to_string();
                 let (status, body) = client.post_events(events, |why| eprintln!("{why}")).await?;
@@ -63,7 +63,7 @@ struct World {
     random: Rng,
     temperatures: [f64; ROOMS.len()],
     build: usize,
-    /// Each step of a build starts, and then ends.
+    /// Counts two per build step: one for its start event and one for its end event.
     step: usize,
 }
 

@@ -1,10 +1,15 @@
-//! Why a command failed, by its exit code.
+//! Command failures and their exit codes.
 
 use std::{fmt::Display, io, process::ExitCode};
 
-use crate::{app::StartError, config::ConfigError, outage::OpenError, supervisor::Aborted};
+use crate::{
+    app::{StartError, TransferError},
+    config::ConfigError,
+    outage::OpenError,
+    supervisor::Aborted,
+};
 
-/// Trying again may help: a service is unreachable, or a port or a folder is taken.
+/// Retrying may help: a service is unreachable, or a port or a folder is in use.
 const FAILED: u8 = 1;
 const DEFECT: u8 = 70;
 /// Trying again will not help until someone changes something.
@@ -22,7 +27,7 @@ impl Failure {
         Self { code: FAILED, message: message.to_string() }
     }
 
-    /// Ends a command early, with nothing wrong.
+    /// Ends a command early, with exit code 0 and no message.
     pub fn silent_success() -> Self {
         Self { code: 0, message: String::new() }
     }
@@ -45,7 +50,7 @@ impl From<OpenError> for Failure {
     fn from(error: OpenError) -> Self {
         let code = match error {
             OpenError::Refused(_) | OpenError::OtherLog(_) => MISCONFIGURED,
-            OpenError::Unreachable(_) | OpenError::Taken(_) => FAILED,
+            OpenError::Unreachable(_) | OpenError::Locked(_) => FAILED,
         };
         Self { code, ..Self::new(error) }
     }
@@ -56,6 +61,15 @@ impl From<StartError> for Failure {
         match error {
             StartError::Open(error) => error.into(),
             StartError::Listen(..) => Self::new(error),
+        }
+    }
+}
+
+impl From<TransferError> for Failure {
+    fn from(error: TransferError) -> Self {
+        match error {
+            TransferError::Open(error) => error.into(),
+            TransferError::Backup(error) => Self::new(error),
         }
     }
 }

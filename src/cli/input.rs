@@ -1,4 +1,4 @@
-//! Reads users' files in flat memory.
+//! Streams users' files, using memory that does not grow with the file's size.
 
 use std::{
     fs::File,
@@ -12,15 +12,15 @@ use serde_json::value::RawValue;
 
 use super::{Failure, output};
 use crate::{
-    event::json::Syntax,
+    event::json::SyntaxError,
     ingestion::split::{Source, Splitter},
 };
 
 const READ_BYTES: usize = 64 << 10;
-/// Far more than any node takes.
-const MOST_RECORD_BYTES: usize = 64 << 20;
+/// Far larger than any node accepts.
+const MAX_RECORD_BYTES: usize = 64 << 20;
 
-/// A file, or standard input for `-`, as UTF-8, with a bar that follows the reading.
+/// Opens a file, or standard input for `-`, as UTF-8, with a progress bar for the bytes read.
 pub(super) fn open(path: &Path) -> Result<(impl BufRead + Send + use<>, ProgressBar), Failure> {
     let unreadable = |error| Failure::new(format!("cannot read {}: {error}", path.display()));
     let (source, length): (Box<dyn Read + Send>, _) = if path == "-" {
@@ -38,13 +38,13 @@ pub(super) fn open(path: &Path) -> Result<(impl BufRead + Send + use<>, Progress
     Ok((BufReader::with_capacity(READ_BYTES, text), progress))
 }
 
-/// One record of a file, or why it is none, with the line of either.
+/// One record of a file and its line, or a syntax error and the line of that error.
 pub(super) struct Item {
     pub line: usize,
     pub json: Result<Box<RawValue>, String>,
 }
 
-/// Hands over the records of a file, while `each` wants more.
+/// Calls `each` on every record of a file, until it returns false.
 pub(super) fn each_record(
     input: impl Read,
     mut each: impl FnMut(Item) -> bool,
@@ -53,15 +53,15 @@ pub(super) fn each_record(
     while let Some(piece) = splitter.next_piece() {
         let item = match piece.json() {
             Ok(json) => Item { line: piece.line, json: Ok(json.to_owned()) },
-            Err(Syntax { cause, line }) => Item { line, json: Err(cause) },
+            Err(SyntaxError { cause, line }) => Item { line, json: Err(cause) },
         };
         if !each(item) {
             return Ok(());
         }
     }
-    let (window, whole) = splitter.finish();
+    let (window, outcome) = splitter.finish();
     window.end.transpose()?;
-    whole.map_err(Failure::new)
+    outcome.map_err(Failure::new)
 }
 
 /// The part of a file that is being split.
@@ -78,10 +78,10 @@ impl<R: Read> Source for Window<R> {
     }
 
     fn read_more(&mut self) -> bool {
-        if self.held.len() > MOST_RECORD_BYTES {
+        if self.held.len() > MAX_RECORD_BYTES {
             let cause = format!(
                 "a record is longer than {} MiB, so the rest was not read",
-                MOST_RECORD_BYTES >> 20
+                MAX_RECORD_BYTES >> 20
             );
             self.end = Some(Err(io::Error::other(cause)));
         }

@@ -16,7 +16,7 @@ use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use clap::{Parser, Subcommand};
 
-use crate::config::{Config, Environment};
+use crate::{app::Setup, config::Environment};
 use client::Remote;
 use exit::Failure;
 
@@ -66,12 +66,12 @@ async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failu
         Some((name.into_string().ok()?, value.to_string_lossy().into()))
     };
     let environment: Environment = std::env::vars_os().filter_map(text).collect();
-    let config = || Config::load(file.as_deref(), &environment);
+    let setup = || Setup::load(file.as_deref(), &environment);
     match command {
-        None => serve::run(config()?).await,
-        Some(Command::Check(check)) => check::run(&config()?, check),
-        Some(Command::Export) => backup::export(&config()?).await,
-        Some(Command::Import(import)) => import.run(&config()?).await,
+        None => serve::run(setup()?).await,
+        Some(Command::Check(check)) => check::run(&setup()?, check),
+        Some(Command::Export) => backup::export(&setup()?).await,
+        Some(Command::Import(import)) => import.run(&setup()?).await,
         Some(Command::Send(send)) => send.run().await,
         Some(Command::Tail(tail)) => tail.run().await,
         Some(Command::Demo(demo)) => demo.run().await,

@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Failure;
 
-/// Prints a line. A reader that has had enough, as `head` has, ends the command without a fault.
+/// Prints a line. A closed pipe, as with `| head`, ends the command successfully.
 pub(super) fn line(text: impl Display) -> Result<(), Failure> {
     writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe => Failure::silent_success(),
@@ -21,13 +21,14 @@ pub(super) fn is_terminal() -> bool {
     io::stdout().is_terminal()
 }
 
-/// Keeps senders' text from steering the terminal.
+/// Escapes control characters, so that senders' text cannot inject terminal escape sequences.
 pub(super) fn printable(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(escape).collect()
 }
 
-/// A bar on standard error, if that is a terminal, of bytes or else of entries.
+/// A progress bar that counts bytes or entries. It is drawn on standard error, if that is a
+/// terminal.
 pub(super) fn progress(length: Option<u64>, bytes: bool) -> ProgressBar {
     let template = match (bytes, length) {
         (true, None) => "{spinner} {bytes} {msg}",

@@ -12,7 +12,7 @@ use tokio::{
 
 use super::{
     Failure, Remote,
-    client::{Client, Told, parse, refusal},
+    client::{Client, ProblemBody, parse, refusal},
     input::{self, Item},
     output::{self, printable},
 };
@@ -43,7 +43,7 @@ struct Rejection {
 }
 
 impl Receipt {
-    /// Also those that the node had no room to explain.
+    /// Includes the rejected events that the node's response had no room to list.
     fn into_rejections(mut self) -> Vec<Rejection> {
         let rejected = self.ids.iter().enumerate().filter(|(_, id)| id.is_none());
         let errors = vec![Violation::new("", "is rejected: see `throughline dead-letters list`")];
@@ -62,19 +62,19 @@ impl Send {
         let mut sender =
             Sender { client: self.remote.connect()?, progress, accepted: 0, rejected: 0 };
         let (read, mut items) = mpsc::channel(BATCH_EVENTS);
-        let (runtime, ahead) = (Handle::current(), Arc::new(Semaphore::new(2 * BATCH_BYTES)));
+        let (runtime, read_ahead) = (Handle::current(), Arc::new(Semaphore::new(2 * BATCH_BYTES)));
         let reading = tokio::task::spawn_blocking(move || {
             input::each_record(input, |item| {
                 let bytes = item.json.as_ref().map_or(0, |json| json.get().len()).min(BATCH_BYTES);
-                let room = runtime.block_on(ahead.clone().acquire_many_owned(bytes as u32));
-                read.blocking_send((item, room)).is_ok()
+                let permit = runtime.block_on(read_ahead.clone().acquire_many_owned(bytes as u32));
+                read.blocking_send((item, permit)).is_ok()
             })
         });
 
-        // A batch is whatever has been read, so a slow pipe is passed on as it comes.
+        // A batch is whatever has been read so far, so input from a slow pipe is sent promptly.
         while let Some(first) = items.recv().await {
             let (mut batch, mut bytes) = (Vec::new(), 0);
-            for (Item { line, json }, _room) in
+            for (Item { line, json }, _permit) in
                 [first].into_iter().chain(std::iter::from_fn(|| items.try_recv().ok()))
             {
                 match json {
@@ -149,10 +149,10 @@ impl Sender {
 }
 
 /// When a whole batch is refused, each pointer begins with its event's index.
-fn by_index(told: Told, events: usize) -> Vec<Rejection> {
+fn by_index(problem: ProblemBody, events: usize) -> Vec<Rejection> {
     let mut rejected: Vec<_> =
         (0..events).map(|index| Rejection { index, errors: Vec::new() }).collect();
-    for Violation { pointer, detail } in told.errors {
+    for Violation { pointer, detail } in problem.errors {
         let index = pointer.split('/').nth(1).unwrap_or_default();
         if let Some(rejection) = index.parse().ok().and_then(|index: usize| rejected.get_mut(index))
         {
@@ -160,7 +160,7 @@ fn by_index(told: Told, events: usize) -> Vec<Rejection> {
         }
     }
     for rejection in rejected.iter_mut().filter(|rejection| rejection.errors.is_empty()) {
-        rejection.errors.push(Violation::new("", format!("is refused: {}", told.detail)));
+        rejection.errors.push(Violation::new("", format!("is refused: {}", problem.detail)));
     }
     rejected
 }

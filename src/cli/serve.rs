@@ -3,6 +3,7 @@
 use std::{
     io::{self, IsTerminal},
     net::SocketAddr,
+    path::Path,
 };
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -11,31 +12,31 @@ use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::Sub
 
 use super::Failure;
 use crate::{
-    app::{App, Handlers},
-    config::{Backend, Config},
+    app::{App, Handlers, Setup},
     http,
 };
 
-pub(super) async fn run(config: Config) -> Result<(), Failure> {
-    start_logging(config.settings.log.level);
-    config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+pub(super) async fn run(setup: Setup) -> Result<(), Failure> {
+    start_logging(setup.config.settings.log.level);
+    setup.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     http::raise_file_limit();
     let shutdown = on_signal()?;
-    let start = App::start(&config, Handlers::new(), shutdown.clone());
+    let start = App::start(&setup, Handlers::new(), shutdown.clone());
     let Some(app) = shutdown.run_until_cancelled(start).await else { return Ok(()) };
     let app = app?;
-    announce(&config, app.address());
+    announce(&setup, app.address());
     app.run().await?;
     tracing::info!("stopped");
     Ok(())
 }
 
-/// Only our own lines are logged: a driver's may show a frame, and so a secret.
+/// Only this crate's lines are logged: a driver may log a protocol frame that contains a secret.
 fn start_logging(level: tracing::Level) {
     let lines = tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false);
-    let lines = match io::stdout().is_terminal() {
-        true => lines.boxed(),
-        false => lines.json().flatten_event(true).with_current_span(false).boxed(),
+    let lines = if io::stdout().is_terminal() {
+        lines.boxed()
+    } else {
+        lines.json().flatten_event(true).with_current_span(false).boxed()
     };
     tracing_subscriber::registry()
         .with(Targets::new().with_target("throughline", level))
@@ -64,19 +65,16 @@ fn is_ignored(signal: SignalKind) -> bool {
     mask.is_some_and(|mask| mask & (1 << (signal.as_raw_value() - 1)) != 0)
 }
 
-fn announce(config: &Config, address: SocketAddr) {
-    let at = match address.ip().is_unspecified() {
-        true => format!("localhost:{}", address.port()),
-        false => address.to_string(),
-    };
-    let (backend, data_dir) = match &config.backend {
-        Backend::Embedded { data_dir } => ("embedded", data_dir.to_str()),
-        Backend::Services { .. } => ("services", None),
+fn announce(setup: &Setup, address: SocketAddr) {
+    let at = if address.ip().is_unspecified() {
+        format!("localhost:{}", address.port())
+    } else {
+        address.to_string()
     };
     tracing::info!(
         %address,
-        backend,
-        data_dir,
+        backend = setup.backend_name(),
+        data_dir = setup.data_dir().and_then(Path::to_str),
         "ready: POST events to http://{at}/events, listen at ws://{at}/ws, and watch at http://{at}/"
     );
 }

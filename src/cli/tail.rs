@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use reqwest::{Method, Response};
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use sse_stream::{Sse, SseByteStream};
 
 use super::{
     Failure, Remote,
@@ -13,9 +15,9 @@ use super::{
 };
 use crate::event::{Classification, Entry, excerpt};
 
-/// A `stats` frame comes every few seconds at the latest.
-const SILENCE: Duration = Duration::from_secs(15);
-const PAUSE: Duration = Duration::from_millis(500);
+/// The node sends a `stats` frame at least every few seconds.
+const MAX_SILENCE: Duration = Duration::from_secs(15);
+const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub(super) struct Tail {
@@ -57,7 +59,7 @@ struct Frame<'a> {
 
 impl Tail {
     pub async fn run(self) -> Result<(), Failure> {
-        let client = self.remote.connect()?;
+        let client = self.remote.connect_with_timeout(MAX_SILENCE)?;
         let given = [
             ("after", Vec::from_iter(self.after.map(|seq| seq.to_string()))),
             ("type", self.types),
@@ -91,26 +93,22 @@ impl Tail {
                 Err(_) => {}
             }
             reached = true;
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(RECONNECT_DELAY).await;
         }
     }
 }
 
-/// Prints frames until the stream ends. An id only counts once its frame is printed.
-async fn follow(mut response: Response, last_id: &mut String) -> Result<(), Failure> {
-    let (mut pending, mut id, readable) = (Vec::new(), None, output::is_terminal());
-    while let Ok(Ok(Some(chunk))) = tokio::time::timeout(SILENCE, response.chunk()).await {
-        let whole = memchr::memrchr(b'\n', &chunk).map_or(0, |end| pending.len() + end + 1);
-        pending.extend_from_slice(&chunk);
-        for line in str::from_utf8(&pending[..whole]).map_err(Failure::new)?.lines() {
-            if let Some(next) = line.strip_prefix("id: ") {
-                id = Some(next.to_owned());
-            } else if let Some(frame) = line.strip_prefix("data: ") {
-                print(frame, readable)?;
-                *last_id = id.take().unwrap_or_else(|| std::mem::take(last_id));
-            }
+/// Prints frames until the stream ends. `last_id` advances only after its frame is printed.
+async fn follow(response: Response, last_id: &mut String) -> Result<(), Failure> {
+    let (mut events, readable) =
+        (SseByteStream::new(response.bytes_stream()), output::is_terminal());
+    while let Some(Ok(Sse { data, id, .. })) = events.next().await {
+        if let Some(frame) = data {
+            print(&frame, readable)?;
         }
-        pending.drain(..whole);
+        if let Some(id) = id {
+            *last_id = id;
+        }
     }
     Ok(())
 }

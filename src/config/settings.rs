@@ -1,18 +1,23 @@
-//! The settings as they are written, each with the bounds that it can be checked against alone.
+//! The settings as they are written, with the bounds that can be checked on each one in isolation.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use garde::Validate;
+use secrecy::SecretString;
 use serde::Deserialize;
 
-use super::{Scope, backend::BackendName, subscribers::HandlerName};
+use super::values::{
+    duration, duration_within, exchange_name, level, non_empty_scopes, origins, size_within,
+    whole_number,
+};
 use crate::{broker::BacklogLimit, event::Classification};
 
 #[derive(Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 #[garde(allow_unvalidated)]
 pub struct Settings {
+    #[garde(dive)]
     pub http: Http,
     pub storage: Storage,
     #[garde(dive)]
@@ -31,59 +36,66 @@ pub struct Settings {
     pub lifecycle: Lifecycle,
     pub log: Log,
     pub webhooks: Webhooks,
+    #[garde(dive)]
     pub keys: BTreeMap<String, Key>,
     pub types: BTreeMap<String, Type>,
     pub rules: Vec<Rule>,
+    #[garde(dive)]
     pub records: BTreeMap<String, Kind>,
     #[garde(dive)]
     pub subscribers: BTreeMap<String, Subscriber>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Deserialize, Validate)]
+#[serde(expecting = "a table", deny_unknown_fields)]
+#[garde(allow_unvalidated)]
 pub struct Http {
     pub host: String,
+    #[serde(deserialize_with = "whole_number")]
     pub port: u16,
-    pub api_key: Option<Secret>,
+    pub api_key: Option<SecretString>,
+    #[garde(custom(origins))]
     pub allowed_origins: Vec<String>,
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Storage {
     pub backend: Option<BackendName>,
     pub data_dir: PathBuf,
-    pub mongo_uri: Option<Secret>,
+    pub mongo_uri: Option<SecretString>,
     pub mongo_db_name: String,
 }
 
 #[derive(Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 #[garde(allow_unvalidated)]
 pub struct Broker {
-    pub amqp_url: Option<Secret>,
+    pub amqp_url: Option<SecretString>,
     pub ca_file: Option<PathBuf>,
-    #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("100ms", "20m")))]
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("100ms", "20m")))]
     pub max_hold: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Worker {
     #[garde(range(min = 1))]
+    #[serde(default, deserialize_with = "whole_number")]
     pub prefetch: Option<u16>,
     #[garde(dive)]
     pub retry: RetryPolicy,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields, default)]
+#[serde(expecting = "a table", deny_unknown_fields, default)]
 pub struct RetryPolicy {
     #[garde(range(max = 1000))]
+    #[serde(deserialize_with = "whole_number")]
     pub max_retries: u32,
-    #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("1ms", "1h")))]
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("1ms", "1h")))]
     pub initial_delay: Duration,
 }
 
@@ -94,7 +106,7 @@ impl Default for RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// The delay that follows this many failed attempts, or `None` when the budget is spent.
+    /// The delay after this many failed attempts, or `None` when the retries are exhausted.
     pub fn delay_after(self, attempts: u32) -> Option<Duration> {
         let doubled =
             self.initial_delay.saturating_mul(2_u32.saturating_pow(attempts.saturating_sub(1)));
@@ -110,33 +122,38 @@ impl RetryPolicy {
 }
 
 #[derive(Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Outbox {
     #[garde(range(min = 1, max = 60_000))]
+    #[serde(deserialize_with = "whole_number")]
     pub poll_ms: u64,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Limits {
-    #[garde(custom(weighs(ByteSize::kib(1), ByteSize::gib(1))))]
+    #[garde(custom(size_within(ByteSize::kib(1), ByteSize::gib(1))))]
     pub request_bytes: ByteSize,
     #[garde(range(min = 1))]
+    #[serde(deserialize_with = "whole_number")]
     pub request_events: usize,
-    /// At its most, the densest JSON still fits into one MongoDB document.
-    #[garde(custom(weighs(ByteSize::b(256), ByteSize::mib(2))))]
+    /// At the maximum, even the densest JSON still fits into one MongoDB document.
+    #[garde(custom(size_within(ByteSize::b(256), ByteSize::mib(2))))]
     pub event_bytes: ByteSize,
-    /// At its most, an entry is still within MongoDB's 100 levels.
+    /// At the maximum, an entry is still within MongoDB's limit of 100 nesting levels.
     #[garde(range(min = 4, max = 96))]
+    #[serde(deserialize_with = "whole_number")]
     pub depth: usize,
     #[garde(range(min = 1, max = 1024))]
+    #[serde(deserialize_with = "whole_number")]
     pub large_requests: usize,
-    #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("100ms", "1h")))]
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("100ms", "1h")))]
     pub body_timeout: Duration,
     #[garde(range(min = 1))]
+    #[serde(deserialize_with = "whole_number")]
     pub backlog: u64,
-    #[garde(custom(weighs(ByteSize::mib(1), ByteSize::pib(1))))]
+    #[garde(custom(size_within(ByteSize::mib(1), ByteSize::pib(1))))]
     pub backlog_bytes: ByteSize,
 }
 
@@ -147,85 +164,89 @@ impl Limits {
 }
 
 #[derive(Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Feed {
-    #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("50ms", "1h")))]
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("50ms", "1h")))]
     pub heartbeat: Duration,
 }
 
 #[derive(Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 #[garde(allow_unvalidated)]
 pub struct Retention {
-    #[serde(default, with = "humantime_serde")]
+    #[serde(default, deserialize_with = "duration")]
     pub max_age: Option<Duration>,
     pub max_bytes: Option<ByteSize>,
-    /// At its least, still well above the time for which an appender trusts the head.
-    #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("5s", "1h")))]
+    /// The minimum is still well above the time for which an appender trusts its cached head.
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("5s", "1h")))]
     pub min_age: Duration,
-    #[serde(default, with = "humantime_serde")]
+    #[serde(default, deserialize_with = "duration")]
     pub audit_max_age: Option<Duration>,
-    #[serde(default, with = "humantime_serde")]
+    #[serde(default, deserialize_with = "duration")]
     pub dead_letters_max_age: Option<Duration>,
 }
 
 #[derive(Debug, Deserialize, Validate)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Lifecycle {
-    #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("0s", "1day")))]
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("0s", "1day")))]
     pub start_wait: Duration,
-    #[serde(with = "humantime_serde")]
-    #[garde(custom(lasts("100ms", "1h")))]
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("100ms", "1h")))]
     pub drain: Duration,
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Log {
     #[serde(deserialize_with = "level")]
     pub level: tracing::Level,
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Webhooks {
-    pub proxy: Option<Secret>,
+    pub proxy: Option<SecretString>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields, default)]
+#[derive(Debug, Default, Deserialize, Validate)]
+#[serde(expecting = "a table", deny_unknown_fields, default)]
+#[garde(allow_unvalidated)]
 pub struct Key {
-    pub key: Option<Secret>,
+    pub key: Option<SecretString>,
     pub key_env: Option<String>,
+    #[garde(custom(non_empty_scopes))]
     pub scopes: Vec<Scope>,
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Type {
     pub schema: Option<PathBuf>,
 }
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields, default)]
+#[serde(expecting = "a table", deny_unknown_fields, default)]
 pub struct Rule {
     pub when: Option<String>,
     pub classification: Option<Classification>,
     pub tags: Vec<String>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Deserialize, Validate)]
+#[serde(expecting = "a table", deny_unknown_fields)]
+#[garde(allow_unvalidated)]
 pub struct Kind {
     pub schema: Option<PathBuf>,
+    #[garde(inner(custom(exchange_name)))]
     pub exchange: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize, Validate)]
-#[serde(deny_unknown_fields, default)]
+#[serde(expecting = "a table", deny_unknown_fields, default)]
 #[garde(allow_unvalidated)]
 pub struct Subscriber {
     pub enabled: Option<bool>,
@@ -234,57 +255,50 @@ pub struct Subscriber {
     pub ordered: Option<bool>,
     #[garde(dive)]
     pub retry: Option<RetryPolicy>,
-    pub url: Option<Secret>,
+    pub url: Option<SecretString>,
     pub url_env: Option<String>,
-    pub secret: Option<Secret>,
+    pub secret: Option<SecretString>,
     pub secret_env: Option<String>,
     pub body: Option<String>,
-    #[serde(with = "humantime_serde")]
-    #[garde(inner(custom(lasts("10ms", "5m"))))]
+    #[serde(deserialize_with = "duration")]
+    #[garde(inner(custom(duration_within("10ms", "5m"))))]
     pub timeout: Option<Duration>,
 }
 
-/// Text that no log or error may show.
-#[derive(Clone, Deserialize)]
-#[serde(transparent)]
-pub struct Secret(pub(super) String);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    Ingest,
+    Records,
+    Read,
+    /// Includes all other scopes, plus access to dead letters and the audit.
+    Admin,
+}
 
-impl Secret {
-    pub fn expose(&self) -> &str {
-        &self.0
+impl Scope {
+    pub const ALL: [Self; 4] = [Self::Ingest, Self::Records, Self::Read, Self::Admin];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Ingest => "ingest",
+            Self::Records => "records",
+            Self::Read => "read",
+            Self::Admin => "admin",
+        }
     }
 }
 
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("<secret>")
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HandlerName {
+    Log,
+    Audit,
+    Webhook,
 }
 
-fn level<'de, D: serde::Deserializer<'de>>(from: D) -> Result<tracing::Level, D::Error> {
-    let wrong = |_| serde::de::Error::custom("must be error, warn, info, debug or trace");
-    String::deserialize(from)?.parse().map_err(wrong)
-}
-
-fn lasts(least: &'static str, most: &'static str) -> impl Fn(&Duration, &()) -> garde::Result {
-    move |value, ()| {
-        let [low, high] = [least, most].map(|bound| humantime::parse_duration(bound).ok());
-        within(Some(*value), low..=high, format!("{least} to {most}"))
-    }
-}
-
-fn weighs(least: ByteSize, most: ByteSize) -> impl Fn(&ByteSize, &()) -> garde::Result {
-    move |value, ()| within(*value, least..=most, format!("{least} to {most}"))
-}
-
-fn within<T: PartialOrd>(
-    value: T,
-    range: std::ops::RangeInclusive<T>,
-    told: String,
-) -> garde::Result {
-    if range.contains(&value) {
-        Ok(())
-    } else {
-        Err(garde::Error::new(format!("must be from {told}")))
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendName {
+    Services,
+    Embedded,
 }

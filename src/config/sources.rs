@@ -1,112 +1,108 @@
-//! Where settings come from, and which source gave which.
+//! Loads the sources of settings, and tracks which source set each value.
 
 use std::path::Path;
 
 use figment::{
-    Figment,
-    error::Kind,
-    providers::{Format, Serialized, Toml},
-    value::{Dict, Value},
+    Figment, Metadata, Profile, Provider,
+    providers::{Format, Toml},
+    value::{Dict, Map, Value},
 };
 
-use super::{Check, ConfigError, Environment, Settings};
+/// The process's environment, passed in.
+pub type Environment = std::collections::BTreeMap<String, String>;
 
 const DEFAULTS: &str = include_str!("../../config/default.toml");
+const DEFAULTS_NAME: &str = "the defaults";
 /// Two underscores, because Kubernetes sets `THROUGHLINE_PORT` for a service of that name.
 const PREFIX: &str = "THROUGHLINE__";
-const SHORT_NAMES: [(&str, [&str; 2]); 11] = [
-    ("HOST", ["http", "host"]),
-    ("PORT", ["http", "port"]),
-    ("API_KEY", ["http", "api_key"]),
-    ("BACKEND", ["storage", "backend"]),
-    ("DATA_DIR", ["storage", "data_dir"]),
-    ("MONGO_URI", ["storage", "mongo_uri"]),
-    ("MONGO_DB_NAME", ["storage", "mongo_db_name"]),
-    ("AMQP_URL", ["broker", "amqp_url"]),
-    ("WORKER_PREFETCH", ["worker", "prefetch"]),
-    ("OUTBOX_POLL_MS", ["outbox", "poll_ms"]),
-    ("LOG_LEVEL", ["log", "level"]),
+const SHORT_NAMES: [(&str, &str); 11] = [
+    ("HOST", "http.host"),
+    ("PORT", "http.port"),
+    ("API_KEY", "http.api_key"),
+    ("BACKEND", "storage.backend"),
+    ("DATA_DIR", "storage.data_dir"),
+    ("MONGO_URI", "storage.mongo_uri"),
+    ("MONGO_DB_NAME", "storage.mongo_db_name"),
+    ("AMQP_URL", "broker.amqp_url"),
+    ("WORKER_PREFETCH", "worker.prefetch"),
+    ("OUTBOX_POLL_MS", "outbox.poll_ms"),
+    ("LOG_LEVEL", "log.level"),
 ];
 
-pub(super) struct Sources {
-    defaults: Dict,
-    /// The user's, each under the name of its file or variable. Later ones win.
-    layers: Vec<(String, Value)>,
+/// The settings from one file or environment variable, labelled with its name.
+#[derive(Clone)]
+pub(super) struct Source {
+    name: String,
+    pub settings: Value,
 }
 
-impl Sources {
-    pub fn gather(file: Option<&Path>, environment: &Environment) -> Result<Self, ConfigError> {
-        let fail = |name: &str, cause: String| ConfigError(vec![format!("{name}: {cause}")]);
-        let defaults = parse(DEFAULTS).map_err(|cause| fail("the defaults", cause))?;
-        let mut layers = Vec::new();
-        if let Some(file) = file {
-            let name = file.display().to_string();
-            let settings = read_text(file).and_then(|text| parse(&text));
-            layers.push((
-                name.clone(),
-                settings.map_err(|e| fail(&format!("--config {name}"), e))?.into(),
-            ));
-        }
-        // An empty variable is how a compose file leaves one unset.
-        let set = || {
-            environment
-                .iter()
-                .map(|(name, text)| (name, text.trim()))
-                .filter(|(_, text)| !text.is_empty())
-        };
-        for (name, text) in set() {
-            if let Some((_, path)) = SHORT_NAMES.iter().find(|(short, _)| short == name) {
-                layers.push((name.clone(), nest(path, text.into())));
-            }
-        }
-        for (name, text) in set() {
-            let Some(path) = name.strip_prefix(PREFIX).map(str::to_lowercase) else { continue };
-            // All else stays text until its setting is known, so that `012345` can be a key.
-            let list = text
-                .starts_with('[')
-                .then(|| parse(&format!("list = {text}")).ok()?.remove("list"));
-            let value = list.flatten().unwrap_or_else(|| text.into());
-            layers.push((name.clone(), nest(&path.split("__").collect::<Vec<_>>(), value)));
-        }
-        Ok(Self { defaults, layers })
+impl Provider for Source {
+    fn metadata(&self) -> Metadata {
+        Metadata::named(self.name.clone())
     }
 
-    /// Serde stops at its first error, so each wrong setting is told, taken out, and the rest tried
-    /// again.
-    pub fn extract(&self, check: &mut Check<'_>) -> Option<Settings> {
-        let mut layers: Vec<Value> = self.layers.iter().map(|(_, layer)| layer.clone()).collect();
-        loop {
-            let base = Figment::from(Serialized::defaults(&self.defaults));
-            let merged =
-                layers.iter().fold(base, |all, layer| all.merge(Serialized::defaults(layer)));
-            let error = match merged.extract_lossy() {
-                Ok(settings) => return Some(settings),
-                Err(error) => error,
-            };
-            check.fault(&error.path, explain(&error.kind));
-            layers.iter_mut().rev().find_map(|layer| remove(layer, &error.path))?;
-        }
+    fn data(&self) -> figment::Result<Map<Profile, Dict>> {
+        Ok(Profile::Default.collect(self.settings.deserialize()?))
     }
+}
 
-    /// Whether the user has set it, rather than the defaults.
-    pub fn is_given(&self, path: &[&str]) -> bool {
-        self.layers.iter().any(|(_, layer)| holds(layer, path))
+/// Returns the defaults, the file, the short-named variables and the prefixed variables, in that
+/// order. Later sources win.
+pub(super) fn gather(
+    file: Option<&Path>,
+    environment: &Environment,
+) -> Result<Vec<Source>, String> {
+    let mut sources = vec![Source { name: DEFAULTS_NAME.into(), settings: parse(DEFAULTS)? }];
+    if let Some(file) = file {
+        let name = file.display().to_string();
+        let settings = read_text(file).and_then(|text| parse(&text));
+        let settings = settings.map_err(|cause| format!("--config {name}: {cause}"))?;
+        sources.push(Source { name, settings });
     }
+    let mut add_variable = |name: &str, path: &str, value| {
+        sources.push(Source { name: name.into(), settings: figment::util::nest(path, value) });
+    };
+    // An empty variable is how a compose file leaves one unset.
+    let text_of = |name: &str| Some(environment.get(name)?.trim()).filter(|text| !text.is_empty());
+    for (name, path) in SHORT_NAMES {
+        text_of(name).into_iter().for_each(|text| add_variable(name, path, text.into()));
+    }
+    for name in environment.keys() {
+        let Some((path, text)) = name.strip_prefix(PREFIX).zip(text_of(name)) else { continue };
+        // Anything but a list stays a string until the setting's type is known, so that `012345`
+        // can be a key.
+        let list =
+            text.starts_with('[').then(|| parse(&format!("list = {text}")).ok()?.find("list"));
+        let value = list.flatten().unwrap_or_else(|| text.into());
+        add_variable(name, &path.to_lowercase().replace("__", "."), value);
+    }
+    Ok(sources)
+}
 
-    /// A setting's name, and where its value came from.
-    pub fn describe(&self, path: &[impl AsRef<str>]) -> String {
-        let path: Vec<&str> = path.iter().map(AsRef::as_ref).collect();
-        let giving = |path: &[&str]| self.layers.iter().rev().find(|(_, layer)| holds(layer, path));
-        let short = SHORT_NAMES.iter().find(|(_, setting)| *setting == *path);
-        let name = path.join(".");
-        match (giving(&path), short) {
-            (Some((source, _)), _) => format!("{name} (from {source})"),
-            (None, Some((variable, _))) => format!("{name} ({variable})"),
-            (None, None) => match path.get(..2).and_then(giving) {
-                Some((source, _)) => format!("{name} (from {source})"),
-                None => name,
-            },
-        }
+pub(super) fn merge(sources: &[Source]) -> Figment {
+    sources.iter().fold(Figment::new(), Figment::merge)
+}
+
+/// The file or variable that set the value at `path`, or `None` if the user has not set it.
+pub(super) fn source_of<'f>(merged: &'f Figment, path: &[&str]) -> Option<&'f str> {
+    // A name may hold dots, as a type's does, so figment's own dotted paths cannot be used.
+    let root = merged.find_value("").ok()?;
+    let value = path.iter().try_fold(&root, |value, key| match value {
+        Value::Array(_, items) => items.get(key.parse::<usize>().ok()?),
+        table => table.as_dict()?.get(*key),
+    })?;
+    Some(&*merged.get_metadata(value.tag())?.name).filter(|name| *name != DEFAULTS_NAME)
+}
+
+/// A setting's name, with the source of its value or, failing that, of its table.
+pub(super) fn describe(merged: &Figment, path: &[&str]) -> String {
+    let name = path.join(".");
+    let variable = SHORT_NAMES.iter().find(|(_, setting)| *setting == name);
+    let table = || source_of(merged, path.get(..2)?).filter(|_| variable.is_none());
+    match (source_of(merged, path).or_else(table), variable) {
+        (Some(source), _) => format!("{name} (from {source})"),
+        (None, Some((variable, _))) => format!("{name} ({variable})"),
+        (None, None) => name,
     }
 }
 
@@ -118,64 +114,13 @@ pub(super) fn read_text(file: &Path) -> Result<String, String> {
     }
 }
 
-/// The parser's error quotes the line at fault, which may hold a secret, so that part is left out.
-fn parse(text: &str) -> Result<Dict, String> {
-    Toml::from_str(text).map_err(|error| {
-        let told = error.to_string();
-        format!(
-            "{}: {}",
-            told.lines().next().unwrap_or_default(),
-            error.message().replace('\n', "; ")
-        )
+/// The parser's full error is not used: it quotes the offending line, which may hold a secret.
+fn parse(text: &str) -> Result<Value, String> {
+    Toml::from_str::<Dict>(text).map(Into::into).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or(text);
+        let line = before.split('\n').count();
+        let column = before.chars().rev().take_while(|character| *character != '\n').count() + 1;
+        let cause = error.message().replace('\n', "; ");
+        format!("TOML parse error at line {line}, column {column}: {cause}")
     })
-}
-
-/// Never repeats a value, for the same reason.
-fn explain(kind: &Kind) -> String {
-    match kind {
-        Kind::InvalidType(_, wanted) | Kind::InvalidValue(_, wanted) => match wanted.as_str() {
-            "u16" => "must be a whole number, up to 65535".into(),
-            "u32" | "u64" | "usize" => "must be a whole number that is not negative".into(),
-            "a duration" => "must be a duration, such as \"500ms\", \"30s\" or \"7d\"".into(),
-            "a sequence" => "must be a list, such as [\"a\", \"b\"]".into(),
-            _ if wanted.starts_with("struct") => "must be a table".into(),
-            _ => format!("must be {wanted}"),
-        },
-        Kind::UnknownField(_, known) => {
-            format!("is not a setting. Known here: {}", known.join(", "))
-        }
-        Kind::UnknownVariant(_, known) => format!("must be one of {}", known.join(", ")),
-        other => other.to_string(),
-    }
-}
-
-fn nest(path: &[&str], value: Value) -> Value {
-    path.iter().rev().fold(value, |value, key| Dict::from([((*key).to_owned(), value)]).into())
-}
-
-fn holds(value: &Value, path: &[&str]) -> bool {
-    let Some((key, rest)) = path.split_first() else { return true };
-    let child = match value {
-        Value::Dict(_, table) => table.get(*key),
-        Value::Array(_, items) => key.parse().ok().and_then(|index: usize| items.get(index)),
-        _ => None,
-    };
-    child.is_some_and(|child| holds(child, rest))
-}
-
-/// Takes out the setting at `path`. For an item of a list that is the whole list, so that no index
-/// shifts.
-fn remove(value: &mut Value, path: &[String]) -> Option<Value> {
-    let (key, rest) = path.split_first()?;
-    match value {
-        Value::Dict(_, table) => {
-            let child = table.get_mut(key)?;
-            match (rest, &*child) {
-                ([], _) | ([_], Value::Array(..)) => table.remove(key),
-                _ => remove(child, rest),
-            }
-        }
-        Value::Array(_, items) => remove(items.get_mut(key.parse::<usize>().ok()?)?, rest),
-        _ => None,
-    }
 }

@@ -3,28 +3,25 @@
 use std::{sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde::Deserialize;
+use secrecy::ExposeSecret;
 use url::Url;
 
-use super::{Check, RetryPolicy, Settings, is_plain_name, settings::Subscriber};
+use super::{
+    Checker, RetryPolicy, Settings,
+    settings::{HandlerName, Subscriber},
+    values::plain_name,
+};
 use crate::event::Expression;
 
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(15);
-/// Without order, the delays after a failure that may be the receiver's. The last one repeats.
-pub const UNCLEAR_DELAYS: [Duration; 4] = [
+/// An unordered subscriber's retry delays after a failure that may be the receiver's fault rather
+/// than the fact's. The last delay repeats.
+pub const AMBIGUOUS_FAILURE_DELAYS: [Duration; 4] = [
     Duration::from_secs(1),
     Duration::from_secs(4),
     Duration::from_secs(15),
     Duration::from_secs(60),
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum HandlerName {
-    Log,
-    Audit,
-    Webhook,
-}
 
 #[derive(Clone)]
 pub struct SubscriberSpec {
@@ -36,11 +33,11 @@ pub struct SubscriberSpec {
 }
 
 impl SubscriberSpec {
-    /// Each delay that a fact may be given in a delay queue.
+    /// Every distinct delay for which this subscriber needs a delay queue.
     pub fn retry_delays(&self) -> Vec<Duration> {
         let mut delays = self.retry.delays();
         if matches!(&self.handler, HandlerSpec::Webhook(webhook) if !webhook.has_own_retry) {
-            delays.extend(UNCLEAR_DELAYS);
+            delays.extend(AMBIGUOUS_FAILURE_DELAYS);
         }
         delays.sort();
         delays.dedup();
@@ -61,17 +58,16 @@ pub struct WebhookSpec {
     pub signing_key: Option<Vec<u8>>,
     pub body: Option<Expression>,
     pub timeout: Duration,
-    /// Its `retry` is given, and so applies to every answer that is no outage.
+    /// Whether `retry` is set explicitly. It then applies to every error response that does not
+    /// signal an outage.
     pub has_own_retry: bool,
     pub proxy: Option<Url>,
 }
 
-pub(super) fn specs(settings: &Settings, check: &mut Check<'_>) -> Vec<SubscriberSpec> {
-    let proxy = settings
-        .webhooks
-        .proxy
-        .as_ref()
-        .and_then(|proxy| check.take(&["webhooks", "proxy"], http_url(proxy.expose().trim())));
+pub(super) fn specs(settings: &Settings, check: &mut Checker<'_>) -> Vec<SubscriberSpec> {
+    let proxy = settings.webhooks.proxy.as_ref().and_then(|proxy| {
+        check.ok_or_report(&["webhooks", "proxy"], http_url(proxy.expose_secret().trim()))
+    });
     let enabled = settings.subscribers.iter().filter(|(_, given)| given.enabled != Some(false));
     enabled.filter_map(|(name, given)| spec(name, given, proxy.as_ref(), check)).collect()
 }
@@ -80,21 +76,19 @@ fn spec(
     name: &str,
     given: &Subscriber,
     proxy: Option<&Url>,
-    check: &mut Check<'_>,
+    check: &mut Checker<'_>,
 ) -> Option<SubscriberSpec> {
-    if !is_plain_name(name) {
-        check.fault(&["subscribers", name], "must be named by 1 to 64 letters, digits, _ and -");
-    }
-    check.take(&["subscribers", name, "bindings"], check_bindings(&given.bindings));
+    check.ok_or_report(&["subscribers", name], plain_name(name));
+    check.ok_or_report(&["subscribers", name, "bindings"], check_bindings(&given.bindings));
     let handler = given.handler.ok_or("must be webhook, log or audit");
-    let handler = match check.take(&["subscribers", name, "handler"], handler)? {
+    let handler = match check.ok_or_report(&["subscribers", name, "handler"], handler)? {
         HandlerName::Log => HandlerSpec::Log,
         HandlerName::Audit => HandlerSpec::Audit,
         HandlerName::Webhook => HandlerSpec::Webhook(Arc::new(webhook(name, given, proxy, check)?)),
     };
     let for_webhooks = given.url.is_some() || given.url_env.is_some() || given.body.is_some();
     if for_webhooks && given.handler != Some(HandlerName::Webhook) {
-        check.fault(
+        check.report(
             &["subscribers", name, "handler"],
             "must be webhook, since a url or a body is given",
         );
@@ -132,7 +126,7 @@ fn webhook(
     name: &str,
     given: &Subscriber,
     proxy: Option<&Url>,
-    check: &mut Check<'_>,
+    check: &mut Checker<'_>,
 ) -> Option<WebhookSpec> {
     let secret = check.secret(
         ["subscribers", name, "secret"],
@@ -144,19 +138,19 @@ fn webhook(
         let key = key.filter(|key| key.len() >= 16).ok_or(
             "must be whsec_ and then at least 16 bytes in base64: `echo whsec_$(openssl rand -base64 32)` makes one",
         );
-        check.take(&["subscribers", name, &setting], key)
+        check.ok_or_report(&["subscribers", name, &setting], key)
     });
     let body = given.body.as_ref().and_then(|source| {
-        check.take(&["subscribers", name, "body"], Expression::compile(source, "fact"))
+        check.ok_or_report(&["subscribers", name, "body"], Expression::compile(source, "fact"))
     });
     let url =
         check.secret(["subscribers", name, "url"], given.url.as_ref(), given.url_env.as_ref());
     if given.url.is_none() && given.url_env.is_none() {
-        check.fault(&["subscribers", name, "url"], "is required, or url_env");
+        check.report(&["subscribers", name, "url"], "is required, or url_env");
     }
     let (setting, url) = url?;
     Some(WebhookSpec {
-        url: check.take(&["subscribers", name, &setting], http_url(&url))?,
+        url: check.ok_or_report(&["subscribers", name, &setting], http_url(&url))?,
         signing_key,
         body,
         timeout: given.timeout.unwrap_or(WEBHOOK_TIMEOUT),

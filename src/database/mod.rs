@@ -1,6 +1,7 @@
 //! The one SQLite file that the embedded store and the embedded broker share.
 
 mod checkpoint;
+mod error;
 mod open;
 mod schema;
 mod space;
@@ -9,43 +10,13 @@ mod writer;
 use std::{fs::File, path::PathBuf, sync::Arc};
 
 use parking_lot::Mutex;
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
+use error::closed;
+pub use error::{DatabaseError, damaged};
 pub use space::Growth;
 use writer::Writer;
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum DatabaseError {
-    /// Trying again may help.
-    #[error("SQLite: {0}")]
-    Unavailable(String),
-    /// What is in the file is not what was written to it.
-    #[error("SQLite: {0}")]
-    Damaged(String),
-    /// The file's permissions or its schema have been changed under us.
-    #[error("SQLite: {0}")]
-    Denied(String),
-}
-
-impl From<rusqlite::Error> for DatabaseError {
-    fn from(error: rusqlite::Error) -> Self {
-        use {ErrorCode::*, rusqlite::Error::*};
-        let kind = match (error.sqlite_error_code(), &error) {
-            (Some(DatabaseCorrupt | NotADatabase), _) => Self::Damaged,
-            (_, FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..)) => {
-                Self::Damaged
-            }
-            (Some(ReadOnly | PermissionDenied | Unknown), _) => Self::Denied,
-            _ => Self::Unavailable,
-        };
-        kind(error.to_string())
-    }
-}
-
-fn closed<E>(_: E) -> DatabaseError {
-    DatabaseError::Unavailable("the database is closed".into())
-}
 
 pub struct Database {
     path: PathBuf,
@@ -68,8 +39,8 @@ impl Database {
         self.write_then(growth, work, |outcome| outcome).await
     }
 
-    /// As [`Self::write`]. `then` is given the outcome on the writer's thread, in the order of the
-    /// commits, and whether or not anyone still waits.
+    /// Like [`Self::write`]. `then` is called with the outcome on the writer's thread, in commit
+    /// order, even if the caller has stopped waiting.
     pub async fn write_then<T: Send + 'static, U: Send + 'static>(
         &self,
         growth: Growth,
@@ -81,8 +52,8 @@ impl Database {
         outcome.await.map_err(closed)?
     }
 
-    /// A write that nobody waits for, whose outcome `then` is given.
-    /// Writes happen in the order of their submission.
+    /// Submits a write without waiting for it, and calls `then` with its outcome. Writes happen in
+    /// the order of their submission.
     pub fn submit<T: Send + 'static>(
         &self,
         growth: Growth,
@@ -95,7 +66,7 @@ impl Database {
         }
     }
 
-    /// Returns once every write that was submitted before has its outcome.
+    /// Returns once every earlier write has committed or failed.
     pub async fn flush(&self) -> Result<(), DatabaseError> {
         match self.writer {
             Some(_) => self.write(Growth::None, |_| Ok(())).await,
@@ -121,11 +92,11 @@ impl Database {
         Ok(read.await.map_err(closed)??)
     }
 
-    /// Whether senders' writes work. After a commit has failed, it tries one of its own.
+    /// Checks that senders' writes would work. If the last commit failed, it tries a real write.
     pub async fn writable(&self) -> Result<(), DatabaseError> {
-        let is_well = self.writer.as_ref().is_some_and(Writer::is_well);
+        let is_healthy = self.writer.as_ref().is_some_and(Writer::is_healthy);
         self.write(Growth::Probe, move |connection| {
-            if is_well {
+            if is_healthy {
                 return Ok(());
             }
             let format: i64 =
@@ -136,11 +107,11 @@ impl Database {
     }
 
     /// The size of the write-ahead log's file, which grows for as long as a snapshot is open.
-    pub fn log_bytes(&self) -> u64 {
+    pub fn wal_bytes(&self) -> u64 {
         self.path.with_extension("db-wal").metadata().map_or(0, |file| file.len())
     }
 
-    /// Finishes the writes submitted so far, and lets another process in.
+    /// Finishes the writes submitted so far, and releases the lock on the data folder.
     pub async fn close(&self) {
         self.reader_slots.close();
         self.idle_readers.lock().clear();

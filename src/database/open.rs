@@ -48,7 +48,7 @@ impl Database {
             fs::create_dir_all(folder)?;
             let lock = File::create(folder.join("throughline.lock"))?;
             match lock.try_lock() {
-                Err(TryLockError::WouldBlock) => Err(OpenError::Taken(format!(
+                Err(TryLockError::WouldBlock) => Err(OpenError::Locked(format!(
                     "another Throughline is using {}. Stop it, or set DATA_DIR to another folder",
                     folder.display()
                 )))?,

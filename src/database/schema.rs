@@ -12,7 +12,7 @@ pub(super) const MIGRATIONS: [&str; 2] = [
     include_str!("../../migrations/sqlite/0002.sql"),
 ];
 
-/// By a name such as `index events_by_record`, the statement that makes it.
+/// Maps a name such as `index events_by_record` to the statement that creates it.
 type Schema = BTreeMap<String, String>;
 
 static EXPECTED: LazyLock<Result<Schema, DatabaseError>> = LazyLock::new(|| {
@@ -34,10 +34,10 @@ impl Database {
         Ok(missing)
     }
 
-    /// Makes what has been dropped anew. A table comes back empty.
+    /// Recreates what has been dropped. A table comes back empty.
     pub async fn restore_schema(&self) -> Result<(), DatabaseError> {
         let missing = self.missing_schema().await?;
-        // By their names, the tables then come before the indexes.
+        // In reverse name order, "table …" comes before "index …".
         self.write(Growth::None, move |connection| {
             missing.values().rev().try_for_each(|sql| connection.execute_batch(sql))
         })

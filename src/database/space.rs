@@ -1,8 +1,8 @@
 //! Keeps the disk from filling up.
 //!
-//! On a disk that is really full SQLite cannot even delete, since a delete is first written to the
-//! write-ahead log. So writes that add data are refused while a reserve is still left, and senders
-//! are refused first, so that what they were promised can still go from its queue into the log.
+//! On a completely full disk SQLite cannot even delete, since a delete is first written to the
+//! write-ahead log. So writes that add data are refused while a reserve is still left. Senders are
+//! refused first, so that accepted events can still move from their queue into the log.
 
 use std::{
     io,
@@ -16,36 +16,36 @@ use rusqlite::Connection;
 use super::{DatabaseError, checkpoint};
 
 const MIB: u64 = 1 << 20;
-/// The reserve is an eighth of the file within these bounds. A step of retention rewrites up to a
-/// page of the id index for each entry.
+/// The reserve is an eighth of the file's size, clamped to these bounds. A retention step rewrites
+/// up to one page of the id index for each entry.
 const MIN_RESERVE: u64 = 8 * MIB;
 const MAX_RESERVE: u64 = 128 * MIB;
-/// What senders leave to the pipeline's own writes, on top of the reserve.
+/// The space that senders must leave for the pipeline's own writes, on top of the reserve.
 const PIPELINE_MARGIN: u64 = 2 * MIB;
-/// How many times its size in the queue the smallest event takes as an entry, with its indexes.
+/// The size of the smallest event as an indexed entry, as a multiple of its size in the queue.
 const EXPANSION: u64 = 4;
-/// With more room than this, a measurement is good for [`MEASUREMENT_LIFETIME`].
-const PLENTY: u64 = 1024 * MIB;
+/// With at least this much free space, a measurement is reused for [`MEASUREMENT_LIFETIME`].
+const AMPLE_FREE_BYTES: u64 = 1024 * MIB;
 const MEASUREMENT_LIFETIME: Duration = Duration::from_millis(100);
-/// For how long a refused sender is remembered. Its Retry-After is shorter.
+/// How long a refused sender is remembered. Its Retry-After is shorter.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
 
 /// What a write adds to the file.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Growth {
-    /// Next to nothing, or it frees room. It is never refused.
+    /// Almost nothing, or it frees space. It is never refused.
     None,
-    /// These bytes, for events that have been accepted.
+    /// This many bytes, for events that have already been accepted.
     Pipeline(usize),
-    /// These bytes from a sender, behind a backlog of so many.
+    /// `bytes` from a sender, with `backlog` bytes already waiting in the queue.
     Intake { bytes: usize, backlog: u64 },
-    /// Nothing, but it is refused while senders are.
+    /// Nothing, but it is refused whenever senders are.
     Probe,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Need {
-    /// In the write-ahead log, which cannot use the file's free pages.
+struct RequiredSpace {
+    /// The bytes needed in the write-ahead log, which cannot use the file's free pages.
     disk: u64,
     total: u64,
 }
@@ -54,17 +54,17 @@ pub(super) struct Space {
     path: PathBuf,
     free_bytes: fn(&Path) -> io::Result<u64>,
     measured_at: Option<Instant>,
-    /// Free on the disk, less what the next checkpoint adds to the file.
+    /// The free bytes on the disk, minus what the next checkpoint adds to the file.
     disk: u64,
     free_pages_bytes: u64,
     reserve: u64,
-    refused_sender: Option<(Instant, Need)>,
+    refused_sender: Option<(Instant, RequiredSpace)>,
     has_refused: bool,
 }
 
 pub(super) fn free_bytes(path: &Path) -> io::Result<u64> {
     let disk = rustix::fs::statvfs(path)?;
-    // Some file systems tell no size at all.
+    // Some file systems report no size at all.
     Ok(if disk.f_blocks == 0 { u64::MAX / 2 } else { disk.f_bavail.saturating_mul(disk.f_frsize) })
 }
 
@@ -74,7 +74,7 @@ impl Space {
             path,
             free_bytes,
             measured_at: None,
-            disk: PLENTY,
+            disk: AMPLE_FREE_BYTES,
             free_pages_bytes: 0,
             reserve: MIN_RESERVE,
             refused_sender: None,
@@ -87,14 +87,15 @@ impl Space {
         (self.disk / 16).clamp(MIB, checkpoint::MAX_LOG_BYTES)
     }
 
-    /// Call it between transactions. If the disk cannot be measured, writes find out for themselves.
+    /// Call this between transactions. If the disk cannot be measured, writes are admitted, and
+    /// fail on their own if it is full.
     pub fn refresh(&mut self, connection: &Connection) {
         if std::mem::take(&mut self.has_refused) {
             checkpoint::truncate_log(connection);
         }
         let is_recent = self.measured_at.is_some_and(|at| at.elapsed() < MEASUREMENT_LIFETIME);
-        if !(is_recent && self.disk >= PLENTY) && self.measure(connection).is_err() {
-            self.disk = PLENTY;
+        if !(is_recent && self.disk >= AMPLE_FREE_BYTES) && self.measure(connection).is_err() {
+            self.disk = AMPLE_FREE_BYTES;
         }
     }
 
@@ -111,32 +112,32 @@ impl Space {
     }
 
     pub fn take(&mut self, growth: Growth) -> Result<(), DatabaseError> {
-        let need = match growth {
+        let required = match growth {
             Growth::None => return Ok(()),
-            Growth::Pipeline(bytes) => Need { disk: bytes as u64, total: bytes as u64 },
+            Growth::Pipeline(bytes) => RequiredSpace { disk: bytes as u64, total: bytes as u64 },
             Growth::Intake { bytes, backlog } => {
                 let total = PIPELINE_MARGIN + EXPANSION * (backlog + bytes as u64);
-                Need { disk: bytes as u64, total }
+                RequiredSpace { disk: bytes as u64, total }
             }
             Growth::Probe => match self.refused_sender {
-                Some((at, need)) if at.elapsed() < REFUSAL_LIFETIME => need,
-                _ => Need { disk: 0, total: PIPELINE_MARGIN },
+                Some((at, required)) if at.elapsed() < REFUSAL_LIFETIME => required,
+                _ => RequiredSpace { disk: 0, total: PIPELINE_MARGIN },
             },
         };
-        let fits = self.disk >= self.reserve / 2 + need.disk
-            && self.disk + self.free_pages_bytes >= self.reserve + need.total;
+        let fits = self.disk >= self.reserve / 2 + required.disk
+            && self.disk + self.free_pages_bytes >= self.reserve + required.total;
         if fits {
             if growth != Growth::Probe {
-                // Once in the write-ahead log, and once in the file.
-                let reused = need.disk.min(self.free_pages_bytes);
+                // The bytes count twice: once in the write-ahead log, and once in the file.
+                let reused = required.disk.min(self.free_pages_bytes);
                 self.free_pages_bytes -= reused;
-                self.disk = self.disk.saturating_sub(2 * need.disk - reused);
+                self.disk = self.disk.saturating_sub(2 * required.disk - reused);
             }
             return Ok(());
         }
         self.has_refused = true;
         if matches!(growth, Growth::Intake { .. }) {
-            self.refused_sender = Some((Instant::now(), need));
+            self.refused_sender = Some((Instant::now(), required));
         }
         Err(DatabaseError::Unavailable(format!(
             "the disk is nearly full: the {} that are left are kept for accepted events and for \
@@ -174,7 +175,7 @@ mod tests {
         for (count, growth) in
             rows.iter_mut().zip([Growth::Intake { bytes, backlog: MIB }, Growth::Pipeline(bytes)])
         {
-            // A refusal has the write-ahead log emptied, which may make room for one more.
+            // A refusal truncates the write-ahead log, which may make room for one more.
             while run(growth, fill).await || run(growth, fill).await {
                 *count += 1;
             }

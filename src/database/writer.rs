@@ -1,4 +1,5 @@
-//! The one thread that writes. Whatever gathered during a commit shares the next one, and its sync.
+//! The single writer thread. The writes that queue up during a commit share the next one, and its
+//! sync.
 
 use std::{
     io, iter,
@@ -15,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{DatabaseError, Growth, checkpoint::Checkpoints, closed, space::Space};
 
-/// Keeps a steady stream of writes from putting off the commit for ever.
-const MOST_JOBS: usize = 1024;
+/// Keeps a steady stream of writes from delaying the commit forever.
+const MAX_JOBS: usize = 1024;
 
 pub(super) struct Writer {
     /// `None` asks the thread to end. Submitters bound what they have outstanding.
@@ -44,7 +45,7 @@ impl Writer {
                     open = job.is_some();
                     job
                 });
-                let group = iter::once(first).chain(waiting.take(MOST_JOBS));
+                let group = iter::once(first).chain(waiting.take(MAX_JOBS));
                 let group = admit(&connection, &mut space, group);
                 commit(&mut connection, group, &failed);
                 checkpoints.after_commit(&connection, space.log_limit());
@@ -56,7 +57,7 @@ impl Writer {
         Ok(Self { jobs, last_commit_failed, ended })
     }
 
-    pub fn is_well(&self) -> bool {
+    pub fn is_healthy(&self) -> bool {
         !self.last_commit_failed.load(Relaxed)
     }
 
@@ -95,8 +96,8 @@ fn admit(
     admitted
 }
 
-/// A job that fails takes the transaction with it, as SQLite requires after a damaged page. Only
-/// that job is told so: the others are run again without it.
+/// A job that fails rolls back the whole transaction, as SQLite requires after a damaged page. Only
+/// that job gets the error: the others are run again without it.
 fn commit(connection: &mut Connection, mut group: Vec<Box<dyn Job>>, failed: &AtomicBool) {
     while !group.is_empty() {
         let mut running = None;

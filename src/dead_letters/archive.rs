@@ -6,17 +6,17 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::{CONTENT_TYPE, DeadLetters};
+use super::{CONTENT_TYPE, DeadLetter, DeadLetters, Parking, Reason};
 use crate::{
-    broker::{Delivery, Parking, Properties, Reason, topology::DEAD_QUEUE},
+    broker::{Delivery, Properties, topology::DEAD_QUEUE},
     event::time,
     outage::TaskError,
-    storage::DeadLetter,
 };
 
 const PREFETCH: u16 = 32;
-/// What a MongoDB document has room for. Only a message from another AMQP publisher is larger.
-const MOST_BODY_BYTES: usize = 15 << 20;
+/// The largest body that fits in a MongoDB document. Only a message from another AMQP publisher can
+/// be larger.
+const MAX_BODY_BYTES: usize = 15 << 20;
 
 impl DeadLetters {
     pub async fn archive(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
@@ -44,11 +44,11 @@ impl DeadLetters {
     }
 }
 
-/// A message that RabbitMQ dead-lettered itself, under an operator's policy, has its headers and
-/// none of ours.
+/// A message that RabbitMQ itself dead-lettered, under an operator's policy, has RabbitMQ's headers
+/// instead of ours.
 fn letter(delivery: &Delivery) -> DeadLetter {
     let properties = &delivery.properties;
-    let told = |ours, brokers| {
+    let header_or = |ours, brokers| {
         properties.header(ours).or(properties.header(brokers)).unwrap_or("unknown").to_owned()
     };
     let id = properties
@@ -64,13 +64,13 @@ fn letter(delivery: &Delivery) -> DeadLetter {
     let kept = kept.chain([(CONTENT_TYPE, properties.content_type.as_deref())]);
     let mut error =
         properties.header(Parking::ERROR).unwrap_or("the broker dead-lettered it").to_owned();
-    if delivery.body.len() > MOST_BODY_BYTES {
-        error += &format!(" (only the first {MOST_BODY_BYTES} bytes are kept)");
+    if delivery.body.len() > MAX_BODY_BYTES {
+        error += &format!(" (only the first {MAX_BODY_BYTES} bytes are kept)");
     }
     DeadLetter {
         id,
-        queue: told(Parking::QUEUE, "x-last-death-queue"),
-        reason: told(Parking::REASON, "x-last-death-reason"),
+        queue: header_or(Parking::QUEUE, "x-last-death-queue"),
+        reason: header_or(Parking::REASON, "x-last-death-reason"),
         error,
         attempts: properties
             .header(Parking::ATTEMPTS)
@@ -78,6 +78,6 @@ fn letter(delivery: &Delivery) -> DeadLetter {
             .unwrap_or(0),
         parked_at: parked_at.unwrap_or_else(time::now),
         headers: kept.filter_map(|(name, value)| Some((name.into(), value?.into()))).collect(),
-        body: delivery.body.slice(..delivery.body.len().min(MOST_BODY_BYTES)),
+        body: delivery.body.slice(..delivery.body.len().min(MAX_BODY_BYTES)),
     }
 }

@@ -1,9 +1,12 @@
-//! Dead letters: moved from their queue into the store, where they can be listed, replayed and
-//! discarded.
+//! Dead letters: messages that are parked, and then moved from their queue into the store, where
+//! they can be listed, replayed and discarded.
 
 mod archive;
+mod parking;
 mod replay;
+mod retention;
 mod routes;
+mod store;
 
 use std::sync::Arc;
 
@@ -12,8 +15,10 @@ use tokio::sync::Mutex;
 use crate::{
     broker::{BacklogLimit, Broker},
     metrics::Metrics,
-    storage::DeadLetterStore,
 };
+pub use parking::{Parking, Reason};
+pub use retention::LetterRetention;
+pub use store::{DeadLetter, DeadLetterStore, LetterQuery};
 
 pub struct DeadLetters {
     pub broker: Arc<dyn Broker>,
@@ -22,9 +27,10 @@ pub struct DeadLetters {
     /// The queues that a letter can go back to.
     pub queues: Vec<String>,
     pub backlog_limit: BacklogLimit,
-    /// One letter can be 15 MiB, so requests read them in turn.
+    /// One letter can be 15 MiB, so only one request at a time reads letters.
     pub reading: Mutex<()>,
 }
 
-/// Kept among a letter's headers, so that a pack that the broker dead-lettered is one again.
+/// Stored among a letter's headers, so that a pack that the broker dead-lettered is replayed as a
+/// pack.
 const CONTENT_TYPE: &str = "content-type";

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::{CONTENT_TYPE, DeadLetters};
+use super::{CONTENT_TYPE, DeadLetter, DeadLetters, LetterQuery};
 use crate::{
     broker::{
         Destination, Message, Properties,
@@ -15,27 +15,27 @@ use crate::{
     },
     event::{Arrival, pack, time},
     http::Problem,
-    storage::{DeadLetter, LetterQuery, Order},
+    storage::Order,
 };
 
 const PAGE: usize = 500;
-/// A replay takes only this share of the backlog's limit, and at most these bytes, so that senders
-/// are neither refused for it nor queued far behind it.
+/// A replay waits until the backlog is below this share of its limit, and below these bytes, so
+/// that senders are neither refused because of it nor queued far behind it.
 const BACKLOG_SHARE: f64 = 0.1;
 const BACKLOG_BYTES: u64 = 4 << 20;
-/// Letters that fail again come back one to a message.
+/// The same for the dead-letter queue, where each letter that fails again is its own message.
 const DEAD_BACKLOG: u64 = 4 * PAGE as u64;
 const ROOM_POLL: Duration = Duration::from_millis(20);
 const ROOM_TIMEOUT: Duration = Duration::from_secs(45);
 
 impl DeadLetters {
-    /// Replays the letters that `query` selects, and returns how many that was.
+    /// Replays the letters that `query` selects, and returns their number.
     pub(super) async fn replay_all(
         &self,
         mut query: LetterQuery,
         stopping: &CancellationToken,
     ) -> Result<usize, Problem> {
-        // A letter that fails again is parked under a later id, and is not met a second time.
+        // A letter that fails again is parked under a later id, so it is not replayed twice.
         let Some(newest) =
             self.store.letters(&query, Order::NewestFirst, 1).await?.pop().map(|l| l.id)
         else {
@@ -51,7 +51,7 @@ impl DeadLetters {
                     "{replayed} were replayed, and the pipeline has no room for more: repeat the request"
                 )));
             }
-            let _turn = self.reading.lock().await;
+            let _reading = self.reading.lock().await;
             let mut letters = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
             let Some(last) = letters.last().map(|last| last.id) else { return Ok(replayed) };
             query.after = Some(last);
@@ -66,8 +66,8 @@ impl DeadLetters {
     }
 
     async fn wait_for_room(&self) -> bool {
-        let give_up = Instant::now() + ROOM_TIMEOUT;
-        while Instant::now() < give_up {
+        let deadline = Instant::now() + ROOM_TIMEOUT;
+        while Instant::now() < deadline {
             if let (Ok(backlog), Ok(dead)) =
                 tokio::join!(self.broker.backlog(), self.broker.depth(DEAD_QUEUE))
                 && self.backlog_limit.share(backlog) < BACKLOG_SHARE
@@ -89,7 +89,7 @@ impl DeadLetters {
     }
 }
 
-/// Events are packed, as senders' are, and keep their order.
+/// Builds the messages for a replay. Events are packed as at ingestion, and keep their order.
 fn messages(letters: Vec<DeadLetter>) -> Vec<Message> {
     let (mut messages, mut lines) = (Vec::new(), Vec::new());
     let end_pack = |lines: &mut Vec<u8>| {
@@ -102,7 +102,7 @@ fn messages(letters: Vec<DeadLetter>) -> Vec<Message> {
         }
         if !as_line(&letter).is_some_and(|line| line.append_to(&mut lines)) {
             messages.extend(end_pack(&mut lines));
-            messages.push(alone(letter));
+            messages.push(single_message(letter));
         }
     }
     messages.extend(end_pack(&mut lines));
@@ -124,7 +124,7 @@ fn as_line(letter: &DeadLetter) -> Option<pack::Line<'_>> {
     })
 }
 
-fn alone(DeadLetter { id, queue, mut headers, body, .. }: DeadLetter) -> Message {
+fn single_message(DeadLetter { id, queue, mut headers, body, .. }: DeadLetter) -> Message {
     let content_type = headers.remove(CONTENT_TYPE);
     let properties =
         Properties { content_type, message_id: Some(id.into()), retry_count: 0, headers };

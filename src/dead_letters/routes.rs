@@ -3,53 +3,79 @@
 use std::sync::Arc;
 
 use actix_web::{
-    HttpResponse,
-    http::{Method, StatusCode},
+    HttpResponse, delete, get,
+    http::StatusCode,
+    post,
+    web::{Data, Path},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
+use garde::Validate;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::DeadLetters;
+use super::{DeadLetter, DeadLetters, LetterQuery};
 use crate::{
-    config::Scope,
     event::json::{Compact, Json},
-    http::{self, Access, Answer, Param, Problem, Request, Route},
-    storage::{DeadLetter, LetterQuery, Order},
+    http::{
+        self, Answer, Caller, OptionalJson, PagePermit, PageSize, Problem, Query, Routes, Shutdown,
+        scope,
+    },
+    storage::Order,
 };
 
-const QUEUE: Param = Param::new("queue", "string", "the name of a queue");
-const REASON: Param = Param::new("reason", "string", "a reason, such as invalid");
-const AFTER: Param = Param::new("after", "string", "a letter's id, to page oldest first");
-const BEFORE: Param = Param::new("before", "string", "a letter's id, to page newest first");
-
 impl DeadLetters {
-    pub fn routes(self: &Arc<Self>) -> Vec<Route> {
-        let admin = Access::Needs(Scope::Admin);
-        vec![
-            Route::new((Method::GET, "/dead-letters"), admin, self, list)
-                .summary("List dead letters")
-                .paged()
-                .params(&[QUEUE, REASON, AFTER, BEFORE, Param::LIMIT])
-                .answers::<LetterPage<'_>>(200),
-            Route::new((Method::DELETE, "/dead-letters"), admin, self, discard_many)
-                .summary("Discard the dead letters of a queue or a reason")
-                .params(&[QUEUE, REASON])
-                .answers::<Discarded>(200),
-            Route::new((Method::POST, "/dead-letters/replay"), admin, self, replay_many)
-                .summary("Replay the dead letters of a queue or a reason")
-                .params(&[QUEUE, REASON])
-                .answers::<Replayed>(202),
-            Route::new((Method::POST, "/dead-letters/{id}/replay"), admin, self, replay_one)
-                .summary("Send a dead letter back to its queue")
-                .answers::<Replayed>(202),
-            Route::new((Method::DELETE, "/dead-letters/{id}"), admin, self, discard)
-                .summary("Discard a dead letter")
-                .answers_with(204, &[]),
-        ]
+    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+        routes
+            .app_data(Data::from(self.clone()))
+            .service(list_dead_letters)
+            .service(replay_dead_letters)
+            .service(discard_dead_letters)
+            .service(replay_dead_letter)
+            .service(discard_dead_letter);
     }
+}
+
+#[derive(Deserialize, Validate, IntoParams)]
+#[garde(allow_unvalidated)]
+#[into_params(parameter_in = Query)]
+struct Selection {
+    /// The name of a queue
+    queue: Option<String>,
+    /// A reason, such as invalid
+    reason: Option<String>,
+}
+
+/// The same selection as a JSON body. Ignoring a body would affect more letters than requested.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SelectionBody {
+    queue: Option<String>,
+    reason: Option<String>,
+}
+
+impl Selection {
+    /// The letters to `verb`. A request must name a queue or a reason.
+    fn with_body(self, body: Option<SelectionBody>, verb: &str) -> Result<LetterQuery, Problem> {
+        let body = body.unwrap_or_default();
+        match (self.queue.or(body.queue), self.reason.or(body.reason)) {
+            (None, None) => Err(Problem::bad_request(format!(
+                "say which letters to {verb}, with queue or reason"
+            ))),
+            (queue, reason) => Ok(LetterQuery { queue, reason, ..LetterQuery::default() }),
+        }
+    }
+}
+
+#[derive(Deserialize, Validate, IntoParams)]
+#[garde(allow_unvalidated)]
+#[into_params(parameter_in = Query)]
+struct LetterCursor {
+    /// A letter's id, to page oldest first
+    after: Option<Uuid>,
+    /// A letter's id, to page newest first
+    before: Option<Uuid>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -116,100 +142,129 @@ struct Discarded {
     discarded: u64,
 }
 
-fn selection(request: &Request) -> Result<LetterQuery, Problem> {
-    let query = &request.query;
-    let (queue, reason) = (query.get(QUEUE)?, query.get(REASON)?);
-    Ok(LetterQuery {
-        id: None,
-        queue,
-        reason,
-        after: query.get(AFTER)?,
-        before: query.get(BEFORE)?,
-    })
-}
-
-async fn list(this: Arc<DeadLetters>, request: Request) -> Answer {
-    let mut query = selection(&request)?;
-    let order = if query.after.is_some() { Order::OldestFirst } else { Order::NewestFirst };
-    let _turn = this.reading.lock().await;
-    let letters = this.store.letters(&query, order, request.query.limit()?).await?;
-    let mut next = letters.last().map(|last| last.id);
-    *(if order == Order::OldestFirst { &mut query.after } else { &mut query.before }) = next;
-    if next.is_some() && this.store.letters(&query, order, 1).await?.is_empty() {
-        next = None;
-    }
-    http::ok(&LetterPage { data: letters.iter().map(Letter::from).collect(), next })
-}
-
-fn letter_id(request: &Request) -> Result<Uuid, Problem> {
-    request.segment(1)?.parse().map_err(|_| no_letter())
-}
-
 fn no_letter() -> Problem {
     Problem::not_found("there is no such dead letter")
 }
 
-async fn replay_one(this: Arc<DeadLetters>, request: Request) -> Answer {
-    let query = LetterQuery { id: Some(letter_id(&request)?), ..LetterQuery::default() };
-    let _turn = this.reading.lock().await;
-    let letter =
-        this.store.letters(&query, Order::OldestFirst, 1).await?.pop().ok_or_else(no_letter)?;
-    if !this.queues.contains(&letter.queue) {
-        let detail = format!("its queue, {}, is not in the configuration", letter.queue);
-        return Err(Problem::new(StatusCode::CONFLICT, detail));
+/// List dead letters
+#[utoipa::path(
+    tag = "dead-letters",
+    security(("key" = ["admin"])),
+    params(Selection, LetterCursor, PageSize),
+    responses((status = 200, description = "A page", body = LetterPage)),
+)]
+#[get("/dead-letters")]
+async fn list_dead_letters(
+    _: Caller<scope::Admin>,
+    Query(Selection { queue, reason }): Query<Selection>,
+    Query(LetterCursor { after, before }): Query<LetterCursor>,
+    Query(PageSize { limit }): Query<PageSize>,
+    _: PagePermit,
+    letters: Data<DeadLetters>,
+) -> Answer {
+    let mut query = LetterQuery { id: None, queue, reason, after, before };
+    let order = if after.is_some() { Order::OldestFirst } else { Order::NewestFirst };
+    let _reading = letters.reading.lock().await;
+    let page = letters.store.letters(&query, order, limit).await?;
+    let mut next = page.last().map(|last| last.id);
+    match order {
+        Order::OldestFirst => query.after = next,
+        Order::NewestFirst => query.before = next,
     }
-    this.replay(vec![letter]).await?;
-    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed: 1 }))
+    if next.is_some() && letters.store.letters(&query, order, 1).await?.is_empty() {
+        next = None;
+    }
+    http::ok(&LetterPage { data: page.iter().map(Letter::from).collect(), next })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Choice {
-    queue: Option<String>,
-    reason: Option<String>,
-}
-
-/// The letters that a request chooses to `verb`. It must name a queue or a reason.
-async fn choice(request: Request, verb: &str) -> Result<LetterQuery, Problem> {
-    let mut query = selection(&request)?;
-    // To pass over a choice that is made in the body would touch more than was asked for.
-    let body = request
-        .body
-        .to_bytes_limited(4096)
-        .await
-        .map_err(Problem::too_large)?
-        .map_err(Problem::bad_request)?;
-    if !body.is_empty() {
-        let choice: Choice = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
-        (query.queue, query.reason) =
-            (query.queue.or(choice.queue), query.reason.or(choice.reason));
-    }
-    if query.queue.is_none() && query.reason.is_none() {
-        let detail = format!("say which letters to {verb}, with queue or reason");
-        return Err(Problem::bad_request(detail));
-    }
-    Ok(query)
-}
-
-async fn replay_many(this: Arc<DeadLetters>, request: Request) -> Answer {
-    let stopping = request.stopping.clone();
-    let replayed = this.replay_all(choice(request, "replay").await?, &stopping).await?;
+/// Replay the dead letters of a queue or a reason
+#[utoipa::path(
+    tag = "dead-letters",
+    security(("key" = ["admin"])),
+    params(Selection),
+    responses((status = 202, description = "They are back in their queues", body = Replayed)),
+)]
+#[post("/dead-letters/replay")]
+async fn replay_dead_letters(
+    caller: Caller<scope::Admin>,
+    Query(selection): Query<Selection>,
+    OptionalJson(body): OptionalJson<SelectionBody>,
+    letters: Data<DeadLetters>,
+    shutdown: Data<Shutdown>,
+) -> Answer {
+    let query = selection.with_body(body, "replay")?;
+    let replayed = letters.replay_all(query, &shutdown.stopping).await?;
+    tracing::info!(key = caller.key_name(), count = replayed, "replayed dead letters");
     Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed }))
 }
 
-async fn discard_many(this: Arc<DeadLetters>, request: Request) -> Answer {
-    // What is parked from here on has been seen by nobody, and stays.
-    let query = LetterQuery { before: Some(Uuid::now_v7()), ..choice(request, "discard").await? };
+/// Discard the dead letters of a queue or a reason
+#[utoipa::path(
+    tag = "dead-letters",
+    security(("key" = ["admin"])),
+    params(Selection),
+    responses((status = 200, description = "They are gone", body = Discarded)),
+)]
+#[delete("/dead-letters")]
+async fn discard_dead_letters(
+    caller: Caller<scope::Admin>,
+    Query(selection): Query<Selection>,
+    OptionalJson(body): OptionalJson<SelectionBody>,
+    letters: Data<DeadLetters>,
+) -> Answer {
+    // Letters that are parked from now on are kept, since nobody has seen them yet.
+    let before = Some(Uuid::now_v7());
+    let query = LetterQuery { before, ..selection.with_body(body, "discard")? };
     let mut discarded = 0;
-    while let Some(count) = this.store.remove_some_letters(&query).await? {
+    while let Some(count) = letters.store.remove_letter_page(&query).await? {
         discarded += count;
     }
+    tracing::info!(key = caller.key_name(), count = discarded, "discarded dead letters");
     http::ok(&Discarded { discarded })
 }
 
-async fn discard(this: Arc<DeadLetters>, request: Request) -> Answer {
-    match this.store.remove_letters(vec![letter_id(&request)?]).await? {
-        0 => Err(no_letter()),
-        _ => Ok(HttpResponse::NoContent().finish()),
+/// Send a dead letter back to its queue
+#[utoipa::path(
+    tag = "dead-letters",
+    security(("key" = ["admin"])),
+    params(("id" = Uuid, Path)),
+    responses((status = 202, description = "It is back in its queue", body = Replayed)),
+)]
+#[post("/dead-letters/{id}/replay")]
+async fn replay_dead_letter(
+    caller: Caller<scope::Admin>,
+    id: Path<Uuid>,
+    letters: Data<DeadLetters>,
+) -> Answer {
+    let query = LetterQuery { id: Some(*id), ..LetterQuery::default() };
+    let _reading = letters.reading.lock().await;
+    let found = letters.store.letters(&query, Order::OldestFirst, 1).await?;
+    let letter = found.first().ok_or_else(no_letter)?;
+    if !letters.queues.contains(&letter.queue) {
+        let detail = format!("its queue, {}, is not in the configuration", letter.queue);
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
     }
+    letters.replay(found).await?;
+    tracing::info!(key = caller.key_name(), %id, "replayed a dead letter");
+    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed: 1 }))
+}
+
+/// Discard a dead letter
+#[utoipa::path(
+    tag = "dead-letters",
+    security(("key" = ["admin"])),
+    params(("id" = Uuid, Path)),
+    responses((status = 204, description = "It is gone")),
+)]
+#[delete("/dead-letters/{id}")]
+async fn discard_dead_letter(
+    caller: Caller<scope::Admin>,
+    id: Path<Uuid>,
+    letters: Data<DeadLetters>,
+) -> Answer {
+    if letters.store.remove_letters(vec![*id]).await? == 0 {
+        return Err(no_letter());
+    }
+    tracing::info!(key = caller.key_name(), %id, "discarded a dead letter");
+    Ok(HttpResponse::NoContent().finish())
 }

@@ -1,5 +1,5 @@
-//! Arithmetic on numbers of different kinds. CEL refuses it, but JSON has one kind of number, and
-//! a sender's `200` may be `200.5` in the next event.
+//! Arithmetic on mixed numeric types. CEL rejects it, but JSON has only one number type, and a
+//! sender's `200` may be `200.5` in the next event.
 
 use cel::{
     Context, ExecutionError,
@@ -10,7 +10,7 @@ use cel::{
     },
 };
 
-use super::expression::Function;
+use super::function::Function;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Operator {
@@ -21,7 +21,8 @@ enum Operator {
     Remainder,
 }
 
-/// Each with its name in CEL, and that of our function, which no expression can spell.
+/// Each operator, its function name in CEL, and the name of our replacement. Ours are not valid
+/// identifiers, so an expression cannot call them directly.
 const OPERATORS: [(Operator, &str, &str); 5] = [
     (Operator::Add, operators::ADD, "+"),
     (Operator::Subtract, operators::SUBSTRACT, "-"),
@@ -34,8 +35,8 @@ pub(super) fn add_functions(root: &mut Context<'static, 'static>) -> Result<(), 
     for (operator, _, name) in OPERATORS {
         let function: Function = Box::new(move |call| {
             let [left, right] = &call.args[..] else { return Err(call.error("takes two values")) };
-            let result = operator.on_mixed(left.as_ref(), right.as_ref());
-            let result = result.or_else(|| operator.as_in_cel(left.as_ref(), right.as_ref()));
+            let result = operator.apply_mixed(left.as_ref(), right.as_ref());
+            let result = result.or_else(|| operator.apply_builtin(left.as_ref(), right.as_ref()));
             result
                 .unwrap_or_else(|| Err(call.error("is not defined on these values")))
                 .map(CowVal::Owned)
@@ -46,30 +47,37 @@ pub(super) fn add_functions(root: &mut Context<'static, 'static>) -> Result<(), 
 }
 
 /// Makes an expression call our functions in place of CEL's operators.
-pub(super) fn reroute(expression: &mut IdedExpr) {
+pub(super) fn replace_operators(expression: &mut IdedExpr) {
     match &mut expression.expr {
         Expr::Call(call) => {
-            // `map` and `filter` add to a list, which CEL does in place only for its own operator.
+            // `map` and `filter` append to a list, which CEL does in place only with its own `+`.
             let is_on_list = call.args.iter().any(|arg| matches!(arg.expr, Expr::List(_)));
             let known = OPERATORS.iter().find(|(_, name, _)| *name == call.func_name);
             if let Some((.., ours)) = known.filter(|_| !is_on_list) {
                 call.func_name = (*ours).into();
             }
-            call.target.as_deref_mut().into_iter().chain(&mut call.args).for_each(reroute);
+            call.target
+                .as_deref_mut()
+                .into_iter()
+                .chain(&mut call.args)
+                .for_each(replace_operators);
         }
         Expr::Comprehension(each) => {
             let parts = [&mut each.iter_range, &mut each.accu_init, &mut each.loop_cond];
-            parts.into_iter().chain([&mut each.loop_step, &mut each.result]).for_each(reroute);
+            parts
+                .into_iter()
+                .chain([&mut each.loop_step, &mut each.result])
+                .for_each(replace_operators);
         }
-        Expr::List(list) => list.elements.iter_mut().for_each(reroute),
+        Expr::List(list) => list.elements.iter_mut().for_each(replace_operators),
         Expr::Map(map) => {
             for IdedEntryExpr { expr, .. } in &mut map.entries {
                 if let EntryExpr::MapEntry(entry) = expr {
-                    [&mut entry.key, &mut entry.value].into_iter().for_each(reroute);
+                    [&mut entry.key, &mut entry.value].into_iter().for_each(replace_operators);
                 }
             }
         }
-        Expr::Select(select) => reroute(&mut select.operand),
+        Expr::Select(select) => replace_operators(&mut select.operand),
         Expr::Unspecified | Expr::Ident(_) | Expr::Literal(_) | Expr::Struct(_) => {}
     }
 }
@@ -77,7 +85,7 @@ pub(super) fn reroute(expression: &mut IdedExpr) {
 type Outcome<'v> = Option<Result<Box<dyn Val + 'v>, ExecutionError>>;
 
 impl Operator {
-    fn as_in_cel<'v>(self, left: &(dyn Val + 'v), right: &(dyn Val + 'v)) -> Outcome<'v> {
+    fn apply_builtin<'v>(self, left: &(dyn Val + 'v), right: &(dyn Val + 'v)) -> Outcome<'v> {
         let result = match self {
             Self::Add => left.as_adder()?.add(right),
             Self::Subtract => left.as_subtractor()?.sub(right),
@@ -88,8 +96,9 @@ impl Operator {
         Some(result.map(CowVal::into_owned))
     }
 
-    /// `None` for all that CEL defines, and for what is not two numbers.
-    fn on_mixed<'v>(self, left: &dyn Val, right: &dyn Val) -> Outcome<'v> {
+    /// Returns `None` unless both operands are numbers and either one is a double or they mix
+    /// signed and unsigned. CEL's own operators handle the rest.
+    fn apply_mixed<'v>(self, left: &dyn Val, right: &dyn Val) -> Outcome<'v> {
         let signed =
             |value: &dyn Val| value.downcast_ref::<CelInt>().map(|n| i128::from(*n.inner()));
         let unsigned =
@@ -98,7 +107,7 @@ impl Operator {
         if let Some((a, b)) =
             signed(left).zip(unsigned(right)).or(unsigned(left).zip(signed(right)))
         {
-            return self.on_integers(a, b).map(Ok);
+            return self.apply_integers(a, b).map(Ok);
         }
         double(left).or(double(right))?;
         let number = |value| double(value).or(signed(value).or(unsigned(value)).map(|n| n as f64));
@@ -112,7 +121,7 @@ impl Operator {
         }))))
     }
 
-    fn on_integers<'v>(self, a: i128, b: i128) -> Option<Box<dyn Val + 'v>> {
+    fn apply_integers<'v>(self, a: i128, b: i128) -> Option<Box<dyn Val + 'v>> {
         let result = match self {
             Self::Add => a.checked_add(b),
             Self::Subtract => a.checked_sub(b),

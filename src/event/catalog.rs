@@ -6,12 +6,13 @@ use serde_json::value::RawValue;
 
 use super::{
     Refusal, Schema, Violation,
-    builtin::{self, Checks, Reading},
+    builtin::{self, Checks, PayloadInfo},
     json::{self, Compact, JsonRef},
-    record::RECORD_TYPE,
 };
 
-/// Leaves room for the rest of a routing key, which holds 255 bytes.
+/// The type of the entries that change a record. No sender may use it.
+pub const RECORD_TYPE: &str = "record";
+/// Leaves room for the rest of a routing key, which is limited to 255 bytes.
 const MAX_TYPE_BYTES: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +21,7 @@ pub struct EventLimits {
     pub depth: usize,
 }
 
-/// The one validator, which guards every way in: HTTP, AMQP and replay.
+/// The single validator for events from every source: HTTP, AMQP and replay.
 pub struct Catalog {
     pub limits: EventLimits,
     types: BTreeMap<String, Option<Schema>>,
@@ -34,8 +35,8 @@ impl Catalog {
         Self { limits, types: BTreeMap::new(), prefixes: Vec::new(), kinds: BTreeMap::new() }
     }
 
-    /// Declares a name, or a prefix followed by `*`. A built-in type takes the schema on top of
-    /// its own rules.
+    /// Declares a type name, or a prefix followed by `*`. For a built-in type, the schema applies
+    /// in addition to the built-in rules.
     pub fn declare_type(&mut self, name: &str, schema: Option<Schema>) -> Result<(), String> {
         check_type_name(name)?;
         match name.split_once('*') {
@@ -83,13 +84,13 @@ impl Catalog {
     }
 
     pub(super) fn check_size(&self, bytes: usize) -> Result<(), Refusal> {
-        let most = self.limits.bytes;
-        match bytes > most {
-            true => Err(Refusal::past_limit(format!(
-                "is {bytes} bytes long, past the limit of {most} (limits.event_bytes)"
-            ))),
-            false => Ok(()),
+        let max_bytes = self.limits.bytes;
+        if bytes > max_bytes {
+            return Err(Refusal::too_large(format!(
+                "is {bytes} bytes long, past the limit of {max_bytes} (limits.event_bytes)"
+            )));
         }
+        Ok(())
     }
 
     /// Checks a type's name, and the payload if there is one.
@@ -98,7 +99,7 @@ impl Catalog {
         name: &str,
         payload: Option<JsonRef<'a>>,
         violations: &mut Vec<Violation>,
-    ) -> Option<Reading<'a>> {
+    ) -> Option<PayloadInfo<'a>> {
         let reader = builtin::TYPES.iter().find(|(known, _)| *known == name).map(|(_, read)| read);
         let by_prefix = || {
             let mut prefixes = self.prefixes.iter().filter(|_| reader.is_none());

@@ -19,6 +19,9 @@ use super::{
 /// A position in the log: 1, 2, 3… in commit order. Zero is "before the first".
 pub type Seq = u64;
 
+/// The highest seq that a store can hold, with room to add one.
+pub const MAX_SEQ: Seq = i64::MAX as Seq - 1;
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Event {
     pub id: Uuid,
@@ -121,33 +124,23 @@ pub struct Entry {
     pub raw: Event,
     pub processed: Processed,
     #[serde(skip)]
-    frame: OnceLock<ByteString>,
+    json: OnceLock<ByteString>,
 }
 
-/// An entry as a frame of the feed.
-pub struct Framed {
+/// An entry serialised as the JSON that readers receive.
+pub struct EntryJson {
     pub seq: Seq,
     pub text: ByteString,
 }
 
-impl Framed {
-    /// From what [`Entry::json`] wrote.
-    pub fn new(seq: Seq, json: &str) -> Self {
-        Self { seq, text: [FRAME_OPENING, json, "}"].concat().into() }
-    }
-}
-
-const FRAME_OPENING: &str = r#"{"type":"event","data":"#;
-
 impl Entry {
     pub fn new(seq: Seq, raw: Event, processed: Processed) -> Self {
-        Self { seq, raw, processed, frame: OnceLock::new() }
+        Self { seq, raw, processed, json: OnceLock::new() }
     }
 
     /// Reads what [`Self::json`] wrote.
     pub fn from_json(text: &str) -> serde_json::Result<Self> {
-        let entry: Self = serde_json::from_str(text)?;
-        Ok(Self { frame: Framed::new(entry.seq, text).text.into(), ..entry })
+        Ok(Self { json: ByteString::from(text).into(), ..serde_json::from_str(text)? })
     }
 
     pub fn seq(&self) -> Seq {
@@ -156,28 +149,19 @@ impl Entry {
 
     pub fn renumber(&mut self, seq: Seq) {
         self.seq = seq;
-        self.frame.take();
+        self.json.take();
     }
 
-    /// The entry as a frame of the feed. It is serialised once, for the store and all clients.
-    pub fn frame(&self) -> &ByteString {
-        self.frame.get_or_init(|| {
-            let mut frame = json::write_after(FRAME_OPENING, self.size() + 64, self);
-            frame.push('}');
-            frame.into()
-        })
+    /// The entry as JSON. It is serialised once, and shared by the store and all readers.
+    pub fn json(&self) -> &ByteString {
+        self.json.get_or_init(|| json::to_string_with_capacity(self.size() + 64, self).into())
     }
 
-    pub fn framed(&self) -> Framed {
-        Framed { seq: self.seq, text: self.frame().clone() }
+    pub fn to_json(&self) -> EntryJson {
+        EntryJson { seq: self.seq, text: self.json().clone() }
     }
 
-    pub fn json(&self) -> &str {
-        let frame = self.frame();
-        &frame[FRAME_OPENING.len()..frame.len() - 1]
-    }
-
-    /// About the length of [`Self::json`], found without serialising. Stored totals add it up.
+    /// Estimates the length of [`Self::json`] without serialising. Stored totals are sums of this.
     pub fn size(&self) -> usize {
         let (raw, processed) = (&self.raw, &self.processed);
         let texts = [&raw.source, &raw.type_name].into_iter().chain(&processed.tags);
@@ -186,17 +170,17 @@ impl Entry {
     }
 }
 
-/// A classified event that has no place in the log yet.
+/// A classified event that has not been given a seq yet.
 #[derive(Clone, Debug)]
 pub struct Draft {
     pub entry: Entry,
-    /// False if the timestamp is only the time of arrival, which differs for each repeat.
+    /// False if the timestamp defaulted to the arrival time, which differs on each resend.
     pub dated_by_sender: bool,
 }
 
 impl Draft {
-    /// Whether everything that the sender gave equals `stored`, as JSON values.
-    pub fn repeats(&self, stored: &Event) -> bool {
+    /// Whether every field that the sender supplied equals that of `stored`, as JSON values.
+    pub fn is_duplicate_of(&self, stored: &Event) -> bool {
         let sent = &self.entry.raw;
         (!self.dated_by_sender || sent.timestamp == stored.timestamp)
             && sent.source == stored.source

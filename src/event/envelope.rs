@@ -7,13 +7,14 @@ use uuid::Uuid;
 
 use super::{
     Arrival, Catalog, Draft, Entry, Event, Processed, Refusal, Violation,
-    builtin::{Checks, Reading},
+    builtin::{Checks, PayloadInfo},
     json::{JsonRef, ObjectWriter, Text},
     time,
 };
 
 const MEMBERS: [&str; 5] = ["id", "timestamp", "source", "type", "payload"];
-/// The JSON parser refuses an object that begins with this member, as `attributes` could.
+/// serde_json rejects an object whose first member has this name, and any attribute could end up
+/// first in `attributes`.
 const RESERVED_NAME: &str = "$serde_json::private::RawValue";
 
 /// An event that has passed validation.
@@ -25,16 +26,16 @@ pub struct Submission<'a> {
     type_name: Cow<'a, str>,
     payload: JsonRef<'a>,
     attributes: Vec<(Text<'a>, JsonRef<'a>)>,
-    reading: Reading<'a>,
+    info: PayloadInfo<'a>,
 }
 
 impl Catalog {
     pub fn validate<'a>(&self, event: JsonRef<'a>) -> Result<Submission<'a>, Refusal> {
         if !event.is_object() {
-            let detail = format!("must be an event object, not {}", event.sort());
+            let detail = format!("must be an event object, not {}", event.type_name());
             return Err(Refusal::invalid("", detail));
         }
-        // The id does not count, so that an event cannot pass the limit by being given one.
+        // The id is not counted, so that assigning one cannot push an event over the limit.
         if event.get().len() > self.limits.bytes {
             let others = event.members().filter(|(name, _)| name.decode() != "id");
             let lengths = others.map(|(name, value)| name.quoted().len() + value.get().len() + 2);
@@ -42,7 +43,7 @@ impl Catalog {
         }
 
         let mut violations = Vec::new();
-        let (members, attributes) = sort_members(event, &mut violations);
+        let (members, attributes) = split_members(event, &mut violations);
         let [id, timestamp, source, type_name, payload] = members;
         let mut check = Checks { parent: "", violations: &mut violations };
         let id = id.and_then(|_| {
@@ -52,21 +53,19 @@ impl Catalog {
             let text = given.as_str().unwrap_or_default();
             let instant = time::parse(&text);
             if instant.is_none() {
-                check.violations.push(Violation::new("/timestamp", time::fault(&text)));
+                check.violations.push(Violation::new("/timestamp", time::parse_error(&text)));
             }
             instant
         });
         let source = check.text("source", source);
         let type_name = check.text("type", type_name);
         let payload = check.object("payload", payload);
-        let reading =
+        let info =
             type_name.as_ref().and_then(|name| self.check_payload(name, payload, &mut violations));
 
-        match (source, type_name, payload, reading) {
-            (Some(source), Some(type_name), Some(payload), Some(reading))
-                if violations.is_empty() =>
-            {
-                Ok(Submission { id, timestamp, source, type_name, payload, attributes, reading })
+        match (source, type_name, payload, info) {
+            (Some(source), Some(type_name), Some(payload), Some(info)) if violations.is_empty() => {
+                Ok(Submission { id, timestamp, source, type_name, payload, attributes, info })
             }
             _ if payload.is_none() && event.pick(["specversion"])[0].is_some() => {
                 Err(Refusal::invalid(
@@ -79,9 +78,9 @@ impl Catalog {
     }
 }
 
-/// Parts an event into its [`MEMBERS`] and its attributes. An `attributes` object is unfolded, so
-/// that an event taken from the feed can be sent again as it is.
-fn sort_members<'a>(
+/// Splits an event into its [`MEMBERS`] and its attributes. An `attributes` object is flattened, so
+/// that an event read from the feed can be resent unchanged.
+fn split_members<'a>(
     event: JsonRef<'a>,
     violations: &mut Vec<Violation>,
 ) -> ([Option<JsonRef<'a>>; 5], Vec<(Text<'a>, JsonRef<'a>)>) {
@@ -109,9 +108,9 @@ fn sort_members<'a>(
     }
 
     let members = members.map(|value| value.filter(|value| !value.is_null()));
-    for ((wanted, member), miscased) in MEMBERS.iter().zip(members).zip(miscased) {
+    for ((expected, member), miscased) in MEMBERS.iter().zip(members).zip(miscased) {
         if let (None, Some(name)) = (member, miscased) {
-            violations.push(Violation::at_member(&name, format!("must be spelt \"{wanted}\"")));
+            violations.push(Violation::at_member(&name, format!("must be spelt \"{expected}\"")));
         }
     }
     if attributes.iter().any(|(name, _)| name.decode() == RESERVED_NAME) {
@@ -128,7 +127,7 @@ fn sort_members<'a>(
 impl Submission<'_> {
     /// Enriches the event, and classifies it by its type alone.
     pub fn into_draft(self, id: Uuid, arrival: &Arrival, now: Timestamp) -> Draft {
-        let Reading { classification, tag, subject } = self.reading;
+        let PayloadInfo { classification, tag, subject } = self.info;
         let subject = subject.or_else(|| {
             self.attributes.iter().find(|(name, _)| name.decode() == "subject")?.1.as_str()
         });

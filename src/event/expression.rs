@@ -3,30 +3,22 @@
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use cel::{
-    Context, Env, ExecutionError, FunctionContext,
+    Context, Env,
     common::{
         ast::IdedExpr,
         types::{
             CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelUInt,
         },
-        value::{CowVal, Val},
+        value::Val,
     },
 };
 
 use super::{
     arithmetic,
+    function::Function,
     json::{JsonRef, Token, Tokens},
     patterns::Patterns,
 };
-
-/// A function that borrows its arguments, where the other forms would copy them.
-pub(super) type Function = Box<
-    dyn for<'context, 'call> Fn(
-            &mut FunctionContext<'context, 'call>,
-        ) -> Result<CowVal<'context, 'call>, ExecutionError>
-        + Send
-        + Sync,
->;
 
 /// A compiled expression of one variable.
 pub struct Expression {
@@ -41,16 +33,16 @@ impl Expression {
         let env = Arc::new(Env::stdlib());
         let program = env.compile(source).map_err(|failure| {
             let errors = failure.errors.iter().take(1);
-            let placed =
+            let messages =
                 errors.map(|e| format!("at line {}, column {}: {}", e.pos.0, e.pos.1, e.msg));
-            placed.collect::<String>()
+            messages.collect::<String>()
         })?;
         let (mut root, patterns) = (Context::with_env(env), Patterns::default());
         let matches: Function = Box::new(move |call| patterns.matches(call));
         root.add_function("matches", matches).map_err(|error| error.to_string())?;
         arithmetic::add_functions(&mut root)?;
         let mut tree = program.expression().clone();
-        arithmetic::reroute(&mut tree);
+        arithmetic::replace_operators(&mut tree);
         Ok(Self { tree, variable, root })
     }
 
@@ -61,9 +53,9 @@ impl Expression {
         scope
     }
 
-    pub(super) fn holds(&self, scope: &Context<'_, '_>) -> Result<bool, String> {
+    pub(super) fn evaluate_bool(&self, scope: &Context<'_, '_>) -> Result<bool, String> {
         match self.evaluate(scope)? {
-            cel::Value::Bool(holds) => Ok(holds),
+            cel::Value::Bool(value) => Ok(value),
             other => Err(format!("gave a {}, not true or false", other.type_of())),
         }
     }
@@ -88,32 +80,36 @@ pub(super) fn from_json(json: JsonRef<'_>) -> Box<dyn Val + '_> {
     from_json_with(json, &mut |_, nearest| nearest)
 }
 
-/// Given a number that is no 64-bit integer, and the nearest double, gives the double to use.
-type Doubles<'a, 'v> = &'a mut dyn FnMut(&'v str, f64) -> f64;
+/// Chooses the double for a number that is not a 64-bit integer, given the number's text and the
+/// nearest double.
+type ToDouble<'a, 'v> = &'a mut dyn FnMut(&'v str, f64) -> f64;
 
-pub(super) fn from_json_with<'v>(json: JsonRef<'v>, doubles: Doubles<'_, 'v>) -> Box<dyn Val + 'v> {
-    read(&mut json.tokens(), doubles).unwrap_or_else(|| Box::new(CelNull))
+pub(super) fn from_json_with<'v>(
+    json: JsonRef<'v>,
+    to_double: ToDouble<'_, 'v>,
+) -> Box<dyn Val + 'v> {
+    read(&mut json.tokens(), to_double).unwrap_or_else(|| Box::new(CelNull))
 }
 
-/// The next value, or `None` at the end of the one that encloses it.
-fn read<'v>(tokens: &mut Tokens<'v>, doubles: Doubles<'_, 'v>) -> Option<Box<dyn Val + 'v>> {
+/// Reads the next value, or returns `None` at the end of the enclosing object or array.
+fn read<'v>(tokens: &mut Tokens<'v>, to_double: ToDouble<'_, 'v>) -> Option<Box<dyn Val + 'v>> {
     Some(match tokens.next()? {
         Token::Object => {
             let mut members = HashMap::with_capacity(7);
             while let Token::Text(name) = tokens.next()? {
-                members.insert(CelMapKey::String(name.decode().into()), read(tokens, doubles)?);
+                members.insert(CelMapKey::String(name.decode().into()), read(tokens, to_double)?);
             }
             Box::new(CelMap::from(members))
         }
         Token::Array => Box::new(CelList::from(
-            std::iter::from_fn(|| read(tokens, doubles)).collect::<Vec<_>>(),
+            std::iter::from_fn(|| read(tokens, to_double)).collect::<Vec<_>>(),
         )),
         Token::End => return None,
         Token::Text(string) => text(string.decode()),
         Token::Number(number) => match (number.parse::<i64>(), number.parse::<u64>()) {
             (Ok(signed), _) => Box::new(CelInt::from(signed)),
             (_, Ok(unsigned)) => Box::new(CelUInt::from(unsigned)),
-            _ => Box::new(CelDouble::from(doubles(number, number.parse().ok()?))),
+            _ => Box::new(CelDouble::from(to_double(number, number.parse().ok()?))),
         },
         Token::Bool(value) => Box::new(CelBool::from(value)),
         Token::Null => Box::new(CelNull),

@@ -1,4 +1,4 @@
-//! What subscribers are told about an entry.
+//! The message that subscribers receive for an entry.
 
 use std::borrow::Cow;
 
@@ -84,13 +84,13 @@ impl<'a> Fact<'a> {
     }
 
     pub fn to_json(&self) -> String {
-        json::write_after("", 320 + self.payload.view().get().len(), self)
+        json::to_string_with_capacity(320 + self.payload.view().get().len(), self)
     }
 }
 
 /// The members of a fact that every handler needs.
 #[derive(Clone, Debug, Deserialize)]
-pub struct FactHeading {
+pub struct FactHeader {
     pub log: Uuid,
     pub seq: Seq,
     pub kind: String,

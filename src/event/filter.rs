@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{Classification, Entry};
 
-/// Every condition that is given must hold. A list holds if any of its values does.
+/// An entry must match every condition that is set. A list matches if any of its values does.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
     pub types: Vec<String>,
@@ -24,8 +24,8 @@ impl Filter {
     }
 
     pub fn matches(&self, entry: &Entry) -> bool {
-        fn any<T>(wanted: &[T], holds: impl FnMut(&T) -> bool) -> bool {
-            wanted.is_empty() || wanted.iter().any(holds)
+        fn any<T>(wanted: &[T], is_match: impl FnMut(&T) -> bool) -> bool {
+            wanted.is_empty() || wanted.iter().any(is_match)
         }
         let (raw, processed) = (&entry.raw, &entry.processed);
         any(&self.types, |name| *name == raw.type_name)

@@ -15,7 +15,7 @@ pub enum Level {
     Fatal,
 }
 
-/// The first name of each is ours.
+/// The first name of each level is the canonical one.
 #[rustfmt::skip]
 const NAMES: [(Level, &[&str]); 6] = [
     (Trace, &["trace", "trce", "trc", "t", "verbose", "vrb", "v", "silly", "finer", "finest"]),
@@ -47,8 +47,9 @@ pub mod scale {
 }
 
 impl Level {
-    /// In any case, and also as in `WARN2`, `ERROR+4`, `[error]`, `core:error` or a terminal's colour.
-    pub fn named(text: &str) -> Option<Self> {
+    /// Ignores case, and also accepts forms such as `WARN2`, `ERROR+4`, `[error]`, `core:error` and
+    /// names wrapped in ANSI colour codes.
+    pub fn from_name(text: &str) -> Option<Self> {
         let coloured = text.strip_prefix("\x1b[").and_then(|text| text.split_once('m'));
         let text = coloured.and_then(|(_, text)| text.split('\x1b').next()).unwrap_or(text);
         let name = text.trim().trim_matches(['[', ']']).rsplit(':').next()?;
@@ -57,8 +58,8 @@ impl Level {
         NAMES.iter().find(|(_, names)| is_named(names)).map(|(level, _)| *level)
     }
 
-    /// By the first of the scales that has the number.
-    pub fn numbered(number: u32, scales: &[Scale]) -> Option<Self> {
+    /// Uses the first scale that contains the number.
+    pub fn from_number(number: u32, scales: &[Scale]) -> Option<Self> {
         let mut steps = scales.iter().copied().flatten();
         steps.find(|(numbers, _)| numbers.contains(&number)).map(|(_, level)| *level)
     }
@@ -81,7 +82,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_is_known_however_it_is_dressed() {
+    fn a_name_is_recognised_despite_case_and_decoration() {
         for (level, texts) in [
             (Some(Warn), &["Warning", " WARN ", "WARN2", "WARN+2", "W", "[warn]"][..]),
             (Some(Error), &["E", "ERROR+4", "core:error", "\x1b[31merror\x1b[39m", "SEVERE"]),
@@ -89,9 +90,9 @@ mod tests {
             (None, &["", "3", "no error", "non-critical", "errors"]),
         ] {
             for text in texts {
-                assert_eq!(Level::named(text), level, "{text}");
+                assert_eq!(Level::from_name(text), level, "{text}");
             }
         }
-        assert!(NAMES.iter().all(|(level, _)| Level::named(level.name()) == Some(*level)));
+        assert!(NAMES.iter().all(|(level, _)| Level::from_name(level.name()) == Some(*level)));
     }
 }

@@ -1,8 +1,8 @@
 //! Many events in one queue message, as JSON lines.
 //!
-//! A line `[receivedAt, traceparent]` tells how the events after it arrived. Every other line is
-//! one event as its sender wrote it, with its id. A replayed event may have none, and then the line
-//! before it ends with a third member: the id that it gets.
+//! A header line `[receivedAt, traceparent]` applies to the events after it. Every other line is
+//! one event as its sender wrote it, with its id. A replayed event may lack an id; the header line
+//! before it then has a third element, the id to assign.
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -15,10 +15,10 @@ use super::{
 
 pub const CONTENT_TYPE: &str = "application/vnd.throughline.pack+jsonl";
 
-/// The size that a message is filled to. One large event may take it past that.
+/// Messages are filled up to this size. A single large event may exceed it.
 pub const TARGET_BYTES: usize = 1 << 20;
 
-/// A run of one request's events. Parts can be joined end to end into one message.
+/// Consecutive events of one request. Parts can be concatenated into one message.
 #[derive(Debug)]
 pub struct Part {
     pub lines: String,
@@ -44,8 +44,8 @@ impl Writer {
         }
     }
 
-    /// Adds a valid event. `minted` says that the event does not hold `id` itself.
-    pub fn push(&mut self, event: JsonRef<'_>, id: Uuid, minted: bool) {
+    /// Adds a valid event. If `is_id_generated`, the event's text lacks `id`, so it is inserted.
+    pub fn push(&mut self, event: JsonRef<'_>, id: Uuid, is_id_generated: bool) {
         let length = event.get().len() + 64;
         if self.parts.last().is_none_or(|part| part.lines.len() + length > TARGET_BYTES) {
             let mut lines = String::with_capacity(self.capacity);
@@ -53,7 +53,7 @@ impl Writer {
             self.parts.push(Part { lines, follows: self.last_id });
         }
         let Some(Part { lines, .. }) = self.parts.last_mut() else { return };
-        if minted {
+        if is_id_generated {
             let mut buffer = Uuid::encode_buffer();
             lines.extend([r#"{"id":""#, id.hyphenated().encode_lower(&mut buffer), "\""]);
             for (name, value) in event.members().filter(|(name, _)| name.decode() != "id") {
@@ -71,32 +71,32 @@ impl Writer {
     }
 }
 
-/// What should be an event.
+/// A line that is expected to hold an event, but has not been validated.
 pub struct Line<'a> {
     pub text: &'a [u8],
     pub arrival: Arrival,
-    /// The id for the event, should it have none.
+    /// The id to assign if the event has none.
     pub fallback_id: Option<Uuid>,
 }
 
 impl Line<'_> {
-    /// Adds it to a message as it is, valid or not. Returns false if it would not be read back as
-    /// one line that holds an event.
+    /// Appends the line to a message unchanged, valid or not. Returns false, and appends nothing,
+    /// if it would not be read back as a single event line.
     pub fn append_to(&self, message: &mut Vec<u8>) -> bool {
         let fits = self.text.starts_with(b"{") && !self.text.contains(&b'\n');
         if fits {
             let Arrival { at, traceparent } = &self.arrival;
-            let heading = json::to_string(&(at, traceparent, self.fallback_id));
-            message.extend([heading.as_bytes(), b"\n", self.text, b"\n"].into_iter().flatten());
+            let header = json::to_string(&(at, traceparent, self.fallback_id));
+            message.extend([header.as_bytes(), b"\n", self.text, b"\n"].into_iter().flatten());
         }
         fits
     }
 }
 
-/// The lines of a message that should be events.
+/// Iterates over the event lines of a message, applying its header lines to them.
 pub fn read(message: &[u8], mut arrival: Arrival) -> impl Iterator<Item = Line<'_>> {
     #[derive(Deserialize)]
-    struct Heading<'a>(Timestamp, #[serde(borrow)] Option<&'a str>, #[serde(default)] Option<Uuid>);
+    struct Header<'a>(Timestamp, #[serde(borrow)] Option<&'a str>, #[serde(default)] Option<Uuid>);
 
     let (mut start, mut fallback_id) = (0, None);
     let ends = memchr::memchr_iter(b'\n', message).chain([message.len()]);
@@ -104,7 +104,7 @@ pub fn read(message: &[u8], mut arrival: Arrival) -> impl Iterator<Item = Line<'
         let text = &message[start..end];
         start = end + 1;
         if text.starts_with(b"[")
-            && let Ok(Heading(at, traceparent, id)) = serde_json::from_slice(text)
+            && let Ok(Header(at, traceparent, id)) = serde_json::from_slice(text)
         {
             (arrival, fallback_id) = (Arrival::new(at, traceparent), id);
             return None;

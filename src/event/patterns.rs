@@ -1,4 +1,4 @@
-//! CEL's `matches`, which compiles each pattern once.
+//! CEL's `matches` function, with a cache so that each pattern is compiled once.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -12,10 +12,10 @@ use cel::{
 use parking_lot::RwLock;
 use regex_automata::meta::Regex;
 
-/// A rule can take its pattern from the event, so there may be any number of them. When the
-/// compiled ones take more than this, all are forgotten.
+/// A rule can take its pattern from the event, so the number of patterns is unbounded. The cache is
+/// cleared when it would exceed this size.
 const MAX_BYTES: usize = 32 << 20;
-/// About what a pattern takes on top of its own figure, once it has been run.
+/// Roughly the memory that a pattern uses once it has run, on top of `Regex::memory_usage`.
 const SEARCH_BYTES: usize = 64 << 10;
 
 type Compiled = Arc<Result<Regex, String>>;
@@ -30,7 +30,7 @@ struct Cache {
 }
 
 impl Patterns {
-    /// For both `text.matches(pattern)` and `matches(text, pattern)`.
+    /// Implements both `text.matches(pattern)` and `matches(text, pattern)`.
     pub fn matches<'context, 'call>(
         &self,
         call: &FunctionContext<'context, 'call>,

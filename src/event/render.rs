@@ -1,7 +1,7 @@
-//! An expression's value as JSON, in which a number of the input keeps all its digits.
+//! Renders an expression's result as JSON, keeping every digit of the input's numbers.
 //!
-//! CEL holds a long number as the nearest double. Where that double comes out again, it is written
-//! as it went in.
+//! CEL represents a long number as the nearest double. Wherever that double appears in the result,
+//! the number's original text is written instead.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,21 +15,25 @@ use super::{
     json::{JsonRef, Token},
 };
 
-/// A double holds any number of this many digits.
+/// A double preserves any number with up to this many digits.
 const EXACT_DIGITS: usize = 15;
-const MOST_NEIGHBOURS: u64 = 64;
+const MAX_NEIGHBOURS: u64 = 64;
 
 impl Expression {
     pub fn render(&self, input: JsonRef<'_>) -> Result<String, String> {
         let rendered = self.render_with(input, |_, nearest| nearest)?;
         let Some(huge) = numbers(input).find(|number| is_huge(number)) else { return Ok(rendered) };
-        // If a much smaller double in its place changes the result, then so may the rounding have.
-        // One of its own size would hide that adding 1 does nothing.
-        let moved = |number: &str, nearest: f64| match is_huge(number) {
-            true => (((1 << 40) + nearest.to_bits() % (1 << 38)) as f64 + 0.5).copysign(nearest),
-            false => nearest,
+        // Render again with a much smaller double in place of each huge number. If the result
+        // changes, rounding may have affected it too. A substitute of the same magnitude would not
+        // reveal `n + 1`, because adding 1 would change neither double.
+        let substitute = |number: &str, nearest: f64| {
+            if is_huge(number) {
+                (((1 << 40) + nearest.to_bits() % (1 << 38)) as f64 + 0.5).copysign(nearest)
+            } else {
+                nearest
+            }
         };
-        match self.render_with(input, moved) {
+        match self.render_with(input, substitute) {
             Ok(again) if again == rendered => Ok(rendered),
             _ => Err(format!(
                 "it would round a number past 64 bits, such as {}, which it can only pass on as it is",
@@ -45,25 +49,26 @@ impl Expression {
     ) -> Result<String, String> {
         let is_long = |number: &str| number.len() > EXACT_DIGITS || is_huge(number);
         let short = numbers(input).filter(|number| !is_long(number));
-        let mut spellings: Spellings<'_> = short
+        let mut originals: OriginalNumbers<'_> = short
             .filter_map(|number| Some((number.parse::<f64>().ok()?.to_bits(), None)))
             .collect();
         let value = from_json_with(input, &mut |number, nearest| {
             if !is_long(number) {
                 return nearest;
             }
-            // Numbers that share their nearest double take its neighbours.
+            // Different numbers with the same nearest double are given adjacent doubles, so that
+            // each can be mapped back to its own text.
             let bits = double_for(number, nearest).clamp(f64::MIN, f64::MAX).to_bits();
-            let mut neighbours = (0..MOST_NEIGHBOURS).map(|step| bits.saturating_sub(step));
-            let own = neighbours
-                .find(|bits| *spellings.entry(*bits).or_insert(Some(number)) == Some(number));
-            if own.is_none() {
-                spellings.insert(bits, None);
+            let mut neighbours = (0..MAX_NEIGHBOURS).map(|step| bits.saturating_sub(step));
+            let assigned = neighbours
+                .find(|bits| *originals.entry(*bits).or_insert(Some(number)) == Some(number));
+            if assigned.is_none() {
+                originals.insert(bits, None);
             }
-            f64::from_bits(own.unwrap_or(bits))
+            f64::from_bits(assigned.unwrap_or(bits))
         });
         let value = self.evaluate(&self.scope(value))?;
-        serde_json::to_string(&Exact(&value, &spellings)).map_err(|error| error.to_string())
+        serde_json::to_string(&Exact(&value, &originals)).map_err(|error| error.to_string())
     }
 }
 
@@ -72,29 +77,30 @@ fn numbers(json: JsonRef<'_>) -> impl Iterator<Item = &str> {
         .filter_map(|token| if let Token::Number(number) = token { Some(number) } else { None })
 }
 
-/// An integer that fits no type of CEL's, or a number past the range of doubles.
+/// Whether this is an integer that fits neither `i64` nor `u64`, or a number that overflows `f64`.
 fn is_huge(number: &str) -> bool {
-    match number.contains(['.', 'e', 'E']) {
-        true => number.parse().is_ok_and(f64::is_infinite),
-        false => number.parse::<i64>().is_err() && number.parse::<u64>().is_err(),
+    if number.contains(['.', 'e', 'E']) {
+        number.parse().is_ok_and(f64::is_infinite)
+    } else {
+        number.parse::<i64>().is_err() && number.parse::<u64>().is_err()
     }
 }
 
-/// By the bits of a double. `None` if it is written as itself.
-type Spellings<'a> = HashMap<u64, Option<&'a str>>;
+/// Maps a double's bits to the number's original text, or to `None` to serialise the double itself.
+type OriginalNumbers<'a> = HashMap<u64, Option<&'a str>>;
 
-struct Exact<'a>(&'a Value, &'a Spellings<'a>);
+struct Exact<'a>(&'a Value, &'a OriginalNumbers<'a>);
 
 impl Serialize for Exact<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let Self(value, spellings) = *self;
+        let Self(value, originals) = *self;
         match value {
-            Value::List(items) => out.collect_seq(items.iter().map(|item| Exact(item, spellings))),
+            Value::List(items) => out.collect_seq(items.iter().map(|item| Exact(item, originals))),
             Value::Map(map) => {
-                let members = map.map.iter().map(|(k, v)| (k.to_string(), Exact(v, spellings)));
+                let members = map.map.iter().map(|(k, v)| (k.to_string(), Exact(v, originals)));
                 members.collect::<BTreeMap<_, _>>().serialize(out)
             }
-            Value::Float(double) if let Some(Some(number)) = spellings.get(&double.to_bits()) => {
+            Value::Float(double) if let Some(Some(number)) = originals.get(&double.to_bits()) => {
                 serde_json::from_str::<&RawValue>(number).map_err(S::Error::custom)?.serialize(out)
             }
             _ => value.json().map_err(S::Error::custom)?.serialize(out),

@@ -24,9 +24,10 @@ impl Classifier {
         Self { rules }
     }
 
-    /// Raises the entry's classification and adds tags, by every rule that matches. A rule that
-    /// cannot be evaluated does not match, and `failed` is told its index and the cause.
-    pub fn apply(&self, entry: &mut Entry, mut failed: impl FnMut(usize, String)) {
+    /// Applies every matching rule, which may raise the entry's classification and add tags. A rule
+    /// that fails to evaluate does not match, and `on_error` is called with its index and the
+    /// cause.
+    pub fn apply(&self, entry: &mut Entry, mut on_error: impl FnMut(usize, String)) {
         let Some(first) = self.rules.first() else { return };
         let (raw, processed) = (&entry.raw, &mut entry.processed);
         let scope = first.when.scope(object([
@@ -38,7 +39,7 @@ impl Classifier {
             ("attributes", from_json(raw.attributes())),
         ]));
         for (index, rule) in self.rules.iter().enumerate() {
-            match rule.when.holds(&scope) {
+            match rule.when.evaluate_bool(&scope) {
                 Ok(true) => {
                     processed.classification = processed.classification.max(rule.classification);
                     for tag in &rule.tags {
@@ -48,7 +49,7 @@ impl Classifier {
                     }
                 }
                 Ok(false) => {}
-                Err(cause) => failed(index, cause),
+                Err(cause) => on_error(index, cause),
             }
         }
     }

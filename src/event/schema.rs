@@ -18,7 +18,7 @@ impl Schema {
         })
     }
 
-    /// Adds what is wrong with `value`, which lies at the pointer `parent`.
+    /// Adds the violations of `value`, which is located at the JSON Pointer `parent`.
     pub(super) fn check(&self, value: JsonRef<'_>, parent: &str, violations: &mut Vec<Violation>) {
         let document = match JsonText::parse(value.get().as_bytes()) {
             Ok(document) => document,
@@ -28,12 +28,12 @@ impl Schema {
             }
         };
         let Err(first) = self.0.validate(document.root()) else { return };
-        // Listing every error costs memory for each one, so a large value is told only its first.
+        // Each collected error costs memory, so only the first is reported for a large value.
         let errors = match value.get().len() {
             ..=16_384 => self.0.iter_errors(document.root()).collect(),
             _ => vec![first],
         };
-        violations.extend(errors.iter().take(Refusal::MOST_VIOLATIONS).map(|error| {
+        violations.extend(errors.iter().take(Refusal::MAX_VIOLATIONS).map(|error| {
             let mut violation = match error.kind() {
                 ValidationErrorKind::Required { property } => {
                     Violation::at_member(property.as_str().unwrap_or_default(), "is required")

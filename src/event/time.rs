@@ -1,26 +1,27 @@
-//! Instants as senders write them.
+//! Parses the timestamps that senders write.
 
 use jiff::{Timestamp, fmt::temporal::Pieces};
 
-const WANTED_FORM: &str = "must be an RFC 3339 time with an offset, such as \
+const EXPECTED_FORMAT: &str = "must be an RFC 3339 time with an offset, such as \
                            \"2026-01-31T09:30:00Z\" or \"2026-01-31T10:30:00.5+01:00\"";
-const WANTED_RANGE: &str = "must be in the range from 0000-01-01T00:00:00Z to 9999-12-30T22:00:00Z";
+const EXPECTED_RANGE: &str =
+    "must be in the range from 0000-01-01T00:00:00Z to 9999-12-30T22:00:00Z";
 
-/// Reads RFC 3339. A time with no offset is refused, since it names no one instant.
+/// Parses RFC 3339. A time with no offset is rejected, because it is ambiguous.
 pub fn parse(text: &str) -> Option<Timestamp> {
     text.parse().ok().filter(|instant| *instant >= YEAR_ZERO)
 }
 
-/// Anything earlier has no RFC 3339 spelling to be given back in.
+/// Earlier times cannot be written back as RFC 3339.
 const YEAR_ZERO: Timestamp = Timestamp::constant(-62_167_219_200, 0);
 
-/// What is wrong with a text that [`parse`] does not read.
-pub fn fault(text: &str) -> &'static str {
+/// The error message for a text that [`parse`] rejects.
+pub fn parse_error(text: &str) -> &'static str {
     let has_offset = Pieces::parse(text).is_ok_and(|pieces| pieces.offset().is_some());
-    if has_offset { WANTED_RANGE } else { WANTED_FORM }
+    if has_offset { EXPECTED_RANGE } else { EXPECTED_FORMAT }
 }
 
-/// The present, to the millisecond, which every store holds exactly.
+/// The current time, truncated to milliseconds so that every store holds it exactly.
 pub fn now() -> Timestamp {
     let now = Timestamp::now();
     Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
@@ -31,10 +32,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_time_past_the_last_is_told_the_range() {
+    fn the_error_for_a_time_out_of_range_gives_the_range() {
         assert!(parse("9999-12-30T22:00:00Z").is_some() && parse("9999-12-30T22:00:01Z").is_none());
-        assert_eq!(fault("9999-12-31T23:59:59Z"), WANTED_RANGE);
-        assert_eq!(fault("9999-12-31T23:59:59"), WANTED_FORM);
+        assert_eq!(parse_error("9999-12-31T23:59:59Z"), EXPECTED_RANGE);
+        assert_eq!(parse_error("9999-12-31T23:59:59"), EXPECTED_FORMAT);
     }
 
     #[test]

@@ -1,11 +1,12 @@
-//! What a sender is told about an event that is not taken.
+//! The errors reported to the sender of a rejected event.
 
-use std::{borrow::Cow, fmt};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::json::{Syntax, Unfit};
+use super::excerpt;
+use super::json::{CompactError, SyntaxError};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Violation {
@@ -33,42 +34,42 @@ impl Violation {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
     pub violations: Vec<Violation>,
-    /// The value may be right, but is past one of the limits.
-    pub past_limit: bool,
+    /// The value may be valid, but it exceeds a limit.
+    pub is_too_large: bool,
 }
 
 impl Refusal {
-    /// Keeps the answer to a small event small, however much is wrong with it.
-    pub const MOST_VIOLATIONS: usize = 10;
+    /// Keeps the response to a small event small, however many violations it has.
+    pub const MAX_VIOLATIONS: usize = 10;
 
     pub fn invalid(pointer: &str, detail: impl Into<String>) -> Self {
         vec![Violation::new(pointer, detail)].into()
     }
 
-    pub fn past_limit(detail: String) -> Self {
-        Self { past_limit: true, ..Self::invalid("", detail) }
+    pub fn too_large(detail: String) -> Self {
+        Self { is_too_large: true, ..Self::invalid("", detail) }
     }
 }
 
 impl From<Vec<Violation>> for Refusal {
     fn from(mut violations: Vec<Violation>) -> Self {
-        violations.truncate(Self::MOST_VIOLATIONS);
-        Self { violations, past_limit: false }
+        violations.truncate(Self::MAX_VIOLATIONS);
+        Self { violations, is_too_large: false }
     }
 }
 
-impl From<Unfit> for Refusal {
-    fn from(unfit: Unfit) -> Self {
-        match unfit {
-            Unfit::TooDeep(_) => Self::past_limit(format!("{unfit} (limits.depth)")),
-            Unfit::LoneSurrogate(_) => Self::invalid("", unfit.to_string()),
+impl From<CompactError> for Refusal {
+    fn from(error: CompactError) -> Self {
+        match error {
+            CompactError::TooDeep(_) => Self::too_large(format!("{error} (limits.depth)")),
+            CompactError::LoneSurrogate(_) => Self::invalid("", error.to_string()),
         }
     }
 }
 
-impl From<Syntax> for Refusal {
-    fn from(fault: Syntax) -> Self {
-        Self::invalid("", format!("cannot be read: {fault}"))
+impl From<SyntaxError> for Refusal {
+    fn from(error: SyntaxError) -> Self {
+        Self::invalid("", format!("cannot be read: {error}"))
     }
 }
 
@@ -80,13 +81,5 @@ impl fmt::Display for Refusal {
             write!(f, "{separator}{subject} {detail}")?;
         }
         Ok(())
-    }
-}
-
-/// The start of a text of any length, for a message.
-pub fn excerpt(text: &str, max_bytes: usize) -> Cow<'_, str> {
-    match text.len() > max_bytes {
-        true => format!("{}…", &text[..text.floor_char_boundary(max_bytes)]).into(),
-        false => text.into(),
     }
 }

@@ -13,9 +13,9 @@ use socket2::SockRef;
 use tokio::sync::Semaphore;
 
 use super::Problem;
-use crate::outage::Reminder;
+use crate::outage::LogThrottle;
 
-/// Linux's own ceiling by default, for where the hard limit is "unlimited".
+/// Linux's default ceiling, used when the hard limit is "unlimited".
 const MAX_FILES: u64 = 1 << 20;
 /// For the store, the broker, webhooks, and the connections that are being refused.
 const RESERVED_FILES: usize = 256;
@@ -36,7 +36,7 @@ pub(super) struct Connections {
     open: Arc<Semaphore>,
     refusal: String,
     refused: Counter,
-    reminder: Mutex<Reminder>,
+    log_throttle: Mutex<LogThrottle>,
 }
 
 impl Connections {
@@ -56,23 +56,25 @@ impl Connections {
                 problem.len()
             ),
             refused,
-            reminder: Mutex::default(),
+            log_throttle: Mutex::default(),
         }
     }
 
-    /// How many the server may hold at once. Past that it waits for a refused one to close.
-    pub fn accepted_at_once(&self) -> usize {
+    /// How many connections the server may hold at once. Beyond that it waits for a refused one to
+    /// close.
+    pub fn max_accepted(&self) -> usize {
         self.limit + self.overflow
     }
 
-    /// `kept` lasts as long as the connection.
-    pub fn admit(&self, stream: &dyn Any, kept: &mut Extensions) {
+    /// Takes a slot for a new connection, or refuses it. The slot is stored in `extensions`, which
+    /// lives as long as the connection.
+    pub fn admit(&self, stream: &dyn Any, extensions: &mut Extensions) {
         let Some(socket) = stream.downcast_ref::<TcpStream>().map(SockRef::from) else { return };
         let Ok(slot) = self.open.clone().try_acquire_owned() else {
             let _ = socket.send(self.refusal.as_bytes());
             let _ = socket.shutdown(Shutdown::Both);
             self.refused.inc();
-            if self.reminder.lock().is_due() {
+            if self.log_throttle.lock().is_due() {
                 tracing::error!(
                     open = self.limit,
                     "refusing connections: raise the hard limit on open files"
@@ -80,7 +82,7 @@ impl Connections {
             }
             return;
         };
-        kept.insert(slot);
+        extensions.insert(slot);
         // The kernel would otherwise take megabytes for each client that has stopped reading.
         #[cfg(target_os = "linux")]
         let _ = socket.set_tcp_notsent_lowat(256 << 10);

@@ -1,31 +1,39 @@
-//! The HTTP server, and what all routes share: access rules, query parsing and problem responses.
+//! The HTTP server, and what all routes share: extractors, memory budgets and problem responses.
+//!
+//! Each feature has its own routes. A handler's arguments are its inputs, and its [`Caller`]
+//! argument declares the scope that it needs. Its `utoipa` attribute describes it in
+//! `/openapi.json`.
 
 mod access;
+mod answer;
+mod caller;
 mod connections;
+mod headers;
+mod json_body;
+mod middleware;
 mod openapi;
+mod paging;
 mod problem;
 mod query;
-pub mod records;
+mod request_budget;
 mod response_budget;
-mod route;
 mod server;
-
-use actix_web::{HttpResponse, http::StatusCode};
+mod shutdown;
+pub mod upload;
 
 pub use access::WEBSOCKET_PROTOCOL;
+pub use answer::{Answer, json, ok};
+pub use caller::{Caller, scope};
 pub use connections::raise_file_limit;
+pub use headers::{TraceContext, header_text, media_type};
+pub use json_body::OptionalJson;
+pub use middleware::ErrorWriter;
+pub use paging::{PageSize, SeqBounds};
 pub use problem::Problem;
-pub use query::{Param, Query};
-pub use response_budget::{CHUNK_BYTES, Held, ResponseBudget};
-pub use route::{Access, Request, Route};
-pub use server::Server;
-
-pub type Answer = Result<HttpResponse, Problem>;
-
-pub fn json(status: StatusCode, body: &impl serde::Serialize) -> HttpResponse {
-    HttpResponse::build(status).json(body)
-}
-
-pub fn ok(body: &impl serde::Serialize) -> Answer {
-    Ok(json(StatusCode::OK, body))
-}
+pub use query::Query;
+pub use request_budget::{MemoryPermit, RequestBudget};
+pub use response_budget::{CHUNK_BYTES, Held, PagePermit, ResponseBudget};
+pub use server::{Api, Server};
+pub use shutdown::Shutdown;
+/// A route that is registered here is also described in `/openapi.json`.
+pub use utoipa_actix_web::service_config::ServiceConfig as Routes;

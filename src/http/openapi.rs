@@ -1,89 +1,82 @@
-//! `/openapi.json`, made from the routes and from the types that they answer with.
+//! `/openapi.json`. The server also validates each request's method and query against it.
 
-use std::{collections::BTreeMap, sync::Arc};
-
-use actix_web::http::Method;
-use serde_json::{Value, json};
-use utoipa::openapi::{RefOr, Schema};
-
-use super::{
-    Access, Answer, Problem, Request, Route,
-    route::{Content, Describe, describe},
+use actix_web::{HttpRequest, get, http::Method, web::Data};
+use utoipa::{
+    OpenApi,
+    openapi::{
+        self, Content, PathItem, Ref, ResponseBuilder,
+        path::{Operation, Parameter, ParameterIn},
+        security::{Http, HttpAuthScheme, SecurityScheme},
+    },
 };
 
-type Schemas = Vec<(String, RefOr<Schema>)>;
+use super::{Answer, Problem};
 
-/// The route that describes `routes`, and itself.
-pub(super) fn route(routes: &[Route]) -> Route {
-    let serving = |document: Value| {
-        Route::new((Method::GET, "/openapi.json"), Access::Public, &Arc::new(document), serve)
-            .summary("This description")
-            .answers_with(200, &["application/json"])
-    };
-    let (mut schemas, mut paths) = (Schemas::new(), json!({}));
-    for route in routes.iter().chain([&serving(Value::Null)]) {
-        paths[route.path][route.method.as_str().to_lowercase()] = operation(route, &mut schemas);
-    }
-    serving(json!({
-        "openapi": "3.1.0",
-        "info": {
-            "title": "Throughline",
-            "version": env!("CARGO_PKG_VERSION"),
-            "description": env!("CARGO_PKG_DESCRIPTION"),
-        },
-        "paths": paths,
-        "components": {
-            "schemas": BTreeMap::from_iter(schemas),
-            "securitySchemes": { "key": { "type": "http", "scheme": "bearer" } },
-        },
-    }))
+#[derive(OpenApi)]
+#[openapi(info(title = "Throughline"), components(schemas(Problem)))]
+struct Base;
+
+pub(super) struct Description(openapi::OpenApi);
+
+/// This description
+#[utoipa::path(tag = "node", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+#[get("/openapi.json")]
+pub(super) async fn get_openapi(description: Data<Description>) -> Answer {
+    super::ok(&description.0)
 }
 
-async fn serve(document: Arc<Value>, _: Request) -> Answer {
-    super::ok(&*document)
-}
+impl Description {
+    /// Adds what all routes have in common: the key, and problems as their errors.
+    pub fn new(routes: openapi::OpenApi) -> Self {
+        let mut document = Base::openapi().merge_from(routes);
+        document.info.license = None;
+        let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+        document.components.get_or_insert_default().add_security_scheme("key", bearer);
 
-fn operation(route: &Route, schemas: &mut Schemas) -> Value {
-    let mut typed = |media_type: &str, describe: Describe| json!({ media_type: { "schema": { "$ref": format!("#/components/schemas/{}", describe(schemas)) } } });
-    let untyped =
-        |media_types: &[&str]| Value::from_iter(media_types.iter().map(|name| (*name, json!({}))));
-
-    let problem = typed("application/problem+json", describe::<Problem>);
-    let mut responses = json!({ "default": { "description": "A problem", "content": problem } });
-    for (status, content) in &route.answers {
-        let content = match content {
-            Content::Json(describe) => typed("application/json", *describe),
-            Content::Other(media_types) => untyped(media_types),
-        };
-        let reason =
-            actix_web::http::StatusCode::from_u16(*status).ok().and_then(|s| s.canonical_reason());
-        responses[status.to_string()] = json!({ "description": reason, "content": content });
+        let content = Content::new(Some(Ref::from_schema_name("Problem")));
+        let problem = ResponseBuilder::new().description("A problem");
+        let problem = problem.content("application/problem+json", content).build();
+        for PathItem { post, put, get, delete, options, .. } in document.paths.paths.values_mut() {
+            for operation in [post, put, get, delete, options].into_iter().flatten() {
+                let responses = &mut operation.responses.responses;
+                responses.entry("default".into()).or_insert_with(|| problem.clone().into());
+            }
+        }
+        Self(document)
     }
 
-    let in_path = route.path.split('/').filter_map(|segment| {
-        let name = segment.strip_prefix('{')?.strip_suffix('}')?;
-        Some(
-            json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }),
-        )
-    });
-    let in_query = route.params.iter().map(|param| {
-        let schema = match param.kind {
-            "array" => json!({ "type": "array", "items": { "type": "string" } }),
-            kind => json!({ "type": kind }),
-        };
-        json!({ "name": param.name, "in": "query", "description": param.wanted, "schema": schema })
-    });
-    let mut operation = json!({
-        "summary": route.summary,
-        "parameters": Value::from_iter(in_path.chain(in_query)),
-        "responses": responses,
-        "security": match route.access {
-            Access::Public => json!([]),
-            Access::Needs(scope) => json!([{ "key": [scope.as_str()] }]),
-        },
-    });
-    if !route.accepts.is_empty() {
-        operation["requestBody"] = json!({ "content": untyped(route.accepts) });
+    /// The methods that the request's path takes.
+    pub fn methods(&self, request: &HttpRequest) -> Vec<Method> {
+        self.operations(request).map(|(method, _)| method).collect()
     }
-    operation
+
+    /// The query parameters that the request's route takes. `None` if there is no such route, or
+    /// if it is public: a probe or a page may carry a query that is not meant for us.
+    pub fn query_parameters(&self, request: &HttpRequest) -> Option<Vec<&Parameter>> {
+        let (_, operation) =
+            self.operations(request).find(|(method, _)| method == request.method())?;
+        operation.security.as_ref()?;
+        let parameters =
+            operation.parameters.iter().flatten().filter_map(|parameter| match parameter {
+                openapi::RefOr::T(parameter) => Some(parameter),
+                openapi::RefOr::Ref(_) => None,
+            });
+        Some(parameters.filter(|parameter| parameter.parameter_in == ParameterIn::Query).collect())
+    }
+
+    fn operations(&self, request: &HttpRequest) -> impl Iterator<Item = (Method, &Operation)> {
+        // The path as the router sees it, which is partly decoded.
+        let pattern = request.resource_map().match_pattern(request.match_info().as_str());
+        let path = pattern.and_then(|pattern| self.0.paths.paths.get(&pattern));
+        let by_method = path.into_iter().flat_map(|path| {
+            [
+                (Method::POST, &path.post),
+                (Method::PUT, &path.put),
+                (Method::GET, &path.get),
+                (Method::DELETE, &path.delete),
+                (Method::OPTIONS, &path.options),
+            ]
+        });
+        by_method.filter_map(|(method, operation)| Some((method, operation.as_ref()?)))
+    }
 }

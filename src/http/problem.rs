@@ -1,11 +1,11 @@
-//! Errors as RFC 9457 problems. A 4xx means that nothing was kept; a 503, that the outcome is
-//! unknown and the request should be repeated.
+//! Errors as RFC 9457 problems. A 4xx means that nothing was stored. A 503 means that the outcome
+//! is unknown and the request should be retried.
 
 use std::fmt::Display;
 
 use actix_web::{
-    HttpResponse, HttpResponseBuilder,
-    http::{StatusCode, header},
+    HttpResponse, HttpResponseBuilder, ResponseError,
+    http::{Method, StatusCode, header},
 };
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -14,12 +14,13 @@ use crate::{
     broker::{BrokerError, Unconfirmed},
     event::{
         Refusal, Violation, excerpt,
-        json::{self, Syntax},
+        json::{self, SyntaxError},
     },
     storage::StoreError,
 };
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema, thiserror::Error)]
+#[error("{detail}")]
 pub struct Problem {
     #[serde(rename = "type")]
     kind: &'static str,
@@ -29,6 +30,9 @@ pub struct Problem {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     pub errors: Vec<Violation>,
+    /// The `Allow` header of a 405.
+    #[serde(skip)]
+    allow: Option<Box<str>>,
 }
 
 impl Problem {
@@ -39,6 +43,7 @@ impl Problem {
             status: status.as_u16(),
             detail: detail.to_string(),
             errors: Vec::new(),
+            allow: None,
         }
     }
 
@@ -48,6 +53,13 @@ impl Problem {
 
     pub fn not_found(detail: impl Display) -> Self {
         Self::new(StatusCode::NOT_FOUND, detail)
+    }
+
+    pub fn method_not_allowed(allowed: &[Method]) -> Self {
+        let allow = allowed.iter().map(Method::as_str).collect::<Vec<_>>().join(", ");
+        let problem =
+            Self::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {allow}"));
+        Self { allow: Some(allow.into()), ..problem }
     }
 
     pub fn too_large(detail: impl Display) -> Self {
@@ -61,9 +73,11 @@ impl Problem {
 
     /// The status, and the headers that go with it.
     pub fn head(&self) -> HttpResponseBuilder {
-        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
-        let mut head = HttpResponse::build(status);
-        match status {
+        let mut head = HttpResponse::build(self.status_code());
+        if let Some(allow) = &self.allow {
+            head.insert_header((header::ALLOW, &**allow));
+        }
+        match self.status_code() {
             StatusCode::SERVICE_UNAVAILABLE => head.insert_header((header::RETRY_AFTER, "2")),
             StatusCode::UNAUTHORIZED => head.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
             StatusCode::REQUEST_TIMEOUT => head.force_close(),
@@ -72,11 +86,11 @@ impl Problem {
         head
     }
 
-    /// Leaves out what it takes for the body to fit in `most` bytes.
-    pub fn shortened(mut self, most: usize) -> Self {
-        self.errors.truncate(Refusal::MOST_VIOLATIONS);
-        self.detail = excerpt(&self.detail, most / 2).into();
-        while json::to_string(&self).len() > most {
+    /// Drops violations and shortens the detail until the body fits in `max_bytes`.
+    pub fn shortened(mut self, max_bytes: usize) -> Self {
+        self.errors.truncate(Refusal::MAX_VIOLATIONS);
+        self.detail = excerpt(&self.detail, max_bytes / 2).into();
+        while json::to_string(&self).len() > max_bytes {
             if self.errors.pop().is_none() {
                 self.detail = excerpt(&self.detail, self.detail.len() / 2).into();
             }
@@ -89,19 +103,30 @@ impl Problem {
     }
 }
 
+impl ResponseError for Problem {
+    fn status_code(&self) -> StatusCode {
+        StatusCode::from_u16(self.status).unwrap_or(StatusCode::SERVICE_UNAVAILABLE)
+    }
+
+    fn error_response(&self) -> HttpResponse {
+        self.response()
+    }
+}
+
 impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
-        let status = match refusal.past_limit {
-            true => StatusCode::PAYLOAD_TOO_LARGE,
-            false => StatusCode::UNPROCESSABLE_ENTITY,
+        let status = if refusal.is_too_large {
+            StatusCode::PAYLOAD_TOO_LARGE
+        } else {
+            StatusCode::UNPROCESSABLE_ENTITY
         };
         let problem = Self::new(status, &refusal);
         Self { errors: refusal.violations, ..problem }
     }
 }
 
-impl From<Syntax> for Problem {
-    fn from(fault: Syntax) -> Self {
+impl From<SyntaxError> for Problem {
+    fn from(fault: SyntaxError) -> Self {
         Self::bad_request(format!("the body cannot be read: {fault}"))
     }
 }

@@ -1,38 +1,41 @@
-//! Bounds the memory of all that waits to be sent: large answers, and the pages of feed clients.
+//! Bounds the memory of everything that waits to be sent: large responses, and the pages of feed
+//! clients.
 //!
-//! A connection is handed one small chunk at a time, and the rest stays here. When there is no room
-//! for more, what has waited longest for its reader is dropped, so readers that have stalled keep
-//! nothing from the others. A feed then reads its page again, and an answer is cut off.
+//! A connection gets one small chunk at a time, and the rest stays here. When the budget is full,
+//! the value that has waited longest for its reader is evicted, so stalled readers cannot starve
+//! the others. After an eviction, a feed reads its page again, and a response is cut off.
 
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use actix_web::{
-    HttpResponse,
+    FromRequest, HttpMessage, HttpRequest, HttpResponse,
     body::{BodySize, MessageBody, SizedStream},
+    dev::Payload,
+    web::Data,
 };
 use bytes::{Buf, Bytes};
-use futures_util::stream;
+use futures_util::{FutureExt, future::LocalBoxFuture, stream};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Semaphore, SemaphorePermit},
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep, timeout},
 };
 
 use super::{Answer, Problem};
 
-/// What a connection itself holds.
+/// The amount that a connection is given at a time.
 pub const CHUNK_BYTES: usize = 32 << 10;
 const MAX_BYTES: usize = 32 << 20;
 /// A reader that has taken no chunk for this long counts as stalled.
-const STALL: Duration = Duration::from_millis(250);
+const STALL_TIMEOUT: Duration = Duration::from_millis(250);
 const ROOM_POLL: Duration = Duration::from_millis(10);
-/// While a page is made it takes several times its size, so only this many are made at once.
-const PAGE_TURNS: usize = 4;
+/// Building a page takes several times its size in memory, so only this many are built at once.
+const MAX_CONCURRENT_PAGES: usize = 4;
 const WAIT_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct ResponseBudget {
     holders: Mutex<Holders>,
-    page_turns: Semaphore,
+    page_permits: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -59,7 +62,7 @@ impl<T: Send> Holder for Slot<T> {
     }
 }
 
-/// A value that the budget may take away while it is not used.
+/// A value that the budget may evict while it is idle.
 pub struct Held<T> {
     budget: Arc<ResponseBudget>,
     id: u64,
@@ -67,7 +70,7 @@ pub struct Held<T> {
 }
 
 impl<T> Held<T> {
-    /// `None` if the value has been taken away.
+    /// Returns `None` if the value has been evicted.
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let (value, used_at) = &mut *self.slot.0.lock();
         *used_at = Instant::now();
@@ -88,12 +91,13 @@ impl Holders {
         Some(holder)
     }
 
-    /// A chunk always has room, and so has anything that is alone.
+    /// Evicts stalled values, and returns whether `bytes` now fit. A single chunk always fits, and
+    /// so does any value if the budget is empty.
     fn make_room(&mut self, bytes: usize) -> bool {
         while bytes > CHUNK_BYTES && self.bytes + bytes > MAX_BYTES {
             let by_use = self.by_id.iter().map(|(id, (holder, _))| (holder.used_at(), *id));
             match by_use.min() {
-                Some((used_at, _)) if used_at.elapsed() < STALL => return false,
+                Some((used_at, _)) if used_at.elapsed() < STALL_TIMEOUT => return false,
                 Some((_, id)) => self.remove(id).iter().for_each(|holder| holder.evict()),
                 None => break,
             }
@@ -104,7 +108,10 @@ impl Holders {
 
 impl Default for ResponseBudget {
     fn default() -> Self {
-        Self { holders: Mutex::default(), page_turns: Semaphore::new(PAGE_TURNS) }
+        Self {
+            holders: Mutex::default(),
+            page_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_PAGES)),
+        }
     }
 }
 
@@ -125,13 +132,8 @@ impl ResponseBudget {
         }
     }
 
-    pub(super) async fn page_turn(&self) -> Result<SemaphorePermit<'_>, Problem> {
-        let turn = timeout(WAIT_TIMEOUT, self.page_turns.acquire()).await;
-        turn.ok().and_then(Result::ok).ok_or_else(busy)
-    }
-
-    /// Has a large answer sent from the budget.
-    pub(super) async fn meter(self: &Arc<Self>, response: HttpResponse) -> Answer {
+    /// Turns a large response into a stream of chunks from the budget.
+    pub(super) async fn send(self: &Arc<Self>, response: HttpResponse) -> Answer {
         let BodySize::Sized(size) = response.body().size() else { return Ok(response) };
         if size <= CHUNK_BYTES as u64 {
             return Ok(response);
@@ -159,6 +161,32 @@ impl ResponseBudget {
     }
 }
 
+/// The extractor for a handler that reads megabytes from the store. It waits for a permit.
+pub struct PagePermit;
+
+/// Kept in the request, because the page takes memory until its response is in the budget.
+pub(super) struct HeldPagePermit(
+    #[expect(dead_code, reason = "held only to be dropped")] OwnedSemaphorePermit,
+);
+
+impl FromRequest for PagePermit {
+    type Error = Problem;
+    type Future = LocalBoxFuture<'static, Result<Self, Problem>>;
+
+    fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
+        let request = request.clone();
+        let acquire = async move {
+            let permits =
+                request.app_data::<Data<ResponseBudget>>().ok_or_else(busy)?.page_permits.clone();
+            let permit = timeout(WAIT_TIMEOUT, permits.acquire_owned()).await;
+            let permit = permit.ok().and_then(Result::ok).ok_or_else(busy)?;
+            request.extensions_mut().insert(HeldPagePermit(permit));
+            Ok(Self)
+        };
+        acquire.boxed_local()
+    }
+}
+
 fn busy() -> Problem {
     Problem::unavailable("too many large answers are being sent; repeat the request")
 }
@@ -175,7 +203,7 @@ mod tests {
         let read = async {
             loop {
                 reading.with(|()| ()).unwrap();
-                sleep(STALL / 2).await;
+                sleep(STALL_TIMEOUT / 2).await;
             }
         };
         let others = async {

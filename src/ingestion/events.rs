@@ -1,64 +1,74 @@
 //! `POST /events`.
 
-use std::sync::Arc;
-
-use actix_web::http::{Method, StatusCode};
+use actix_web::{HttpRequest, HttpResponse, http::StatusCode, options, post, web::Data};
 use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Ingestion, Taken,
+    Ingestion, ParsedBatch,
+    batch::listed_count,
     formats::{Events, handshake},
-    taken::listed_count,
-    wait::Places,
+    request::{Idempotency, Wait},
+    wait::{Placement, Placements},
 };
 use crate::{
-    config::Scope,
     event::{Seq, Violation},
-    http::{self, Access, Answer, Param, Problem, Request, Route},
+    http::{
+        self, Answer, Caller, Problem, Query, Shutdown, TraceContext, scope, upload::IncomingBody,
+    },
 };
 
-pub(super) const WAIT: Param =
-    Param::new("wait", "boolean", "true, to be answered once the events are stored, or false");
+/// An event as it is sent. Any further members are kept as its attributes.
+// The body is read by `Catalog::validate`, which keeps a payload's text as it is.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the request")]
+struct NewEvent {
+    /// Makes a repeat of the event a duplicate. One is made if it is left out.
+    #[schema(nullable = false)]
+    id: Option<Uuid>,
+    /// When it happened. By default, when it arrived.
+    #[schema(format = DateTime, nullable = false)]
+    timestamp: Option<String>,
+    source: String,
+    r#type: String,
+    #[schema(value_type = Object)]
+    payload: (),
+}
 
-pub(super) fn routes(this: &Arc<Ingestion>) -> Vec<Route> {
-    let post = Route::new((Method::POST, "/events"), Access::Needs(Scope::Ingest), this, post)
-        .summary("Send one event, an array, JSON lines or CloudEvents")
-        .params(&[WAIT])
-        .accepts(&[
-            "application/json",
-            "application/x-ndjson",
-            "application/cloudevents+json",
-            "application/cloudevents-batch+json",
-        ])
-        .answers::<Receipt>(200)
-        .answers::<Receipt>(202);
-    let options = Route::new((Method::OPTIONS, "/events"), Access::Public, this, options)
-        .summary("The handshake of CloudEvents webhooks")
-        .answers_with(200, &[]);
-    vec![post, options]
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it only describes the request")]
+enum NewEvents {
+    One(NewEvent),
+    Batch(Vec<NewEvent>),
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 enum Receipt {
-    One {
-        id: Uuid,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        #[schema(value_type = Option<u64>)]
-        seq: Option<Seq>,
-    },
-    Batch {
-        accepted: usize,
-        /// In input order, with null for the rejected.
-        ids: Vec<Option<Uuid>>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        #[schema(value_type = Option<Vec<Option<u64>>>)]
-        seqs: Option<Vec<Option<Seq>>>,
-        /// The first of them. All are kept as dead letters.
-        rejected: Vec<Rejection>,
-    },
+    One(EventReceipt),
+    Batch(BatchReceipt),
+}
+
+#[derive(Serialize, ToSchema)]
+struct EventReceipt {
+    id: Uuid,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u64>)]
+    seq: Option<Seq>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct BatchReceipt {
+    accepted: usize,
+    /// In input order, with null for the rejected.
+    ids: Vec<Option<Uuid>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Option<u64>>>)]
+    seqs: Option<Vec<Option<Seq>>>,
+    /// The first of them. All are kept as dead letters.
+    rejected: Vec<Rejection>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -67,20 +77,48 @@ struct Rejection {
     errors: Vec<Violation>,
 }
 
-async fn post(this: Arc<Ingestion>, mut request: Request) -> Answer {
-    let wait = request.query.get(WAIT)?.unwrap_or(false);
-    let format = Events::of(&request)?;
-    let (taken, _lease) = this.accept(&mut request, format, wait).await?;
-    let places = match wait {
-        true => this.wait_for(&taken.drafts, &request.stopping).await,
-        false => None,
-    };
-    let status = if places.is_some() { StatusCode::OK } else { StatusCode::ACCEPTED };
-    Ok(http::json(status, &receipt(taken, places)?))
+/// Send one event or many
+///
+/// The body may also be JSON lines, or CloudEvents in any of their HTTP modes, and may be compressed
+/// with gzip, deflate or zstd.
+#[utoipa::path(
+    tag = "events",
+    security(("key" = ["ingest"])),
+    params(Wait, Idempotency, TraceContext),
+    request_body = NewEvents,
+    responses(
+        (status = 200, description = "Stored in the log", body = Receipt),
+        (status = 202, description = "Kept", body = Receipt),
+    ),
+)]
+#[post("/events")]
+pub(super) async fn send_events(
+    _: Caller<scope::Ingest>,
+    Query(Wait { wait }): Query<Wait>,
+    idempotency: Idempotency,
+    trace: TraceContext,
+    format: Events,
+    body: IncomingBody,
+    ingestion: Data<Ingestion>,
+    shutdown: Data<Shutdown>,
+) -> Answer {
+    let (batch, _permit) =
+        ingestion.accept(body, idempotency, trace.arrival_now(), format, wait).await?;
+    let placements =
+        if wait { ingestion.wait_for(&batch.drafts, &shutdown.stopping).await } else { None };
+    let status = if placements.is_some() { StatusCode::OK } else { StatusCode::ACCEPTED };
+    Ok(http::json(status, &receipt(batch, placements)?))
 }
 
-async fn options(_: Arc<Ingestion>, request: Request) -> Answer {
-    Ok(handshake(&request))
+/// The handshake of CloudEvents webhooks
+#[utoipa::path(
+    tag = "events",
+    params(("WebHook-Request-Origin" = Option<String>, Header, nullable = false, description = "The sender's DNS name")),
+    responses((status = 200, description = "Deliveries are welcome, and still need a key")),
+)]
+#[options("/events")]
+pub(super) async fn allow_cloudevents(request: HttpRequest) -> HttpResponse {
+    handshake(&request)
 }
 
 pub(super) fn conflict(seq: Seq) -> Violation {
@@ -90,32 +128,34 @@ pub(super) fn conflict(seq: Seq) -> Violation {
     )
 }
 
-fn receipt(taken: Taken, places: Option<Places>) -> Result<Receipt, Problem> {
-    let Taken { is_batch, mut ids, rejected, .. } = taken;
-    let place = |index| places.as_ref()?.get(&index).copied();
+fn receipt(batch: ParsedBatch, placements: Option<Placements>) -> Result<Receipt, Problem> {
+    let ParsedBatch { is_batch, mut ids, rejected, .. } = batch;
+    let placement = |index| placements.as_ref()?.get(&index).copied();
     if let (false, &[Some(id)]) = (is_batch, ids.as_slice()) {
-        let seq = place(0).transpose().map_err(|seq| {
+        if let Some(Placement::Conflict(seq)) = placement(0) {
             let violation = conflict(seq);
             let mut problem =
                 Problem::new(StatusCode::CONFLICT, format!("the id {}", violation.detail));
             problem.errors.push(violation);
-            problem
-        })?;
-        return Ok(Receipt::One { id, seq });
+            return Err(problem);
+        }
+        let seq = placement(0).and_then(Placement::seq);
+        return Ok(Receipt::One(EventReceipt { id, seq }));
     }
 
     let invalid =
         rejected.into_iter().map(|r| Rejection { index: r.index, errors: r.refusal.violations });
     let mut rejected: Vec<_> = invalid.collect();
     for (index, id) in ids.iter_mut().enumerate() {
-        if let Some(Err(seq)) = place(index) {
+        if let Some(Placement::Conflict(seq)) = placement(index) {
             *id = None;
             rejected.push(Rejection { index, errors: vec![conflict(seq)] });
         }
     }
     rejected.sort_by_key(|rejection| rejection.index);
-    let seqs = places.is_some().then(|| (0..ids.len()).map(|index| place(index)?.ok()).collect());
+    let seqs =
+        placements.is_some().then(|| (0..ids.len()).map(|index| placement(index)?.seq()).collect());
     let accepted = ids.len() - rejected.len();
     rejected.truncate(listed_count(rejected.iter().map(|rejection| &*rejection.errors)));
-    Ok(Receipt::Batch { accepted, ids, seqs, rejected })
+    Ok(Receipt::Batch(BatchReceipt { accepted, ids, seqs, rejected }))
 }

@@ -1,15 +1,15 @@
-//! The ids of events that bring none.
+//! Generates ids for events that arrive without one.
 
 use aws_lc_rs::digest::{Context, SHA256};
 use jiff::Timestamp;
 use uuid::Uuid;
 
-// Part of the contract with senders: other namespaces would make their retries new events.
+// Part of the contract with senders: if these change, retried requests are stored as new events.
 const IDEMPOTENCY_NAMESPACE: Uuid = uuid::uuid!("6f1d2a5e-93c4-4b7a-8e0d-5a7c31b9f246");
 const FINGERPRINT_NAMESPACE: Uuid = uuid::uuid!("3a9c64d1-0e72-4f5b-b8c3-e12d95a7f480");
 
-/// Without a key the id is random, but in the order of time, which keeps the id index compact.
-pub(super) fn mint(idempotency_key: Option<&[u8]>, index: usize) -> Uuid {
+/// Without a key the id is random but time-ordered, which keeps the id index compact.
+pub(super) fn generate(idempotency_key: Option<&[u8]>, index: usize) -> Uuid {
     let Some(key) = idempotency_key else { return Uuid::now_v7() };
     Uuid::new_v5(&IDEMPOTENCY_NAMESPACE, &[format!("{index}:").as_bytes(), key].concat())
 }
@@ -31,15 +31,16 @@ impl Fingerprint {
     }
 }
 
-/// Tells whether a request's times make it unique, so that an equal request must be a resend. A
-/// program may well write the same line twice in one millisecond.
+/// Decides whether a request's timestamps are precise enough to make it unique, so that an
+/// identical request must be a resend. A single millisecond timestamp is not enough, because a
+/// program may log the same line twice within one millisecond.
 #[derive(Default)]
 pub(super) struct Uniqueness {
     first_with_fraction: Option<Timestamp>,
 }
 
 impl Uniqueness {
-    pub fn is_shown_by(&mut self, time: Timestamp) -> bool {
+    pub fn is_proved_by(&mut self, time: Timestamp) -> bool {
         match time.subsec_nanosecond() {
             0 => false,
             nanos => {
@@ -49,7 +50,7 @@ impl Uniqueness {
     }
 }
 
-/// The time that tells more about its record's uniqueness, or else the first.
+/// Returns the more precise time, which is better evidence of uniqueness, or `first` on a tie.
 pub(super) fn finest(first: Option<Timestamp>, second: Option<Timestamp>) -> Option<Timestamp> {
     let precision = |time: &Timestamp| {
         [1_000_000_000, 1_000_000].map(|unit| time.subsec_nanosecond() % unit != 0)

@@ -1,4 +1,4 @@
-//! Sorts one request's events into the packed and the rejected.
+//! Validates one request's events, packing the valid ones and collecting the rejected ones.
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -6,31 +6,30 @@ use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use super::{
-    body,
-    formats::Reading,
+    batch::{ParsedBatch, Rejected},
     ids::{self, Fingerprint, Uniqueness},
+    log_fields::LogFields,
     split::{Piece, Splitter},
-    taken::{Rejected, Taken},
 };
 use crate::{
     event::{
         Arrival, Catalog, Refusal, Violation,
-        json::{Compact, JsonRef, Syntax},
+        json::{Compact, JsonRef, SyntaxError},
         pack,
     },
-    http::Problem,
+    http::{Problem, upload},
 };
 
-/// A rejected event is parked as one message, and RabbitMQ takes none above 16 MiB.
-pub(super) const MOST_PARKED_BYTES: usize = 8 << 20;
+/// A rejected event is parked as one message, and RabbitMQ rejects messages above 16 MiB.
+pub(super) const MAX_PARKED_BYTES: usize = 8 << 20;
 
-/// Why a request cannot be read to its end.
+/// Why parsing a request stopped early.
 pub(super) enum Stop {
     Refused(Problem),
-    /// It needs a larger lease.
-    OutOfRoom,
-    /// It has proved to be unique, and must be read again with its fingerprint.
-    Unique,
+    /// The request needs a larger memory permit.
+    PermitTooSmall,
+    /// The request has proved to be unique, and must be parsed again with its fingerprint.
+    NeedsFingerprint,
 }
 
 impl From<Problem> for Stop {
@@ -39,63 +38,63 @@ impl From<Problem> for Stop {
     }
 }
 
-/// What to keep of the accepted events, beside their messages.
+/// What to keep of the accepted events, in addition to their packed messages.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Keep {
     Nothing,
     Drafts,
-    DraftsAndReading,
+    DraftsAndExplanation,
 }
 
-/// The terms on which a request is read.
+/// How a request is read.
 #[derive(Clone, Copy)]
-pub(super) struct Terms<'a> {
+pub(super) struct IntakeOptions<'a> {
     pub catalog: &'a Catalog,
     pub arrival: &'a Arrival,
     pub idempotency_key: Option<&'a [u8]>,
     pub fingerprint: Option<Fingerprint>,
     pub keep: Keep,
-    pub most_events: usize,
-    pub most_bytes: usize,
+    pub max_events: usize,
+    pub max_bytes: usize,
 }
 
 pub(super) struct Intake<'a> {
-    terms: Terms<'a>,
+    options: IntakeOptions<'a>,
     bytes: usize,
-    /// Where the next event begins, in a body that has lines.
+    /// The line on which the next event starts, if the body is text.
     pub line: Option<usize>,
     uniqueness: Uniqueness,
     writer: pack::Writer,
-    taken: Taken,
+    batch: ParsedBatch,
 }
 
 impl<'a> Intake<'a> {
-    pub fn new(terms: Terms<'a>, body_bytes: usize) -> Self {
-        let writer = pack::Writer::new(terms.arrival, body_bytes);
-        let (uniqueness, taken) = Default::default();
-        Self { terms, bytes: 0, line: None, uniqueness, writer, taken }
+    pub fn new(options: IntakeOptions<'a>, body_bytes: usize) -> Self {
+        let writer = pack::Writer::new(options.arrival, body_bytes);
+        let (uniqueness, batch) = Default::default();
+        Self { options, bytes: 0, line: None, uniqueness, writer, batch }
     }
 
     /// The index of the next event.
     fn index(&self) -> usize {
-        self.taken.ids.len()
+        self.batch.ids.len()
     }
 
     pub fn event_bytes(&self) -> usize {
-        self.terms.catalog.limits.bytes
+        self.options.catalog.limits.bytes
     }
 
     pub fn mark_as_batch(&mut self) {
-        self.taken.is_batch = true;
+        self.batch.is_batch = true;
     }
 
-    /// Hands `each` the pieces of a text, JSON or not.
+    /// Calls `each` on every piece of the body, whether or not it is valid JSON.
     pub fn each_piece(
         &mut self,
         body: &[u8],
         mut each: impl FnMut(&mut Self, Piece<'_>) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
-        let text = body::utf8(body)?;
+        let text = upload::utf8(body)?;
         if text.trim_ascii().is_empty() {
             return Err(Problem::bad_request("the body is empty, which is not JSON").into());
         }
@@ -104,39 +103,39 @@ impl<'a> Intake<'a> {
             self.line = Some(piece.line);
             each(self, piece)?;
         }
-        self.taken.is_batch |= splitter.is_batch();
+        self.batch.is_batch |= splitter.is_batch();
         Ok(splitter.finish().1.map_err(Problem::from)?)
     }
 
-    /// Hands `each` the JSON values in a text, and rejects the other pieces. A text without any
-    /// is refused.
+    /// Calls `each` on every JSON value in the body, and rejects the other pieces. A body with no
+    /// JSON at all fails as a whole.
     pub fn each_value(
         &mut self,
         body: &[u8],
         mut each: impl FnMut(&mut Self, JsonRef<'_>) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
-        let (mut has_json, mut first_fault) = (false, None);
+        let (mut has_json, mut first_error) = (false, None);
         self.each_piece(body, |intake, piece| match piece.json() {
             Ok(raw) => {
                 has_json = true;
                 intake.with_compact(raw, &mut each)
             }
-            Err(fault) => {
-                first_fault.get_or_insert_with(|| fault.clone());
-                intake.reject_text(piece.bytes, fault)
+            Err(error) => {
+                first_error.get_or_insert_with(|| error.clone());
+                intake.reject_text(piece.bytes, error)
             }
         })?;
-        match (has_json, first_fault) {
-            (false, Some(fault)) => Err(Problem::from(fault).into()),
-            (false, None) if !self.taken.is_batch => {
+        match (has_json, first_error) {
+            (false, Some(error)) => Err(Problem::from(error).into()),
+            (false, None) if !self.batch.is_batch => {
                 Err(Problem::bad_request("the body holds no JSON").into())
             }
             _ => Ok(()),
         }
     }
 
-    /// No limit applies yet. A record is held to them once it is an event, so that it is parked as
-    /// one, and can be replayed.
+    /// Compacts a record without applying limits. They are checked after it is mapped to an event,
+    /// so that a record over a limit is parked as an event and can be replayed.
     pub fn with_compact(
         &mut self,
         raw: &RawValue,
@@ -144,96 +143,99 @@ impl<'a> Intake<'a> {
     ) -> Result<(), Stop> {
         match Compact::new(raw, usize::MAX) {
             Ok(json) => then(self, json.view()),
-            Err(unfit) => self.reject(raw.get().as_bytes(), unfit.into()),
+            Err(error) => self.reject(raw.get().as_bytes(), error.into()),
         }
     }
 
-    /// The id of the next log record, if its request can be told from a resend.
+    /// The id of the next log record, if the request is unique enough for a resend to be
+    /// recognised.
     pub fn log_record_id(
         &mut self,
         source: &str,
         time: Option<Timestamp>,
     ) -> Result<Option<Uuid>, Stop> {
-        match self.terms.fingerprint {
-            None if time.is_some_and(|time| self.uniqueness.is_shown_by(time)) => Err(Stop::Unique),
+        match self.options.fingerprint {
+            None if time.is_some_and(|time| self.uniqueness.is_proved_by(time)) => {
+                Err(Stop::NeedsFingerprint)
+            }
             fingerprint => Ok(fingerprint.map(|request| request.id(self.index(), source))),
         }
     }
 
-    pub fn note(&mut self, reading: &Reading<'_>) {
-        self.taken.unread_times.count(&reading.time, self.line);
-        self.taken.unread_levels.count(&reading.level, self.line);
-        if self.terms.keep == Keep::DraftsAndReading {
-            self.taken.reading = Some(reading.to_string());
+    pub fn note_fields(&mut self, fields: &LogFields<'_>) {
+        self.batch.unparsed_times.count(&fields.time, self.line);
+        self.batch.unparsed_levels.count(&fields.level, self.line);
+        if self.options.keep == Keep::DraftsAndExplanation {
+            self.batch.explanation = Some(fields.to_string());
         }
     }
 
-    /// Takes an event that was mapped from another format. `point_back` turns a pointer into it
-    /// into one into what was sent.
+    /// Offers an event that was mapped from another format. `remap_pointer` rewrites a violation's
+    /// pointer so that it refers to what was sent rather than to the mapped event.
     pub fn offer_mapped(
         &mut self,
         event: JsonRef<'_>,
-        point_back: impl Fn(&mut Violation),
+        remap_pointer: impl Fn(&mut Violation),
     ) -> Result<(), Stop> {
         let index = self.index();
         self.offer(event)?;
-        let rejected = self.taken.rejected.last_mut().filter(|rejected| rejected.index == index);
-        rejected.into_iter().flat_map(|r| &mut r.refusal.violations).for_each(point_back);
+        let rejected = self.batch.rejected.last_mut().filter(|rejected| rejected.index == index);
+        rejected.into_iter().flat_map(|r| &mut r.refusal.violations).for_each(remap_pointer);
         Ok(())
     }
 
     pub fn offer(&mut self, event: JsonRef<'_>) -> Result<(), Stop> {
-        let Terms { catalog, arrival, keep, .. } = self.terms;
-        let shallow = event.check_depth(catalog.limits.depth).map_err(Refusal::from);
-        let submission = match shallow.and_then(|()| catalog.validate(event)) {
+        let IntakeOptions { catalog, arrival, keep, .. } = self.options;
+        let depth_check = event.check_depth(catalog.limits.depth).map_err(Refusal::from);
+        let submission = match depth_check.and_then(|()| catalog.validate(event)) {
             Ok(submission) => submission,
             Err(refusal) => return self.reject(event.get().as_bytes(), refusal),
         };
-        self.make_room(event.get().len())?;
-        let id = submission.id.unwrap_or_else(|| self.mint());
+        self.reserve(event.get().len())?;
+        let id = submission.id.unwrap_or_else(|| self.generate_id());
         self.writer.push(event, id, submission.id.is_none());
         if keep != Keep::Nothing {
-            self.taken.drafts.push((self.index(), submission.into_draft(id, arrival, arrival.at)));
+            self.batch.drafts.push((self.index(), submission.into_draft(id, arrival, arrival.at)));
         }
-        self.taken.ids.push(Some(id));
+        self.batch.ids.push(Some(id));
         Ok(())
     }
 
-    pub fn reject_text(&mut self, body: &[u8], fault: Syntax) -> Result<(), Stop> {
+    pub fn reject_text(&mut self, body: &[u8], error: SyntaxError) -> Result<(), Stop> {
         self.line = None;
-        self.reject(body, fault.into())
+        self.reject(body, error.into())
     }
 
     pub fn reject(&mut self, body: &[u8], refusal: Refusal) -> Result<(), Stop> {
         let index = self.index();
-        if body.len() > MOST_PARKED_BYTES {
+        if body.len() > MAX_PARKED_BYTES {
             let detail = format!("event {index} is too large to be kept: {refusal}");
             return Err(Problem::too_large(detail).into());
         }
-        let told: usize = refusal.violations.iter().map(Violation::size).sum();
-        self.make_room(body.len() + told)?;
-        let (line, id, body) = (self.line, self.mint(), Bytes::copy_from_slice(body));
-        self.taken.rejected.push(Rejected { index, line, refusal, id, body });
-        self.taken.ids.push(None);
+        let violation_bytes: usize = refusal.violations.iter().map(Violation::size).sum();
+        self.reserve(body.len() + violation_bytes)?;
+        let (line, id, body) = (self.line, self.generate_id(), Bytes::copy_from_slice(body));
+        self.batch.rejected.push(Rejected { index, line, refusal, id, body });
+        self.batch.ids.push(None);
         Ok(())
     }
 
-    fn make_room(&mut self, bytes: usize) -> Result<(), Stop> {
-        let most = self.terms.most_events;
-        if self.index() == most {
+    fn reserve(&mut self, bytes: usize) -> Result<(), Stop> {
+        let max_events = self.options.max_events;
+        if self.index() == max_events {
             let detail =
-                format!("the request holds more than {most} events (limits.request_events)");
+                format!("the request holds more than {max_events} events (limits.request_events)");
             return Err(Problem::too_large(detail).into());
         }
         self.bytes += bytes + 48;
-        if self.bytes > self.terms.most_bytes { Err(Stop::OutOfRoom) } else { Ok(()) }
+        if self.bytes > self.options.max_bytes { Err(Stop::PermitTooSmall) } else { Ok(()) }
     }
 
-    fn mint(&self) -> Uuid {
-        ids::mint(self.terms.idempotency_key, self.index())
+    fn generate_id(&self) -> Uuid {
+        ids::generate(self.options.idempotency_key, self.index())
     }
 
-    pub fn finish(self) -> Taken {
-        Taken { parts: self.writer.finish(), ..self.taken }
+    pub fn finish(self) -> ParsedBatch {
+        ParsedBatch { parts: self.writer.finish(), ..self.batch }
     }
 }

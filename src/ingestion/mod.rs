@@ -1,39 +1,40 @@
-//! The way in: requests are decoded, validated, packed and published, and answered once the broker
-//! has confirmed them. Records are written straight to the log.
+//! Ingestion: requests are decoded, validated, packed and published, and answered once the broker
+//! has confirmed them.
 
-mod body;
-mod budget;
+mod batch;
 mod events;
 mod formats;
 mod ids;
 mod intake;
+mod log_fields;
 mod packer;
 mod preview;
-mod records;
+mod request;
 mod shippers;
 pub mod split;
-mod taken;
 mod wait;
 
 use std::sync::Arc;
 
+use actix_web::web::Data;
+
 use crate::{
-    broker::{Broker, Message, Parking, Properties, Reason, topology::WORK_QUEUE},
+    broker::{Broker, Message, Properties, topology::WORK_QUEUE},
     config::Limits,
+    dead_letters::{Parking, Reason},
     event::{Arrival, Catalog},
-    http::{Problem, Request, Route},
+    http::{MemoryPermit, Problem, RequestBudget, Routes, upload::IncomingBody},
     metrics::{Metrics, Stage},
-    storage::{Appender, LogStore, Tail},
+    storage::{LogStore, log::Tail},
 };
-use body::Upload;
-pub use budget::Budget;
-use budget::Lease;
-pub use formats::{Logs, Named};
+use batch::ParsedBatch;
+pub use formats::{Logs, MemberOverrides};
 use ids::Fingerprint;
-use intake::{Intake, Keep, Stop, Terms};
+use intake::{Intake, IntakeOptions, Keep, Stop};
 pub use packer::Packer;
 pub use preview::{Preview, preview};
-use taken::Taken;
+use request::Idempotency;
+pub use shippers::write_error;
 
 /// A larger body is parsed off the HTTP worker, whose other connections would otherwise wait.
 const INLINE_BYTES: usize = 256 << 10;
@@ -41,111 +42,113 @@ const INLINE_BYTES: usize = 256 << 10;
 pub struct Ingestion {
     pub catalog: Arc<Catalog>,
     pub limits: Limits,
-    pub budget: Budget,
+    pub budget: Arc<RequestBudget>,
     pub packer: Arc<Packer>,
     pub broker: Arc<dyn Broker>,
     pub log: Arc<dyn LogStore>,
     pub tail: Arc<Tail>,
-    pub appender: Arc<Appender>,
     pub metrics: Arc<Metrics>,
 }
 
 /// Turns one sender's format into events.
 trait Format: Send + Sync + 'static {
-    /// How many times its own size a body of this format usually needs.
+    /// The memory that a body of this format usually needs, as a multiple of its size.
     const GROWTH: usize = 1;
 
     fn read(&self, body: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop>;
 
-    /// What else than the body decides the events, beside their source.
+    /// The request options, other than the source, that affect how the body maps to events. They
+    /// are part of the fingerprint.
     fn mapping(&self) -> &str {
         ""
     }
 
-    /// A request of log records mostly proves unique in its first few, so little is read twice.
-    fn take(&self, body: &[u8], terms: Terms<'_>) -> Result<Taken, Stop> {
+    /// Parses without a fingerprint, and starts again with one if the request proves unique. That
+    /// usually shows within the first few log records, so little is parsed twice.
+    fn parse(&self, body: &[u8], options: IntakeOptions<'_>) -> Result<ParsedBatch, Stop> {
         let attempt = |fingerprint| {
-            let mut intake = Intake::new(Terms { fingerprint, ..terms }, body.len());
+            let mut intake = Intake::new(IntakeOptions { fingerprint, ..options }, body.len());
             self.read(body, &mut intake).map(|()| intake.finish())
         };
         match attempt(None) {
-            Err(Stop::Unique) => attempt(Some(Fingerprint::of(body, self.mapping()))),
+            Err(Stop::NeedsFingerprint) => attempt(Some(Fingerprint::of(body, self.mapping()))),
             outcome => outcome,
         }
     }
 }
 
-fn arrival(request: &Request) -> Arrival {
-    Arrival::now(request.header(Properties::TRACEPARENT))
-}
-
 impl Ingestion {
-    pub fn routes(self: &Arc<Self>) -> Vec<Route> {
-        [events::routes(self), shippers::routes(self), records::routes(self)]
-            .into_iter()
-            .flatten()
-            .collect()
+    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+        routes
+            .app_data(Data::from(self.clone()))
+            .service(events::send_events)
+            .service(shippers::send_logs)
+            .service(shippers::send_otlp_logs)
+            .service(events::allow_cloudevents);
     }
 
-    /// Reads a request, and queues all of it. The lease covers what the result holds.
+    /// Reads a request and queues all of its events. The permit covers the returned batch's memory.
     async fn accept<F: Format>(
         self: &Arc<Self>,
-        request: &mut Request,
+        body: IncomingBody,
+        idempotency: Idempotency,
+        arrival: Arrival,
         format: F,
         keep_drafts: bool,
-    ) -> Result<(Taken, Lease), Problem> {
+    ) -> Result<(ParsedBatch, MemoryPermit), Problem> {
         self.packer.check_backlog()?;
-        let arrival = arrival(request);
-        let key = request.http.headers().get("idempotency-key").map(|key| key.as_bytes().to_vec());
-        let (upload, mut lease) =
-            Upload::receive(request, &self.budget, &self.limits, F::GROWTH).await?;
+        let (upload, mut permit) = body.receive(&self.budget, F::GROWTH).await?;
 
         let (this, arrived) = (self.clone(), arrival.clone());
-        let read = Arc::new(move |room: usize| {
-            let terms = Terms {
+        let read = Arc::new(move |permit_bytes: usize| {
+            let options = IntakeOptions {
                 catalog: &this.catalog,
                 arrival: &arrived,
-                idempotency_key: key.as_deref().filter(|key| !key.is_empty()),
+                idempotency_key: idempotency.key(),
                 fingerprint: None,
                 keep: if keep_drafts { Keep::Drafts } else { Keep::Nothing },
-                most_events: this.limits.request_events,
-                most_bytes: 2 * room,
+                max_events: this.limits.request_events,
+                max_bytes: 2 * permit_bytes,
             };
-            format.take(&upload.decompress(room)?, terms)
+            format.parse(&upload.decompress(permit_bytes)?.ok_or(Stop::PermitTooSmall)?, options)
         });
-        let mut taken = loop {
-            let (read, room) = (read.clone(), lease.bytes());
-            let outcome = match room <= INLINE_BYTES {
-                true => read(room),
-                false => tokio::task::spawn_blocking(move || read(room))
+        let mut batch = loop {
+            let (read, permit_bytes) = (read.clone(), permit.bytes());
+            let outcome = if permit_bytes <= INLINE_BYTES {
+                read(permit_bytes)
+            } else {
+                tokio::task::spawn_blocking(move || read(permit_bytes))
                     .await
-                    .map_err(Problem::unavailable)?,
+                    .map_err(Problem::unavailable)?
             };
             match outcome {
-                Ok(taken) => break taken,
+                Ok(batch) => break batch,
                 Err(Stop::Refused(problem)) => return Err(problem),
-                Err(Stop::OutOfRoom | Stop::Unique) => lease = self.budget.enlarge(lease).await?,
+                Err(Stop::PermitTooSmall | Stop::NeedsFingerprint) => {
+                    permit = self.budget.enlarge(permit).await?
+                }
             }
         };
         drop(read);
 
-        self.metrics.rejected.inc_by(taken.rejected.len() as u64);
-        taken.check_any_valid()?;
-        self.packer.publish(std::mem::take(&mut taken.parts)).await?;
-        self.park_rejected(&taken, &arrival).await?;
-        self.metrics.accepted.inc_by(taken.accepted() as u64);
-        for (part, unread) in [("time", &taken.unread_times), ("level", &taken.unread_levels)] {
-            self.metrics.unread(part, unread.missing, unread.unreadable);
+        self.metrics.rejected.inc_by(batch.rejected.len() as u64);
+        batch.check_any_valid()?;
+        self.packer.publish(std::mem::take(&mut batch.parts)).await?;
+        self.park_rejected(&batch, &arrival).await?;
+        self.metrics.accepted.inc_by(batch.accepted() as u64);
+        for (part, counts) in [("time", &batch.unparsed_times), ("level", &batch.unparsed_levels)] {
+            self.metrics.unparsed(part, counts.missing, counts.unreadable);
         }
         self.metrics.since(Stage::Ingest, arrival.at);
-        Ok((taken, lease))
+        Ok((batch, permit))
     }
 
-    /// Shippers never read a 2xx body, so what it lists as rejected must be kept too.
-    async fn park_rejected(&self, taken: &Taken, arrival: &Arrival) -> Result<(), Problem> {
-        let Some(first) = taken.rejected.first() else { return Ok(()) };
-        for some in taken.rejected.chunks(1000) {
-            let letters = some.iter().map(|rejected| {
+    /// Parks the rejected events. Shippers never read a 2xx body, so listing them there is not
+    /// enough.
+    async fn park_rejected(&self, batch: &ParsedBatch, arrival: &Arrival) -> Result<(), Problem> {
+        let Some(first) = batch.rejected.first() else { return Ok(()) };
+        for chunk in batch.rejected.chunks(1000) {
+            let letters = chunk.iter().map(|rejected| {
                 let properties = Properties::json()
                     .with(Properties::RECEIVED_AT, Some(arrival.at))
                     .with(Properties::EVENT_ID, Some(rejected.id))
@@ -157,7 +160,7 @@ impl Ingestion {
             self.broker.publish(&letters.collect::<Vec<Message>>()).await?;
         }
         tracing::warn!(
-            count = taken.rejected.len(),
+            count = batch.rejected.len(),
             first = first.to_string(),
             traceparent = arrival.traceparent.as_deref(),
             "parked the invalid events of a batch"

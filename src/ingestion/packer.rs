@@ -1,8 +1,9 @@
-//! Packs the events of all waiting requests into few messages. It has no timer: a round takes
-//! whatever gathered while the last one awaited its confirms.
+//! Packs the events of all waiting requests into few messages. There is no timer: each publish
+//! takes whatever accumulated while the previous one waited for its confirms.
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     sync::{Mutex, mpsc, oneshot},
     time::{Instant, sleep},
@@ -16,10 +17,14 @@ use crate::{
     outage::TaskError,
 };
 
-/// Their bytes are bounded by the leases that the requests hold.
-const MOST_WAITING: usize = 4096;
+/// The maximum number of queued jobs. Their size is bounded by the requests' memory permits.
+const MAX_WAITING: usize = 4096;
+/// Each publish costs a disk sync, so one smaller than this waits for those in flight to finish,
+/// and accumulates more events meanwhile.
+const OVERLAP_BYTES: usize = 64 << 10;
+const MAX_IN_FLIGHT: usize = 4;
 const BACKLOG_POLL: Duration = Duration::from_millis(250);
-/// With no sender to find out, the broker is tried this often.
+/// How often the broker is probed when there is no traffic to reveal a failure.
 const IDLE_PROBE: Duration = Duration::from_secs(5);
 
 struct Job {
@@ -27,11 +32,17 @@ struct Job {
     done: oneshot::Sender<Result<(), BrokerError>>,
 }
 
+impl Job {
+    fn bytes(&self) -> usize {
+        self.parts.iter().map(|part| part.lines.len()).sum()
+    }
+}
+
 pub struct Packer {
     broker: Arc<dyn Broker>,
     jobs: mpsc::Sender<Job>,
     inbox: Mutex<mpsc::Receiver<Job>>,
-    /// As last counted, with the bytes that this node has published since.
+    /// The last measured backlog, plus the bytes that this node has published since.
     backlog: parking_lot::Mutex<Depth>,
     limit: BacklogLimit,
     published_at: parking_lot::Mutex<Instant>,
@@ -40,17 +51,17 @@ pub struct Packer {
 
 impl Packer {
     pub fn new(broker: Arc<dyn Broker>, limit: BacklogLimit, health: Arc<Health>) -> Self {
-        let (jobs, inbox) = mpsc::channel(MOST_WAITING);
+        let (jobs, inbox) = mpsc::channel(MAX_WAITING);
         let (inbox, published_at) = (Mutex::new(inbox), Instant::now().into());
         Self { broker, jobs, inbox, backlog: Default::default(), limit, published_at, health }
     }
 
     pub(super) fn check_backlog(&self) -> Result<(), Problem> {
-        let room = self.limit.check(*self.backlog.lock());
-        if room.is_err() {
-            self.health.record(Check::Backlog, &room);
+        let outcome = self.limit.check(*self.backlog.lock());
+        if outcome.is_err() {
+            self.health.record(Check::Backlog, &outcome);
         }
-        room.map_err(Problem::unavailable)
+        outcome.map_err(Problem::unavailable)
     }
 
     /// Returns once the broker has confirmed every part.
@@ -64,27 +75,37 @@ impl Packer {
     }
 
     pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
-        let lanes = (0..self.broker.publishes_in_flight()).map(|_| self.lane());
-        futures_util::future::join_all(lanes).await;
-        Ok(())
+        let mut inbox = self.inbox.lock().await;
+        let (mut gathered, mut gathered_bytes) = (Vec::new(), 0);
+        let mut in_flight = FuturesUnordered::new();
+        loop {
+            let known = gathered.len();
+            tokio::select! {
+                _ = inbox.recv_many(&mut gathered, MAX_WAITING), if known < MAX_WAITING => {}
+                Some(()) = in_flight.next() => {}
+            }
+            gathered_bytes += gathered[known..].iter().map(Job::bytes).sum::<usize>();
+            let is_worth_overlapping =
+                gathered_bytes >= OVERLAP_BYTES && in_flight.len() < MAX_IN_FLIGHT;
+            if !gathered.is_empty() && (in_flight.is_empty() || is_worth_overlapping) {
+                in_flight.push(self.publish_jobs(std::mem::take(&mut gathered)));
+                gathered_bytes = 0;
+            }
+        }
     }
 
-    async fn lane(&self) {
-        let mut jobs = Vec::new();
-        while self.inbox.lock().await.recv_many(&mut jobs, MOST_WAITING).await > 0 {
-            jobs.retain(|job| !job.done.is_closed());
-            let messages = join(jobs.iter_mut().flat_map(|job| job.parts.drain(..)));
-            let outcome = self.broker.publish(&messages).await.map_err(|failure| failure.error);
-            if !messages.is_empty() {
-                self.note_publish(&outcome);
-            }
-            if outcome.is_ok() {
-                self.backlog.lock().bytes +=
-                    messages.iter().map(|m| m.body.len() as u64).sum::<u64>();
-            }
-            for job in jobs.drain(..) {
-                let _ = job.done.send(outcome.clone());
-            }
+    async fn publish_jobs(&self, mut jobs: Vec<Job>) {
+        jobs.retain(|job| !job.done.is_closed());
+        let messages = join(jobs.iter_mut().flat_map(|job| job.parts.drain(..)));
+        let outcome = self.broker.publish(&messages).await.map_err(|failure| failure.error);
+        if !messages.is_empty() {
+            self.note_publish(&outcome);
+        }
+        if outcome.is_ok() {
+            self.backlog.lock().bytes += messages.iter().map(|m| m.body.len() as u64).sum::<u64>();
+        }
+        for job in jobs {
+            let _ = job.done.send(outcome.clone());
         }
     }
 
@@ -106,8 +127,8 @@ impl Packer {
         }
     }
 
-    /// A node that is not ready gets no requests, so it has to find out itself that the broker
-    /// takes messages again. And an idle one should not wait for a sender to find that it does not.
+    /// A node that is not ready gets no requests, so it must probe to learn that the broker accepts
+    /// messages again. An idle node also probes, so that it notices a failure before a sender does.
     pub async fn probe_broker(self: Arc<Self>) -> Result<(), TaskError> {
         loop {
             sleep(BACKLOG_POLL).await;

@@ -1,4 +1,4 @@
-//! What would become of a record, for `throughline check`.
+//! A dry run of ingesting one record, for `throughline check`.
 
 use serde_json::value::RawValue;
 
@@ -6,7 +6,7 @@ use super::{
     Logs, Stop,
     formats::offer_event,
     ids::Fingerprint,
-    intake::{Intake, Keep, Terms},
+    intake::{Intake, IntakeOptions, Keep},
 };
 use crate::event::{Arrival, Catalog, Entry};
 
@@ -14,21 +14,21 @@ pub struct Preview {
     /// Classified by its type alone.
     pub entry: Entry,
     /// Where a log record's time, level and body came from.
-    pub reading: Option<String>,
+    pub explanation: Option<String>,
 }
 
 /// Reads a record as `POST /events` would, or as `POST /logs`. The error says why it is refused.
 pub fn preview(catalog: &Catalog, logs: Option<&Logs>, raw: &RawValue) -> Result<Preview, String> {
-    let terms = Terms {
+    let options = IntakeOptions {
         catalog,
         arrival: &Arrival::now(None),
         idempotency_key: None,
         fingerprint: Some(Fingerprint::of(&[], "")),
-        keep: Keep::DraftsAndReading,
-        most_events: 1,
-        most_bytes: usize::MAX,
+        keep: Keep::DraftsAndExplanation,
+        max_events: 1,
+        max_bytes: usize::MAX,
     };
-    let mut intake = Intake::new(terms, raw.get().len());
+    let mut intake = Intake::new(options, raw.get().len());
     let offered = intake.with_compact(raw, |intake, record| match logs {
         Some(logs) => logs.offer(record, intake),
         None => offer_event(intake, record),
@@ -36,9 +36,9 @@ pub fn preview(catalog: &Catalog, logs: Option<&Logs>, raw: &RawValue) -> Result
     if let Err(Stop::Refused(problem)) = offered {
         return Err(problem.detail);
     }
-    let mut taken = intake.finish();
-    match taken.drafts.pop() {
-        Some((_, draft)) => Ok(Preview { entry: draft.entry, reading: taken.reading }),
-        None => Err(taken.rejected.iter().map(ToString::to_string).collect()),
+    let mut batch = intake.finish();
+    match batch.drafts.pop() {
+        Some((_, draft)) => Ok(Preview { entry: draft.entry, explanation: batch.explanation }),
+        None => Err(batch.rejected.iter().map(ToString::to_string).collect()),
     }
 }

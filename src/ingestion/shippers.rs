@@ -1,57 +1,59 @@
 //! `POST /logs` and `POST /v1/logs`, for loggers and log shippers.
 
-use std::sync::Arc;
-
-use actix_web::{
-    HttpRequest, HttpResponse,
-    http::{Method, StatusCode},
-};
-use serde::Serialize;
-use utoipa::ToSchema;
+use actix_web::{HttpRequest, HttpResponse, http::StatusCode, post, web::Data};
+use garde::Validate;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    Ingestion, Logs, Named, Taken,
-    body::media_type,
-    events::{WAIT, conflict},
+    Ingestion, Logs, MemberOverrides, ParsedBatch,
+    events::conflict,
     formats::Otlp,
-    wait::Places,
+    request::{Idempotency, Wait},
+    wait::Placements,
 };
 use crate::{
-    config::Scope,
     event::{Refusal, Seq, excerpt, json},
-    http::{self, Access, Answer, Param, Problem, Request, Route},
+    http::{
+        self, Answer, Caller, Problem, Query, Shutdown, TraceContext, media_type, scope,
+        upload::IncomingBody,
+    },
 };
 
-const SOURCE: Param = Param::new("source", "string", "a name for the sender");
-const MEMBER: &str = "a member's name or dotted path, of at most 200 bytes";
-const TIME: Param = Param::new("time", "string", MEMBER);
-const LEVEL: Param = Param::new("level", "string", MEMBER);
-const BODY: Param = Param::new("body", "string", MEMBER);
-const OTLP_TYPES: &[&str] = &["application/x-protobuf", "application/json"];
+/// Keeps a response under 2 KiB, headers included. Fluent Bit treats a response above 4 KiB as a
+/// failure, and resends the request forever.
+const MAX_RESPONSE_BYTES: usize = 1500;
+const MAX_LISTED: usize = 5;
 
-/// With its headers an answer stays under 2 KiB. Fluent Bit takes one above 4 KiB for a failure,
-/// and sends the request again for ever.
-const MOST_ANSWER_BYTES: usize = 1500;
-const MOST_LISTED: usize = 5;
-
-pub(super) fn routes(this: &Arc<Ingestion>) -> Vec<Route> {
-    let access = Access::Needs(Scope::Ingest);
-    vec![
-        Route::new((Method::POST, "/logs"), access, this, plain)
-            .summary("Send log records as any JSON objects")
-            .params(&[SOURCE, TIME, LEVEL, BODY, WAIT])
-            .accepts(&["application/json", "application/x-ndjson"])
-            .answers::<LogsReceipt>(200)
-            .answers::<LogsReceipt>(202)
-            .refuses_with(|_, problem| problem.shortened(MOST_ANSWER_BYTES).response()),
-        Route::new((Method::POST, "/v1/logs"), access, this, otlp)
-            .summary("Send logs over OTLP/HTTP")
-            .accepts(OTLP_TYPES)
-            .answers_with(200, OTLP_TYPES)
-            .answers_with(400, OTLP_TYPES)
-            .refuses_with(otlp_failure),
-    ]
+#[derive(Deserialize, Validate, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct LogMapping {
+    /// A name for the sender
+    #[garde(skip)]
+    source: Option<String>,
+    /// The name or dotted path of the member that holds the time, of at most 200 bytes
+    #[garde(length(max = 200))]
+    time: Option<String>,
+    /// The name or dotted path of the member that holds the level, of at most 200 bytes
+    #[garde(length(max = 200))]
+    level: Option<String>,
+    /// The name or dotted path of the member that holds the message, of at most 200 bytes
+    #[garde(length(max = 200))]
+    body: Option<String>,
 }
+
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it only describes the request")]
+enum LogRecords {
+    One(LogRecord),
+    Batch(Vec<LogRecord>),
+}
+
+/// Any object that a logger writes.
+#[derive(ToSchema)]
+#[schema(value_type = Object)]
+struct LogRecord(());
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -78,67 +80,130 @@ struct LogRejection {
     error: String,
 }
 
-async fn plain(this: Arc<Ingestion>, mut request: Request) -> Answer {
-    let unread = |detail| Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail));
-    match media_type(&request.http) {
-        name if name.ends_with("msgpack") => {
-            return unread(
-                "MessagePack is not read: set `format json_lines` in Fluent Bit's http output",
-            );
-        }
-        name if name.ends_with("protobuf") => {
-            return unread("protobuf is not read here: send OTLP logs to /v1/logs");
-        }
-        _ => {}
-    }
-    let member = |param| request.query.read(param, |path| (path.len() <= 200).then(|| path.into()));
-    let named = Named { time: member(TIME)?, level: member(LEVEL)?, body: member(BODY)? };
-    let format = Logs::new(request.query.get(SOURCE)?, &named);
-    let wait = request.query.get(WAIT)?.unwrap_or(false);
-
-    let (taken, _lease) = this.accept(&mut request, format, wait).await?;
-    let places = match wait {
-        true => this.wait_for(&taken.drafts, &request.stopping).await,
-        false => Some(Places::new()),
+/// Send log records as any JSON objects
+///
+/// The body may also be JSON lines, and may be compressed with gzip, deflate or zstd.
+#[utoipa::path(
+    tag = "logs",
+    security(("key" = ["ingest"])),
+    params(LogMapping, Wait, Idempotency, TraceContext),
+    request_body = LogRecords,
+    responses(
+        (status = 200, description = "Kept, and with `wait` also stored in the log", body = LogsReceipt),
+        (status = 202, description = "Kept, and the wait ran out", body = LogsReceipt),
+    ),
+)]
+#[post("/logs")]
+pub(super) async fn send_logs(
+    _: Caller<scope::Ingest>,
+    Query(mapping): Query<LogMapping>,
+    Query(Wait { wait }): Query<Wait>,
+    idempotency: Idempotency,
+    trace: TraceContext,
+    request: HttpRequest,
+    body: IncomingBody,
+    ingestion: Data<Ingestion>,
+    shutdown: Data<Shutdown>,
+) -> Answer {
+    check_is_json(&request)?;
+    let overrides =
+        MemberOverrides { time: mapping.time, level: mapping.level, body: mapping.body };
+    let format = Logs::new(mapping.source, &overrides);
+    let (batch, _permit) =
+        ingestion.accept(body, idempotency, trace.arrival_now(), format, wait).await?;
+    let placements = if wait {
+        ingestion.wait_for(&batch.drafts, &shutdown.stopping).await
+    } else {
+        Some(Placements::new())
     };
-    // Winston warns of any status but 200, so only a wait that ran out gets another.
-    let status = if places.is_some() { StatusCode::OK } else { StatusCode::ACCEPTED };
-    Ok(http::json(status, &receipt(&taken, &places.unwrap_or_default())))
+    // Winston logs a warning for any status but 200, so 202 is used only when a wait times out.
+    let status = if placements.is_some() { StatusCode::OK } else { StatusCode::ACCEPTED };
+    Ok(http::json(status, &receipt(&batch, &placements.unwrap_or_default())))
 }
 
-fn receipt(taken: &Taken, places: &Places) -> LogsReceipt {
-    let conflicts = places.iter().filter_map(|(index, place)| Some((*index, place.err()?)));
-    let rejected_count = taken.rejected.len() + conflicts.clone().count();
-    let rejected = (taken.rejected.iter().map(|rejected| (rejected.index, rejected.to_string())))
+/// Rejects the binary formats that shippers may be configured to send, and says what to use
+/// instead.
+fn check_is_json(request: &HttpRequest) -> Result<(), Problem> {
+    let detail = match media_type(request) {
+        name if name.ends_with("msgpack") => {
+            "MessagePack is not read: set `format json_lines` in Fluent Bit's http output"
+        }
+        name if name.ends_with("protobuf") => {
+            "protobuf is not read here: send OTLP logs to /v1/logs"
+        }
+        _ => return Ok(()),
+    };
+    Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail))
+}
+
+fn receipt(batch: &ParsedBatch, placements: &Placements) -> LogsReceipt {
+    let conflicts =
+        placements.iter().filter_map(|(index, placement)| Some((*index, placement.conflict()?)));
+    let rejected_count = batch.rejected.len() + conflicts.clone().count();
+    let rejected = (batch.rejected.iter().map(|rejected| (rejected.index, rejected.to_string())))
         .chain(
             conflicts.map(|(index, seq)| (index, Refusal::from(vec![conflict(seq)]).to_string())),
         )
         .map(|(index, error)| LogRejection { index, error: excerpt(&error, 200).into() });
-    let unread =
-        [("got the time of arrival", &taken.unread_times), ("got no level", &taken.unread_levels)];
-    let warnings = unread.into_iter().filter_map(|(outcome, unread)| {
-        let (count, all) = (unread.unreadable, taken.ids.len());
-        Some(format!("{count} of {all} records {outcome}: {}", unread.example.as_ref()?))
+    let unparsed = [
+        ("got the time of arrival", &batch.unparsed_times),
+        ("got no level", &batch.unparsed_levels),
+    ];
+    let warnings = unparsed.into_iter().filter_map(|(outcome, unparsed)| {
+        let (count, all) = (unparsed.unreadable, batch.ids.len());
+        Some(format!("{count} of {all} records {outcome}: {}", unparsed.example.as_ref()?))
     });
-    let seqs = places.values().filter_map(|place| place.ok());
+    let seqs = placements.values().filter_map(|placement| placement.seq());
     let mut receipt = LogsReceipt {
-        accepted: taken.ids.len() - rejected_count,
+        accepted: batch.ids.len() - rejected_count,
         rejected_count,
-        rejected: rejected.take(MOST_LISTED).collect(),
+        rejected: rejected.take(MAX_LISTED).collect(),
         warnings: warnings.collect(),
         first_seq: seqs.clone().min(),
         last_seq: seqs.max(),
     };
-    while json::to_string(&receipt).len() > MOST_ANSWER_BYTES && receipt.rejected.pop().is_some() {}
+    while json::to_string(&receipt).len() > MAX_RESPONSE_BYTES && receipt.rejected.pop().is_some() {
+    }
     receipt
 }
 
-async fn otlp(this: Arc<Ingestion>, mut request: Request) -> Answer {
-    let format = Otlp::of(&request.http);
-    let (taken, _lease) = this.accept(&mut request, format, false).await?;
-    Ok(format.success(&taken))
+/// Send logs over OTLP/HTTP
+///
+/// The body is an `ExportLogsServiceRequest`. It may also be `application/x-protobuf`, and is then
+/// answered in protobuf.
+#[utoipa::path(
+    tag = "logs",
+    security(("key" = ["ingest"])),
+    params(Idempotency, TraceContext),
+    request_body = Object,
+    responses(
+        (status = 200, description = "An `ExportLogsServiceResponse`", body = Object),
+        (status = 400, description = "A `google.rpc.Status`, for bad data", body = Object),
+        (status = "default", description = "A `google.rpc.Status`", body = Object),
+    ),
+)]
+#[post("/v1/logs")]
+pub(super) async fn send_otlp_logs(
+    _: Caller<scope::Ingest>,
+    idempotency: Idempotency,
+    trace: TraceContext,
+    request: HttpRequest,
+    body: IncomingBody,
+    ingestion: Data<Ingestion>,
+) -> Answer {
+    let format = Otlp::of(&request);
+    let (batch, _permit) =
+        ingestion.accept(body, idempotency, trace.arrival_now(), format, false).await?;
+    Ok(format.success(&batch))
 }
 
-fn otlp_failure(request: &HttpRequest, problem: Problem) -> HttpResponse {
-    Otlp::of(request).failure(problem.shortened(MOST_ANSWER_BYTES))
+/// Builds the error response for these two paths: always shortened, and in OTLP's own format for
+/// `/v1/logs`.
+pub fn write_error(request: &HttpRequest, problem: &Problem) -> Option<HttpResponse> {
+    let shortened = || problem.clone().shortened(MAX_RESPONSE_BYTES);
+    match request.path() {
+        "/logs" => Some(shortened().response()),
+        "/v1/logs" => Some(Otlp::of(request).failure(shortened())),
+        _ => None,
+    }
 }

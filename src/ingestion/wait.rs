@@ -11,40 +11,58 @@ use crate::{
     storage::{Result, StoreError},
 };
 
-const LONGEST: Duration = Duration::from_secs(10);
-/// What is left of the wait once the node begins to stop.
-const WHILE_STOPPING: Duration = Duration::from_secs(1);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How much longer to wait once the node starts shutting down.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 
-/// Where each id is stored, by index: `Err` if with other content.
-pub(super) type Places = HashMap<usize, std::result::Result<Seq, Seq>>;
+/// Where an event's id is in the log.
+#[derive(Clone, Copy)]
+pub(super) enum Placement {
+    Stored(Seq),
+    /// The entry at this seq has different content.
+    Conflict(Seq),
+}
+
+impl Placement {
+    pub fn seq(self) -> Option<Seq> {
+        if let Self::Stored(seq) = self { Some(seq) } else { None }
+    }
+
+    pub fn conflict(self) -> Option<Seq> {
+        if let Self::Conflict(seq) = self { Some(seq) } else { None }
+    }
+}
+
+/// By the event's index in the request.
+pub(super) type Placements = HashMap<usize, Placement>;
 
 impl Ingestion {
-    /// `None` if not all of them are in the log in time, or one repeats a damaged entry.
+    /// Returns `None` if the events are not all stored in time, or if one has the id of a damaged
+    /// entry.
     pub(super) async fn wait_for(
         &self,
         drafts: &[(usize, Draft)],
         stopping: &CancellationToken,
-    ) -> Option<Places> {
+    ) -> Option<Placements> {
         let mut pending: HashMap<Uuid, Vec<&(usize, Draft)>> = HashMap::new();
         for indexed in drafts {
             pending.entry(indexed.1.entry.raw.id).or_default().push(indexed);
         }
-        let mut places = Places::new();
+        let mut placements = Placements::new();
         let stored = async {
-            // They are stored in order, so the last one missing is the one to look out for.
+            // Events are stored in order, so it is enough to watch for the last one still missing.
             for (_, draft) in drafts.iter().rev() {
                 while pending.contains_key(&draft.entry.raw.id) {
                     let head = self.tail.head();
-                    let looked = self.look_for(draft.entry.raw.id, &mut pending, &mut places).await;
-                    if let Err(StoreError::Damaged(_)) = looked {
+                    let lookup =
+                        self.look_for(draft.entry.raw.id, &mut pending, &mut placements).await;
+                    if let Err(StoreError::Damaged(_)) = lookup {
                         return None;
                     }
                     if pending.contains_key(&draft.entry.raw.id) {
-                        let _ = tokio::time::timeout(
-                            Duration::from_secs(1),
-                            self.tail.grown_past(head),
-                        )
-                        .await;
+                        let _ =
+                            tokio::time::timeout(Duration::from_secs(1), self.tail.wait_past(head))
+                                .await;
                     }
                 }
             }
@@ -52,20 +70,20 @@ impl Ingestion {
         };
         let stopped = async {
             stopping.cancelled().await;
-            tokio::time::sleep(WHILE_STOPPING).await;
+            tokio::time::sleep(SHUTDOWN_GRACE).await;
         };
         tokio::select! {
-            in_time = tokio::time::timeout(LONGEST, stored) => in_time.ok()??,
+            in_time = tokio::time::timeout(WAIT_TIMEOUT, stored) => in_time.ok()??,
             () = stopped => return None,
         }
-        Some(places)
+        Some(placements)
     }
 
     async fn look_for(
         &self,
         last: Uuid,
         pending: &mut HashMap<Uuid, Vec<&(usize, Draft)>>,
-        places: &mut Places,
+        placements: &mut Placements,
     ) -> Result<()> {
         if pending.len() > 1 && self.log.find(last).await?.is_none() {
             return Ok(());
@@ -73,8 +91,12 @@ impl Ingestion {
         let ids: Vec<Uuid> = pending.keys().copied().collect();
         let found = self.log.find_each(&ids, |stored| {
             for (index, draft) in pending.remove(&stored.raw.id).into_iter().flatten() {
-                let place = if draft.repeats(&stored.raw) { Ok } else { Err };
-                places.insert(*index, place(stored.seq()));
+                let placement = if draft.is_duplicate_of(&stored.raw) {
+                    Placement::Stored
+                } else {
+                    Placement::Conflict
+                };
+                placements.insert(*index, placement(stored.seq()));
             }
         });
         match found.await?.first() {

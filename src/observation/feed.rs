@@ -5,19 +5,21 @@ use std::{ops::RangeInclusive, time::Duration};
 use bytestring::ByteString;
 use serde::Serialize;
 use utoipa::ToSchema;
-use uuid::Uuid;
 
-use super::{Observation, params};
+use super::{Observation, params::Position};
 use crate::{
     event::{Seq, json},
-    http::{Problem, Query},
-    storage::Result,
+    storage::{Result, state},
 };
 
 /// Just after an election, a store can be a moment behind what a client has seen.
-pub(super) const HEAD_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const HEAD_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A frame that is no entry.
+/// An entry's frame is its JSON between this prefix and suffix.
+pub(super) const ENTRY_PREFIX: &str = r#"{"type":"event","data":"#;
+pub(super) const ENTRY_SUFFIX: &str = "}";
+
+/// A frame other than an entry.
 pub(super) struct Frame {
     pub text: ByteString,
     /// The cursor to resume with after this frame.
@@ -65,23 +67,11 @@ impl Gap {
     }
 }
 
-/// Where a reader says that it stopped.
-#[derive(Clone, Copy)]
-pub(super) struct Position {
-    pub log: Option<Uuid>,
-    pub after: Option<Seq>,
-}
-
-impl Position {
-    pub fn of(query: &Query) -> Result<Self, Problem> {
-        Ok(Self {
-            log: query.get(params::LOG)?,
-            after: query.read(params::AFTER, params::parse_seq)?,
-        })
-    }
-}
-
 impl Observation {
+    pub(super) async fn trimmed(&self) -> Result<Seq> {
+        Ok(state::TRIMMED.load(&*self.store).await?.through)
+    }
+
     /// The position's cursor, if it is from another log or past the head of this one.
     pub(super) async fn unknown_cursor(&self, position: Position) -> Result<Option<Seq>> {
         let Some(after) = position.after else { return Ok(None) };
@@ -91,7 +81,7 @@ impl Observation {
         if after <= self.tail.head() || after <= self.tail.fresh_head().await? {
             return Ok(None);
         }
-        let reached = tokio::time::timeout(HEAD_PATIENCE, self.tail.grown_past(after - 1)).await;
+        let reached = tokio::time::timeout(HEAD_TIMEOUT, self.tail.wait_past(after - 1)).await;
         Ok(reached.err().map(|_| after))
     }
 }

@@ -6,16 +6,16 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Observation, feed::Gap};
 use crate::{
-    event::{Filter, Framed, Seq},
+    event::{EntryJson, Filter, Seq},
     http::Held,
-    storage::{Result, Stretch},
+    storage::{Result, log::TailRead},
 };
 
 const STORE_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Page {
     /// The matching entries that are not sent yet.
-    pub frames: Held<VecDeque<Framed>>,
+    pub entries: Held<VecDeque<EntryJson>>,
     /// The cursor after all of them.
     pub through: Seq,
 }
@@ -26,18 +26,18 @@ pub(super) enum Loaded {
 }
 
 impl Observation {
-    /// It is a task of its own, because the connection of a client that stalls is not polled, and
-    /// would keep its turn. It waits out an outage.
+    /// Loads a page in its own task, because a stalled client's connection is not polled, and would
+    /// otherwise keep its permit. Retries until the store is available.
     pub(super) fn load_page(
         self: &Arc<Self>,
         filter: &Arc<Filter>,
         cursor: Seq,
-        most: usize,
+        limit: usize,
     ) -> AbortOnDropHandle<Loaded> {
         let (this, filter) = (self.clone(), filter.clone());
         AbortOnDropHandle::new(self.shared.runtime.spawn(async move {
             loop {
-                match this.read_page(&filter, cursor, most).await {
+                match this.read_page(&filter, cursor, limit).await {
                     Ok(loaded) => return loaded,
                     Err(error) => {
                         tracing::debug!(
@@ -51,23 +51,22 @@ impl Observation {
         }))
     }
 
-    async fn read_page(&self, filter: &Filter, cursor: Seq, most: usize) -> Result<Loaded> {
-        let _turn = self.shared.page_turns.acquire().await;
-        let stretch = match filter.is_empty() {
-            true => self.tail.next_frames(cursor, most).await?.map(Some),
-            false => {
-                let entries = self.tail.next(cursor, most).await?;
-                entries.map(|entry| filter.matches(&entry).then(|| entry.framed()))
-            }
+    async fn read_page(&self, filter: &Filter, cursor: Seq, limit: usize) -> Result<Loaded> {
+        let _permit = self.shared.page_permits.acquire().await;
+        let read = if filter.is_empty() {
+            self.tail.next_json(cursor, limit).await?.map(Some)
+        } else {
+            let entries = self.tail.next(cursor, limit).await?;
+            entries.map(|entry| filter.matches(&entry).then(|| entry.to_json()))
         };
-        Ok(match stretch {
-            Stretch::Trimmed(through) => Loaded::Gap(Gap::trimmed(cursor, through)),
-            Stretch::Damaged(through) => Loaded::Gap(Gap::damaged(cursor + 1..=through)),
-            Stretch::Entries(frames) => {
-                let through = cursor + frames.len() as Seq;
-                let frames: VecDeque<_> = frames.into_iter().flatten().collect();
-                let bytes = frames.iter().map(|frame| frame.text.len()).sum();
-                Loaded::Page(Page { frames: self.responses.hold(frames, bytes).await, through })
+        Ok(match read {
+            TailRead::Trimmed(through) => Loaded::Gap(Gap::trimmed(cursor, through)),
+            TailRead::Damaged(through) => Loaded::Gap(Gap::damaged(cursor + 1..=through)),
+            TailRead::Entries(entries) => {
+                let through = cursor + entries.len() as Seq;
+                let entries: VecDeque<_> = entries.into_iter().flatten().collect();
+                let bytes = entries.iter().map(|entry| entry.text.len()).sum();
+                Loaded::Page(Page { entries: self.responses.hold(entries, bytes).await, through })
             }
         })
     }

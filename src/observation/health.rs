@@ -1,8 +1,8 @@
-//! `GET /healthz` and `GET /readyz`. They need no key, so they name what is down, and not why.
+//! `GET /healthz` and `GET /readyz`. They need no key, so they report what is down, but not why.
 
-use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
-use actix_web::http::Method;
+use actix_web::{get, web::Data};
 use serde::Serialize;
 use tokio::time::timeout;
 use utoipa::ToSchema;
@@ -10,45 +10,45 @@ use utoipa::ToSchema;
 use super::Observation;
 use crate::{
     health::{Component, Fault},
-    http::{self, Access, Answer, Problem, Request, Route},
+    http::{self, Answer, Problem, Shutdown},
 };
 
-const PATIENCE: Duration = Duration::from_secs(2);
-
-pub(super) fn routes(this: &Arc<Observation>) -> Vec<Route> {
-    vec![
-        Route::new((Method::GET, "/healthz"), Access::Public, this, alive)
-            .summary("Whether the process answers")
-            .answers::<Health>(200),
-        Route::new((Method::GET, "/readyz"), Access::Public, this, ready)
-            .summary("Whether the node can do all of its work")
-            .answers::<Health>(200),
-    ]
-}
+const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, ToSchema)]
 struct Health {
     status: &'static str,
 }
 
-async fn alive(_: Arc<Observation>, _: Request) -> Answer {
+/// Whether the process answers
+#[utoipa::path(tag = "node", responses((status = 200, description = "It does", body = Health)))]
+#[get("/healthz")]
+pub(super) async fn check_alive() -> Answer {
     http::ok(&Health { status: "ok" })
 }
 
-async fn ready(this: Arc<Observation>, request: Request) -> Answer {
-    if request.stopping.is_cancelled() {
+/// Whether the node can do all of its work
+#[utoipa::path(tag = "node", responses((status = 200, description = "It can", body = Health)))]
+#[get("/readyz")]
+pub(super) async fn check_ready(
+    observation: Data<Observation>,
+    shutdown: Data<Shutdown>,
+) -> Answer {
+    if shutdown.stopping.is_cancelled() {
         return Err(Problem::unavailable("draining: this node is stopping"));
     }
-    let down: BTreeSet<_> = this.faults().await.iter().map(|fault| fault.component).collect();
+    let faults = observation.faults().await;
+    let down: BTreeSet<_> = faults.iter().map(|fault| fault.component).collect();
     let down: Vec<_> = down.into_iter().map(Component::as_str).collect();
-    match down.is_empty() {
-        true => http::ok(&Health { status: "ready" }),
-        false => Err(Problem::unavailable(format!("down: {}", down.join(", ")))),
+    if !down.is_empty() {
+        return Err(Problem::unavailable(format!("down: {}", down.join(", "))));
     }
+    http::ok(&Health { status: "ready" })
 }
 
 impl Observation {
-    /// What writes have met, and a service that has gone away since the last of them.
+    /// The faults that writes have reported, plus live checks of the store and the broker, in case
+    /// one has become unavailable since the last write.
     pub(super) async fn faults(&self) -> Vec<Fault> {
         let (store, broker) = tokio::join!(
             fault_in(Component::Store, self.store.head()),
@@ -66,9 +66,9 @@ async fn fault_in<T>(
     component: Component,
     check: impl Future<Output = Result<T, impl Display>>,
 ) -> Option<Fault> {
-    let cause = match timeout(PATIENCE, check).await {
+    let cause = match timeout(CHECK_TIMEOUT, check).await {
         Ok(outcome) => outcome.err()?.to_string(),
-        Err(_) => format!("the {} gave no answer in {PATIENCE:?}", component.as_str()),
+        Err(_) => format!("the {} gave no answer in {CHECK_TIMEOUT:?}", component.as_str()),
     };
     Some(Fault { component, cause })
 }

@@ -1,4 +1,4 @@
-//! Everything that reads: the live feed, the history, records, stats, health and the dashboard.
+//! Everything that reads: the live feed, the history, stats, health and the dashboard.
 
 mod dashboard;
 mod feed;
@@ -7,7 +7,6 @@ mod health;
 mod history;
 mod params;
 mod prometheus;
-mod records;
 mod sse;
 mod stats;
 mod subscription;
@@ -16,6 +15,7 @@ mod websocket;
 
 use std::{sync::Arc, time::Duration};
 
+use actix_web::web::Data;
 use bytestring::ByteString;
 use tokio::{
     runtime::Handle,
@@ -24,25 +24,23 @@ use tokio::{
 
 use crate::{
     broker::{BacklogLimit, Broker},
-    config::Scope,
-    event::Catalog,
     health::Health,
-    http::{Access, ResponseBudget, Route},
+    http::{ResponseBudget, Routes},
     metrics::Metrics,
-    storage::{Store, Tail, index::Index},
+    storage::{
+        Store,
+        log::{Tail, index::Index},
+    },
 };
-
-const READ: Access = Access::Needs(Scope::Read);
 
 pub struct Observation {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
     pub index: Arc<Index>,
     pub broker: Arc<dyn Broker>,
-    pub catalog: Arc<Catalog>,
     pub metrics: Arc<Metrics>,
     pub subscribers: Vec<String>,
-    /// The backlog at which senders are refused, from which the queue's status follows.
+    /// The backlog at which senders are refused. The queue's status is derived from it.
     pub backlog_limit: BacklogLimit,
     pub health: Arc<Health>,
     pub responses: Arc<ResponseBudget>,
@@ -55,9 +53,9 @@ pub struct Shared {
     stats_frame: watch::Sender<ByteString>,
     /// Events accepted, and entries appended, per second.
     rates: watch::Sender<[f64; 2]>,
-    /// Bounds the pages that are read, and not yet in the budget.
-    page_turns: Semaphore,
-    /// Reads for a client, off the thread that sends to it.
+    /// Limits the pages that have been read but are not yet counted in the response budget.
+    page_permits: Semaphore,
+    /// Runs a client's page reads, off the thread that sends to the client.
     runtime: Handle,
 }
 
@@ -66,29 +64,30 @@ impl Default for Shared {
         Self {
             stats_frame: watch::Sender::default(),
             rates: watch::Sender::default(),
-            page_turns: Semaphore::new(4),
+            page_permits: Semaphore::new(4),
             runtime: Handle::current(),
         }
     }
 }
 
 impl Observation {
-    pub fn routes(self: &Arc<Self>) -> Vec<Route> {
-        let streams = vec![
-            websocket::route(self),
-            sse::route(self),
-            stats::route(self),
-            prometheus::route(self),
-        ];
-        [
-            history::routes(self),
-            records::routes(self),
-            streams,
-            health::routes(self),
-            dashboard::routes(),
-        ]
-        .into_iter()
-        .flatten()
-        .collect()
+    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+        routes
+            .app_data(Data::from(self.clone()))
+            .service(history::list_events)
+            .service(history::get_event)
+            .service(websocket::follow_websocket)
+            .service(sse::follow_sse)
+            .service(stats::get_stats)
+            .service(prometheus::get_metrics);
     }
+}
+
+/// The routes that a node has once, however many logs it serves.
+pub fn add_node_routes(routes: &mut Routes<'_>) {
+    routes
+        .service(health::check_alive)
+        .service(health::check_ready)
+        .service(dashboard::get_dashboard)
+        .service(dashboard::get_dashboard_asset);
 }

@@ -1,8 +1,6 @@
 //! `GET /metrics`: this node's counters, and the pipeline's gauges as they are at the scrape.
 
-use std::sync::Arc;
-
-use actix_web::{HttpResponse, http::Method};
+use actix_web::{HttpResponse, get, web::Data};
 use prometheus_client::{
     encoding::text::{encode, encode_registry},
     metrics::{
@@ -12,25 +10,27 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Observation, READ, stats::Stats};
+use super::{Observation, stats::Stats};
 use crate::{
     broker::BacklogLimit,
     health::Component,
-    http::{Answer, Problem, Request, Route},
+    http::{Answer, Caller, Problem, scope},
     metrics::Labels,
 };
 
 const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(super) fn route(this: &Arc<Observation>) -> Route {
-    Route::new((Method::GET, "/metrics"), READ, this, serve)
-        .summary("Metrics for Prometheus")
-        .answers_with(200, &["application/openmetrics-text"])
-}
-
-async fn serve(this: Arc<Observation>, _: Request) -> Answer {
-    let (gauges, mut text) = (gauges(&this.stats().await, this.backlog_limit), String::new());
-    encode_registry(&mut text, this.metrics.registry())
+/// Metrics for Prometheus
+#[utoipa::path(
+    tag = "node",
+    security(("key" = ["read"])),
+    responses((status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")),
+)]
+#[get("/metrics")]
+pub(super) async fn get_metrics(_: Caller<scope::Read>, observation: Data<Observation>) -> Answer {
+    let gauges = gauges(&observation.stats().await, observation.backlog_limit);
+    let mut text = String::new();
+    encode_registry(&mut text, observation.metrics.registry())
         .and_then(|()| encode(&mut text, &gauges))
         .map_err(Problem::unavailable)?;
     Ok(HttpResponse::Ok().content_type(MEDIA_TYPE).body(text))

@@ -1,53 +1,59 @@
 //! `GET /sse`: the same frames as server-sent events.
 
-use std::{convert::Infallible, sync::Arc};
+use std::convert::Infallible;
 
-use actix_web::{
-    HttpResponse,
-    http::{Method, header},
-};
+use actix_web::{HttpRequest, HttpResponse, get, http::header, web::Data};
 use futures_util::StreamExt;
+use garde::Validate;
 
 use super::{
-    Observation, READ, feed::Position, params, subscription::Subscription, transport::Transport,
+    Observation,
+    params::{FilterParams, Position},
+    subscription::Subscription,
+    transport::Transport,
 };
-use crate::http::{Answer, Problem, Request, Route};
+use crate::http::{Answer, Caller, Problem, Query, Shutdown, header_text, scope};
 
-const MEDIA_TYPE: &str = "text/event-stream";
-
-pub(super) fn route(this: &Arc<Observation>) -> Route {
-    Route::new((Method::GET, "/sse"), READ, this, serve)
-        .summary("The live feed, as server-sent events")
-        .params(&[params::AFTER, params::LOG])
-        .params(&params::FILTERS)
-        .answers_with(200, &[MEDIA_TYPE])
-}
-
-async fn serve(this: Arc<Observation>, request: Request) -> Answer {
-    let (asked, filter) = (Position::of(&request.query)?, params::filter(&request.query)?);
+/// The live feed, as server-sent events
+#[utoipa::path(
+    tag = "feed",
+    security(("key" = ["read"])),
+    params(
+        Position,
+        FilterParams,
+        ("Last-Event-ID" = Option<String>, Header, nullable = false, description = "LOG:SEQ, in place of `log` and `after`"),
+    ),
+    responses((status = 200, description = "Frames, without end", body = String, content_type = "text/event-stream")),
+)]
+#[get("/sse")]
+pub(super) async fn follow_sse(
+    _: Caller<scope::Read>,
+    Query(position): Query<Position>,
+    Query(filter): Query<FilterParams>,
+    request: HttpRequest,
+    observation: Data<Observation>,
+    shutdown: Data<Shutdown>,
+) -> Answer {
     // A browser reconnects to the same URL, so the header is newer than the query.
-    let position = match request.header("last-event-id").filter(|id| !id.is_empty()) {
+    let position = match header_text(&request, "last-event-id").filter(|id| !id.is_empty()) {
         Some(id) => {
             parse_id(id).ok_or_else(|| Problem::bad_request("Last-Event-ID must be LOG:SEQ"))?
         }
-        None => asked,
+        None => position,
     };
-    let mut response = HttpResponse::Ok();
-    response
-        .content_type(MEDIA_TYPE)
-        .insert_header((header::CACHE_CONTROL, "no-store"))
-        .insert_header(("x-accel-buffering", "no"));
-    // Nothing would ever be written, and so the client's leaving would never be noticed.
-    if request.http.method() == Method::HEAD {
-        return Ok(response.finish());
-    }
-    let transport = Transport::ServerSentEvents { log: this.tail.log().to_string() };
-    let subscription = Subscription::open(this, position, filter, transport).await?;
+    let transport = Transport::ServerSentEvents { log: observation.tail.log().to_string() };
+    let subscription =
+        Subscription::open(observation.into_inner(), position, filter.into(), transport).await?;
     let chunks = subscription.into_chunks().map(|chunk| Ok::<_, Infallible>(chunk.bytes));
-    Ok(response.streaming(chunks.take_until(request.stopping.cancelled_owned())))
+    Ok(HttpResponse::Ok()
+        .content_type("text/event-stream")
+        .insert_header((header::CACHE_CONTROL, "no-store"))
+        .insert_header(("x-accel-buffering", "no"))
+        .streaming(chunks.take_until(shutdown.stopping.clone().cancelled_owned())))
 }
 
 fn parse_id(id: &str) -> Option<Position> {
     let (log, seq) = id.split_once(':')?;
-    Some(Position { log: Some(log.parse().ok()?), after: Some(params::parse_seq(seq)?) })
+    let position = Position { log: Some(log.parse().ok()?), after: Some(seq.parse().ok()?) };
+    position.validate().is_ok().then_some(position)
 }

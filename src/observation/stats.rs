@@ -6,24 +6,24 @@ use std::{
     time::Duration,
 };
 
-use actix_web::http::Method;
+use actix_web::{get, web::Data};
 use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior, timeout};
 use utoipa::ToSchema;
 
-use super::{Observation, READ, feed::frame_text};
+use super::{Observation, feed::frame_text};
 use crate::{
     broker::{Depth, topology::subscriber_queue},
     health::Fault,
-    http::{self, Answer, Request, Route},
+    http::{self, Answer, Caller, scope},
     outage::TaskError,
-    storage::state::{self, Trouble},
+    storage::state::{self, LastError},
 };
 
-/// A figure that takes longer is given as null.
-const PATIENCE: Duration = Duration::from_secs(2);
-const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+/// A statistic that takes longer to read is reported as null.
+const STAT_TIMEOUT: Duration = Duration::from_secs(2);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A rate is the mean over this many samples.
 const RATE_SAMPLES: usize = 3;
 
@@ -78,52 +78,56 @@ pub(super) struct SubscriberStats {
     pub failing: Option<bool>,
 }
 
-pub(super) fn route(this: &Arc<Observation>) -> Route {
-    Route::new((Method::GET, "/stats"), READ, this, serve)
-        .summary("Totals, rates and backlogs")
-        .answers::<Stats>(200)
+/// Totals, rates and backlogs
+#[utoipa::path(
+    tag = "node",
+    security(("key" = ["read"])),
+    responses((status = 200, description = "The figures", body = Stats)),
+)]
+#[get("/stats")]
+pub(super) async fn get_stats(_: Caller<scope::Read>, observation: Data<Observation>) -> Answer {
+    http::ok(&observation.stats().await)
 }
 
-async fn serve(this: Arc<Observation>, _: Request) -> Answer {
-    http::ok(&this.stats().await)
-}
-
-async fn figure<T, E>(reading: impl Future<Output = Result<T, E>>) -> Option<T> {
-    timeout(PATIENCE, reading).await.ok()?.ok()
+async fn read_stat<T, E>(reading: impl Future<Output = Result<T, E>>) -> Option<T> {
+    timeout(STAT_TIMEOUT, reading).await.ok()?.ok()
 }
 
 impl Observation {
     pub(super) async fn stats(&self) -> Stats {
         let store = &*self.store;
         let log = async {
-            let (head, relayed) =
-                tokio::join!(figure(self.tail.fresh_head()), figure(state::RELAYED.load(store)));
-            let totals = timeout(PATIENCE, self.index.totals_through(head?)).await.ok().flatten();
+            let (head, relayed) = tokio::join!(
+                read_stat(self.tail.fresh_head()),
+                read_stat(state::RELAYED.load(store))
+            );
+            let totals =
+                timeout(STAT_TIMEOUT, self.index.totals_through(head?)).await.ok().flatten();
             Some((totals.as_ref().map_or(head?, |totals| totals.seq), relayed, totals))
         };
         let queues: Vec<_> = self.subscribers.iter().map(|name| subscriber_queue(name)).collect();
-        let (faults, log, failed_count, troubles, work, backlogs) = tokio::join!(
+        let (faults, log, failed_count, last_errors, work, backlogs) = tokio::join!(
             self.faults(),
             log,
-            figure(store.count_letters()),
-            figure(Trouble::load_all(store)),
-            figure(self.broker.backlog()),
-            join_all(queues.iter().map(|queue| figure(self.broker.depth(queue)))),
+            read_stat(store.count_letters()),
+            read_stat(LastError::load_all(store)),
+            read_stat(self.broker.backlog()),
+            join_all(queues.iter().map(|queue| read_stat(self.broker.depth(queue)))),
         );
 
         let (head, relayed, totals) =
             log.map_or((None, None, None), |(head, r, t)| (Some(head), r, t));
         let (types, classifications) = totals.map(|t| (t.types, t.classifications)).unzip();
         let [accepted, appended] = *self.shared.rates.borrow();
-        let trouble = |name: &str| troubles.as_ref()?.get(name);
+        let last_error = |name: &str| last_errors.as_ref()?.get(name);
         let subscribers =
             self.subscribers.iter().zip(&queues).zip(backlogs).map(|((name, queue), backlog)| {
-                let last = trouble(queue);
+                let last = last_error(queue);
                 let stats = SubscriberStats {
                     backlog: backlog.map(|depth| depth.messages),
                     last_error: last.map(|last| last.message.clone()),
                     last_error_at: last.map(|last| last.at),
-                    failing: troubles.as_ref().map(|_| last.is_some_and(|last| last.ongoing)),
+                    failing: last_errors.as_ref().map(|_| last.is_some_and(|last| last.ongoing)),
                 };
                 (name.clone(), stats)
             });
@@ -142,7 +146,7 @@ impl Observation {
             event_type_distribution: types,
             classification_distribution: classifications,
             outbox_lag: head.zip(relayed).map(|(head, relayed)| head.saturating_sub(relayed)),
-            outbox_error: trouble(Trouble::RELAY)
+            outbox_error: last_error(LastError::RELAY)
                 .filter(|last| last.ongoing)
                 .map(|last| last.message.clone()),
             subscribers: subscribers.collect(),
@@ -158,9 +162,9 @@ impl Observation {
         }
     }
 
-    /// Keeps the rates, and makes the feed's `stats` frame while anyone listens.
+    /// Updates the rates, and builds the feed's `stats` frame while any client is connected.
     pub async fn sample(self: Arc<Self>) -> Result<(), TaskError> {
-        let mut ticks = tokio::time::interval(SAMPLE_EVERY);
+        let mut ticks = tokio::time::interval(SAMPLE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut samples: VecDeque<(Instant, [u64; 2])> = VecDeque::new();
         loop {

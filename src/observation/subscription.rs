@@ -1,7 +1,8 @@
-//! One client's place in the feed, whatever carries it.
+//! One client's position in the feed, independent of the transport.
 //!
-//! Its connection asks for a chunk whenever it has room, so a client that stops reading is given
-//! nothing more. It holds only its place, and perhaps a page that the budget can take back.
+//! The connection asks for a chunk whenever it has room, so a client that stops reading is sent
+//! nothing more. A subscription holds only its position, and possibly a page that the response
+//! budget can evict.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,23 +16,25 @@ use uuid::Uuid;
 
 use super::{
     Observation,
-    feed::{Frame, Gap, HEAD_PATIENCE, Position, frame_text},
+    feed::{ENTRY_PREFIX, ENTRY_SUFFIX, Frame, Gap, HEAD_TIMEOUT, frame_text},
     feed_page::{Loaded, Page},
+    params::Position,
     transport::Transport,
 };
 use crate::{
-    event::{Filter, Framed, Seq},
+    event::{EntryJson, Filter, Seq},
     http::CHUNK_BYTES,
     metrics::Stage,
     storage::Result,
 };
 
-/// About as many as fill a chunk.
-const MEMORY_PAGE: usize = 96;
-/// Pages from the store grow from the one to the other while each is sent within [`QUICK_PAGE`].
-const FIRST_PAGE: usize = 32;
-const LARGEST_PAGE: usize = 2048;
-const QUICK_PAGE: Duration = Duration::from_millis(200);
+/// About the number of entries that fill a chunk.
+const MEMORY_PAGE_ENTRIES: usize = 96;
+/// The size of pages from the store grows from this to [`MAX_PAGE_ENTRIES`] while each page is sent
+/// within [`FAST_PAGE_TIME`].
+const FIRST_PAGE_ENTRIES: usize = 32;
+const MAX_PAGE_ENTRIES: usize = 2048;
+const FAST_PAGE_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Serialize)]
 struct Hello {
@@ -46,26 +49,26 @@ pub(super) struct Chunk {
 }
 
 pub(super) struct Subscription {
-    of: Arc<Observation>,
+    observation: Arc<Observation>,
     filter: Arc<Filter>,
     writer: Writer,
     stats: watch::Receiver<ByteString>,
     page: Option<(Page, Instant)>,
-    /// The page after that one, for a client that is quick.
-    ahead: Option<AbortOnDropHandle<Loaded>>,
+    /// The next page, which is prefetched for a fast client.
+    prefetched: Option<AbortOnDropHandle<Loaded>>,
     page_entries: usize,
 }
 
-/// Fills a chunk, and keeps the client's place.
+/// Fills a chunk, and tracks the client's position.
 struct Writer {
     transport: Transport,
     out: Vec<u8>,
-    /// Every entry up to here has been written whole, or passed over.
+    /// Every entry up to here has been fully written, or skipped.
     cursor: Seq,
-    /// How much has been written of the entry after `cursor`.
+    /// How many bytes of the next entry's JSON have been written.
     written: usize,
-    /// The cursor as the client has it, which lags when a filter passes over entries.
-    told: Seq,
+    /// The last cursor sent to the client, which lags when a filter skips entries.
+    client_cursor: Seq,
 }
 
 impl Writer {
@@ -73,7 +76,7 @@ impl Writer {
         self.transport.open_frame(&mut self.out, cursor, text.len());
         self.out.extend(text.as_bytes());
         self.transport.close_frame(&mut self.out);
-        self.told = cursor.unwrap_or(self.told);
+        self.client_cursor = cursor.unwrap_or(self.client_cursor);
     }
 
     fn gap(&mut self, gap: Gap) {
@@ -81,14 +84,16 @@ impl Writer {
         self.cursor = gap.to;
     }
 
-    /// Returns whether the entry is now written whole. Only one that is larger than a chunk is
-    /// split, and it has its chunks to itself.
-    fn entry(&mut self, Framed { seq, text }: &Framed) -> bool {
+    /// Returns whether the entry is now fully written. Only an entry that is larger than a chunk is
+    /// split, and it shares its chunks with nothing else.
+    fn entry(&mut self, EntryJson { seq, text }: &EntryJson) -> bool {
         if !self.out.is_empty() && self.out.len() + text.len() > CHUNK_BYTES {
             return false;
         }
         if self.written == 0 {
-            self.transport.open_frame(&mut self.out, Some(*seq), text.len());
+            let length = ENTRY_PREFIX.len() + text.len() + ENTRY_SUFFIX.len();
+            self.transport.open_frame(&mut self.out, Some(*seq), length);
+            self.out.extend_from_slice(ENTRY_PREFIX.as_bytes());
         }
         let end = text.len().min(self.written + CHUNK_BYTES);
         self.out.extend_from_slice(&text.as_bytes()[self.written..end]);
@@ -96,37 +101,47 @@ impl Writer {
             (self.cursor, self.written) = (seq - 1, end);
             return false;
         }
+        self.out.extend_from_slice(ENTRY_SUFFIX.as_bytes());
         self.transport.close_frame(&mut self.out);
-        (self.cursor, self.told, self.written) = (*seq, *seq, 0);
+        (self.cursor, self.client_cursor, self.written) = (*seq, *seq, 0);
         true
     }
 }
 
 impl Subscription {
     pub async fn open(
-        of: Arc<Observation>,
+        observation: Arc<Observation>,
         position: Position,
         filter: Filter,
         transport: Transport,
     ) -> Result<Self> {
-        let unknown = of.unknown_cursor(position).await?;
-        // With the store away, the feed starts from the last head that this node knows.
-        let head = tokio::time::timeout(HEAD_PATIENCE, of.tail.fresh_head()).await;
-        let head = head.ok().and_then(Result::ok).unwrap_or_else(|| of.tail.head());
+        let unknown = observation.unknown_cursor(position).await?;
+        // If the store is unavailable, the feed starts from the last head that this node knows.
+        let head = tokio::time::timeout(HEAD_TIMEOUT, observation.tail.fresh_head()).await;
+        let head = head.ok().and_then(Result::ok).unwrap_or_else(|| observation.tail.head());
         let cursor = position.after.unwrap_or(head);
-        let mut writer = Writer { transport, out: Vec::new(), cursor, written: 0, told: cursor };
-        let text = frame_text("hello", &Hello { log: of.tail.log(), head });
+        let mut writer =
+            Writer { transport, out: Vec::new(), cursor, written: 0, client_cursor: cursor };
+        let text = frame_text("hello", &Hello { log: observation.tail.log(), head });
         writer.frame(Frame { text, cursor: position.after.is_none().then_some(cursor) });
         if let Some(cursor) = unknown {
-            writer.gap(Gap::unknown_cursor(cursor, of.trimmed().await?));
+            writer.gap(Gap::unknown_cursor(cursor, observation.trimmed().await?));
         }
-        of.metrics.feed_clients.inc();
-        let (filter, stats) = (Arc::new(filter), of.shared.stats_frame.subscribe());
-        Ok(Self { of, filter, writer, stats, page: None, ahead: None, page_entries: FIRST_PAGE })
+        observation.metrics.feed_clients.inc();
+        let (filter, stats) = (Arc::new(filter), observation.shared.stats_frame.subscribe());
+        Ok(Self {
+            observation,
+            filter,
+            writer,
+            stats,
+            page: None,
+            prefetched: None,
+            page_entries: FIRST_PAGE_ENTRIES,
+        })
     }
 
-    /// It ends only if an entry that is half sent has left the log. The client then resumes, and is
-    /// told of the gap.
+    /// The stream only ends if a partly sent entry is no longer in the log. The client then
+    /// resumes, and gets a gap frame.
     pub fn into_chunks(self) -> impl Stream<Item = Chunk> {
         stream::unfold(self, async |mut this| {
             while this.writer.out.is_empty() {
@@ -138,13 +153,13 @@ impl Subscription {
     }
 
     async fn advance(&mut self) -> Option<()> {
-        // A filter may pass over any number of entries, and other clients share the thread.
+        // A filter may skip any number of entries, and other clients share the thread.
         tokio::task::coop::consume_budget().await;
         if self.writer.written == 0 {
             tokio::select! {
                 biased;
                 Ok(()) = self.stats.changed() => self.write_stats(),
-                () = self.of.tail.grown_past(self.writer.cursor) => {}
+                () = self.observation.tail.wait_past(self.writer.cursor) => {}
             }
         }
         if !self.writer.out.is_empty() {
@@ -152,25 +167,25 @@ impl Subscription {
         }
         if self.page.is_some() {
             self.write_from_page();
-        } else if self.ahead.is_some() || !self.write_from_memory() {
+        } else if self.prefetched.is_some() || !self.write_from_memory() {
             self.take_next_page().await?;
         }
         Some(())
     }
 
     fn write_stats(&mut self) {
-        let Writer { cursor, told, .. } = self.writer;
+        let Writer { cursor, client_cursor, .. } = self.writer;
         let text = self.stats.borrow().clone();
-        self.writer.frame(Frame { text, cursor: (cursor > told).then_some(cursor) });
+        self.writer.frame(Frame { text, cursor: (cursor > client_cursor).then_some(cursor) });
     }
 
     /// Returns false if the next entry is not in memory.
     fn write_from_memory(&mut self) -> bool {
-        let entries = self.of.tail.in_memory(self.writer.cursor, MEMORY_PAGE);
+        let entries = self.observation.tail.in_memory(self.writer.cursor, MEMORY_PAGE_ENTRIES);
         let Some(first) = entries.first() else { return false };
-        self.of.metrics.since(Stage::Feed, first.processed.enriched_at);
+        self.observation.metrics.since(Stage::Feed, first.processed.enriched_at);
         for entry in &entries {
-            if self.filter.matches(entry) && !self.writer.entry(&entry.framed()) {
+            if self.filter.matches(entry) && !self.writer.entry(&entry.to_json()) {
                 break;
             }
             self.writer.cursor = entry.seq();
@@ -180,23 +195,24 @@ impl Subscription {
 
     fn write_from_page(&mut self) {
         let Some((page, taken_at)) = &self.page else { return };
-        let is_sent = page.frames.with(|frames| {
+        let is_sent = page.entries.with(|entries| {
             self.writer.out.reserve(CHUNK_BYTES);
-            while frames.pop_front_if(|frame| self.writer.entry(frame)).is_some() {}
-            frames.is_empty()
+            while entries.pop_front_if(|entry| self.writer.entry(entry)).is_some() {}
+            entries.is_empty()
         });
         self.page_entries = match is_sent {
             Some(false) => return,
             Some(true) => {
                 self.writer.cursor = page.through;
-                match taken_at.elapsed() < QUICK_PAGE {
-                    true => (self.page_entries * 4).min(LARGEST_PAGE),
-                    false => self.page_entries.div_ceil(4),
+                if taken_at.elapsed() < FAST_PAGE_TIME {
+                    (self.page_entries * 4).min(MAX_PAGE_ENTRIES)
+                } else {
+                    self.page_entries.div_ceil(4)
                 }
             }
-            // The client had stalled, and its page was taken back.
+            // The client stalled, and the budget evicted its page.
             None => {
-                self.ahead = None;
+                self.prefetched = None;
                 1
             }
         };
@@ -204,15 +220,16 @@ impl Subscription {
     }
 
     async fn take_next_page(&mut self) -> Option<()> {
-        let load = |cursor| self.of.load_page(&self.filter, cursor, self.page_entries);
-        let loading = self.ahead.take().unwrap_or_else(|| load(self.writer.cursor));
+        let load = |cursor| self.observation.load_page(&self.filter, cursor, self.page_entries);
+        let loading = self.prefetched.take().unwrap_or_else(|| load(self.writer.cursor));
         match loading.await.ok()? {
             Loaded::Gap(_) if self.writer.written > 0 => return None,
             Loaded::Gap(gap) => self.writer.gap(gap),
             Loaded::Page(page) => {
-                let is_far_behind = self.of.tail.head() > page.through + LARGEST_PAGE as Seq;
-                if self.page_entries == LARGEST_PAGE && is_far_behind {
-                    self.ahead = Some(load(page.through));
+                let is_far_behind =
+                    self.observation.tail.head() > page.through + MAX_PAGE_ENTRIES as Seq;
+                if self.page_entries == MAX_PAGE_ENTRIES && is_far_behind {
+                    self.prefetched = Some(load(page.through));
                 }
                 self.page = Some((page, Instant::now()));
             }
@@ -223,6 +240,6 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.of.metrics.feed_clients.dec();
+        self.observation.metrics.feed_clients.dec();
     }
 }

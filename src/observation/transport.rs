@@ -1,16 +1,17 @@
-//! How a frame of the feed is put on the wire, in as many pieces as it takes.
+//! Wire framing for the feed. A frame can be written in several pieces.
 
 use std::io::Write;
 
 use crate::event::Seq;
 
-/// The first byte of a whole text message, and the marks of its longer lengths: RFC 6455, 5.2.
+/// The first byte of an unfragmented text message, and the markers of 16-bit and 64-bit lengths:
+/// RFC 6455, section 5.2.
 const FINAL_TEXT: u8 = 0x81;
 const LENGTH_16: u8 = 126;
 const LENGTH_64: u8 = 127;
 
 pub(super) enum Transport {
-    /// The WebSocket library would copy a whole message and queue 32 of them, for each client.
+    /// Framed by hand, since actix-ws would copy whole messages and queue 32 of them per client.
     WebSocket,
     ServerSentEvents {
         log: String,

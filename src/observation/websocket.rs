@@ -3,14 +3,15 @@
 use std::{
     error::Error,
     pin::Pin,
-    sync::Arc,
     task::{Poll, ready},
     time::Duration,
 };
 
 use actix_web::{
+    HttpRequest,
     body::{BodyStream, BoxBody, MessageBody},
-    http::Method,
+    get,
+    web::{Data, Payload},
 };
 use actix_ws::{CloseCode, CloseReason, Closed, Message, MessageStream, Session};
 use bytes::Bytes;
@@ -19,42 +20,52 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Observation, READ, feed::Position, params, subscription::Subscription, transport::Transport,
+    Observation,
+    params::{FilterParams, Position},
+    subscription::Subscription,
+    transport::Transport,
 };
-use crate::http::{Answer, Problem, Request, Route, WEBSOCKET_PROTOCOL};
+use crate::http::{Answer, Caller, Problem, Query, Shutdown, WEBSOCKET_PROTOCOL, scope};
 
-/// A client from which nothing has come for this many heartbeats is closed.
-const SILENT_BEATS: u32 = 4;
+/// A client that has sent nothing for this many heartbeats is disconnected.
+const MAX_SILENT_HEARTBEATS: u32 = 4;
 /// The close frame is queued at once, unless the client has left many pings or pongs unread.
-const CLOSE_PATIENCE: Duration = Duration::from_millis(500);
-/// Clients have nothing to say but pings, pongs and closes.
-const MOST_FRAME_BYTES: usize = 4096;
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
+/// Clients only send pings, pongs and close frames.
+const MAX_FRAME_BYTES: usize = 4096;
 
-pub(super) fn route(this: &Arc<Observation>) -> Route {
-    Route::new((Method::GET, "/ws"), READ, this, upgrade)
-        .summary("The live feed, as a WebSocket")
-        .params(&[params::AFTER, params::LOG])
-        .params(&params::FILTERS)
-        .answers_with(101, &[])
-}
-
-async fn upgrade(this: Arc<Observation>, request: Request) -> Answer {
-    let Request { http, body, query, stopping, in_flight } = request;
-    let (position, filter, heartbeat) =
-        (Position::of(&query)?, params::filter(&query)?, this.heartbeat);
-    let (response, session, incoming) =
-        actix_ws::handle_with_protocols(&http, body, &[WEBSOCKET_PROTOCOL]).map_err(|error| {
-            Problem::bad_request(format!(
-                "this route is a WebSocket, and /sse is plain HTTP: {error}"
-            ))
-        })?;
-    let subscription = Subscription::open(this, position, filter, Transport::WebSocket).await?;
-    let incoming = incoming.max_frame_size(MOST_FRAME_BYTES);
-    actix_web::rt::spawn(in_flight.track_future(control(session, incoming, heartbeat, stopping)));
+/// The live feed, as a WebSocket
+#[utoipa::path(
+    tag = "feed",
+    security(("key" = ["read"])),
+    params(Position, FilterParams),
+    responses((status = 101, description = "Frames follow as text messages")),
+)]
+#[get("/ws")]
+pub(super) async fn follow_websocket(
+    _: Caller<scope::Read>,
+    Query(position): Query<Position>,
+    Query(filter): Query<FilterParams>,
+    request: HttpRequest,
+    body: Payload,
+    observation: Data<Observation>,
+    shutdown: Data<Shutdown>,
+) -> Answer {
+    let handshake = actix_ws::handle_with_protocols(&request, body, &[WEBSOCKET_PROTOCOL]);
+    let (response, session, incoming) = handshake.map_err(|error| {
+        Problem::bad_request(format!("this route is a WebSocket, and /sse is plain HTTP: {error}"))
+    })?;
+    let (heartbeat, observation) = (observation.heartbeat, observation.into_inner());
+    let subscription =
+        Subscription::open(observation, position, filter.into(), Transport::WebSocket).await?;
+    let incoming = incoming.max_frame_size(MAX_FRAME_BYTES);
+    let controlling = control(session, incoming, heartbeat, shutdown.stopping.clone());
+    actix_web::rt::spawn(shutdown.in_flight.track_future(controlling));
     Ok(response.map_body(|_, control| BodyStream::new(interleave(control, subscription)).boxed()))
 }
 
-/// The session's pings, pongs and close, between the frames of the feed. It ends with the close.
+/// Merges the session's control frames (ping, pong, close) between the frames of the feed. The
+/// stream ends after the close.
 fn interleave(
     mut control: BoxBody,
     subscription: Subscription,
@@ -82,10 +93,10 @@ async fn control(
 ) {
     let reason = tokio::select! {
         Err(Closed) = send_pings(session.clone(), heartbeat) => return,
-        reason = listen(incoming, session.clone(), heartbeat * SILENT_BEATS) => reason,
+        reason = listen(incoming, session.clone(), heartbeat * MAX_SILENT_HEARTBEATS) => reason,
         () = stopping.cancelled() => Some((CloseCode::Away, "this node is stopping: resume with after").into()),
     };
-    let _ = timeout(CLOSE_PATIENCE, session.close(reason)).await;
+    let _ = timeout(CLOSE_TIMEOUT, session.close(reason)).await;
 }
 
 async fn send_pings(mut session: Session, heartbeat: Duration) -> Result<(), Closed> {
@@ -99,7 +110,7 @@ async fn send_pings(mut session: Session, heartbeat: Duration) -> Result<(), Clo
 async fn listen(
     mut incoming: MessageStream,
     mut session: Session,
-    silence: Duration,
+    idle_timeout: Duration,
 ) -> Option<CloseReason> {
     let mut ping: Option<Bytes> = None;
     loop {
@@ -109,7 +120,7 @@ async fn listen(
             }
             incoming.recv().await
         };
-        match timeout(silence, next).await {
+        match timeout(idle_timeout, next).await {
             Err(_) => {
                 return Some(
                     (CloseCode::Again, "no heartbeat came back: resume with after").into(),

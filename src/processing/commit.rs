@@ -11,29 +11,32 @@ use super::{
     prepare::{Original, Prepared},
 };
 use crate::{
-    broker::{Delivery, Destination, Message, Parking, Properties, Reason, topology::WORK_QUEUE},
+    broker::{Delivery, Destination, Message, Properties, topology::WORK_QUEUE},
+    dead_letters::{Parking, Reason},
     health::Check,
     metrics::Stage,
-    outage::Outage,
-    outage::TaskError,
-    storage::{Batch, LogStore, Outcome, StoreError},
+    outage::{Outage, TaskError},
+    storage::{
+        LogStore, StoreError,
+        log::{Batch, Outcome},
+    },
 };
 
-/// How long a part of a large request waits for the part before it, which another node holds.
-/// It is bounded because that part may have been sent to be retried.
+/// How long a part of a large request waits for the previous part, which another node holds. The
+/// wait is bounded because that part may have been sent to a retry queue.
 const PREDECESSOR_WAIT: Duration = Duration::from_secs(5);
 const PREDECESSOR_POLL: Duration = Duration::from_millis(10);
-/// For how long a node is not ready after it could store none of a batch for damage.
-const DAMAGE_NOTICE: Duration = Duration::from_secs(30);
+/// How long the node reports not ready after damage kept a whole batch from being stored.
+const DAMAGE_FAULT_DURATION: Duration = Duration::from_secs(30);
 
 impl Worker {
     pub(super) async fn commit(
         &self,
-        gathered: Vec<Prepared>,
+        deliveries: Vec<Prepared>,
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
-        let mut run: Vec<Prepared> = Vec::with_capacity(gathered.len());
-        for prepared in gathered {
+        let mut run: Vec<Prepared> = Vec::with_capacity(deliveries.len());
+        for prepared in deliveries {
             let follows = prepared.delivery.properties.header(Properties::FOLLOWS);
             let previous = run.last().and_then(|previous| previous.originals.last()?.id);
             if let Some(id) =
@@ -51,13 +54,13 @@ impl Worker {
 
     async fn wait_until_stored(&self, id: Uuid) {
         let log: &dyn LogStore = &*self.store;
-        let mut give_up = Instant::now() + PREDECESSOR_WAIT;
-        while Instant::now() < give_up {
+        let mut deadline = Instant::now() + PREDECESSOR_WAIT;
+        while Instant::now() < deadline {
             match log.find(id).await {
                 Ok(Some(_)) | Err(StoreError::Damaged(_)) => return,
                 Ok(None) => {}
-                // Nor can the other node store anything meanwhile.
-                Err(_) => give_up = Instant::now() + PREDECESSOR_WAIT,
+                // The other node cannot store anything during an outage either.
+                Err(_) => deadline = Instant::now() + PREDECESSOR_WAIT,
             }
             sleep(PREDECESSOR_POLL).await;
         }
@@ -70,7 +73,7 @@ impl Worker {
     ) -> Result<(), TaskError> {
         let batch =
             Batch::new(run.iter_mut().flat_map(|prepared| std::mem::take(&mut prepared.drafts)));
-        let (mut outcomes, mut onward) =
+        let (mut outcomes, mut to_publish) =
             (self.store_all(batch, &run, stop).await?.into_iter(), Vec::new());
         let (mut settled, mut waiting) = (Vec::new(), Vec::new());
         for Prepared { delivery, originals, mut parked, .. } in run {
@@ -80,54 +83,54 @@ impl Worker {
                     self.follow_up(original, outcome, &delivery)
                 }));
             if parked.is_empty() { &mut settled } else { &mut waiting }.push(delivery);
-            onward.append(&mut parked);
+            to_publish.append(&mut parked);
         }
-        // These go first: under a memory alarm no publish works, and only acks can clear it.
+        // Ack these first: under a memory alarm no publish works, and only acks can clear it.
         Delivery::ack_all(settled).await;
-        self.broker.publish(&onward).await?;
+        self.broker.publish(&to_publish).await?;
         Delivery::ack_all(waiting).await;
         Ok(())
     }
 
-    /// The deliveries stay in hand through an outage, which is no fault of theirs.
+    /// Retries through a store outage. The deliveries stay unacked, and use none of their retries.
     async fn store_all(
         &self,
         mut batch: Batch,
-        in_hand: &[Prepared],
+        unacked: &[Prepared],
         stop: &CancellationToken,
     ) -> Result<Vec<Outcome>, TaskError> {
         if batch.is_empty() {
             return Ok(Vec::new());
         }
-        let failing = self.health.while_trying(Check::Append);
+        let health_guard = self.health.guard(Check::Append);
         let mut outage = Outage::new("worker");
         loop {
             let started = Instant::now();
             match self.appender.append(&mut batch).await {
                 Ok(()) => break self.metrics.took(Stage::Append, started.elapsed()),
                 Err(error @ StoreError::Unavailable(_)) => {
-                    failing.fail(&error);
-                    if self.is_only_consumer {
-                        let _ = self.settle_while_held_up(in_hand).await;
+                    health_guard.fail(&error);
+                    if self.broker.is_exclusive() {
+                        let _ = self.settle_while_blocked(unacked).await;
                     }
                     stop.run_until_cancelled(outage.pause(&error)).await.ok_or(error)?;
                 }
                 Err(error) => return Err(error.into()),
             }
         }
-        drop(failing);
+        drop(health_guard);
 
         let outcomes: Vec<_> = batch.into_outcomes().collect();
         if let Some(Outcome::Damaged(cause)) = outcomes.first()
             && outcomes.iter().all(|outcome| matches!(outcome, Outcome::Damaged(_)))
         {
             let cause = StoreError::Damaged(cause.clone()).with_advice();
-            self.health.fail_for(Check::Append, cause, DAMAGE_NOTICE);
+            self.health.fail_for(Check::Append, cause, DAMAGE_FAULT_DURATION);
         }
         Ok(outcomes)
     }
 
-    /// The message that retries or parks an event, unless it is in the log.
+    /// The message that retries or parks an event, or `None` if the event is in the log.
     fn follow_up(
         &self,
         original: &Original,

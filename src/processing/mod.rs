@@ -2,7 +2,6 @@
 //! one commit, and acks each only once every event in it has a durable outcome.
 
 mod commit;
-mod pace;
 mod prepare;
 mod roll_call;
 
@@ -16,18 +15,18 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    broker::{Broker, topology::WORK_QUEUE},
+    broker::{Broker, FinishedBatch, topology::WORK_QUEUE},
     config::RetryPolicy,
     event::{Catalog, Classifier},
     health::Health,
     metrics::Metrics,
     outage::TaskError,
-    storage::{Appender, Store},
+    storage::{Store, log::Appender},
 };
 pub use roll_call::RollCall;
 
-/// The most that is classified ahead of the commit in flight, in bytes of messages.
-const AHEAD_BYTES: u32 = 2 << 20;
+/// The maximum bytes of messages that are classified ahead of the commit in flight.
+const MAX_AHEAD_BYTES: u32 = 2 << 20;
 
 pub struct Worker {
     pub broker: Arc<dyn Broker>,
@@ -38,10 +37,6 @@ pub struct Worker {
     pub classifier: Arc<Classifier>,
     pub metrics: Arc<Metrics>,
     pub prefetch: u16,
-    /// Whether publishes wait while the log commits.
-    pub shares_writer: bool,
-    /// Whether no other node can consume the work queue.
-    pub is_only_consumer: bool,
     pub retry: RetryPolicy,
 }
 
@@ -53,38 +48,41 @@ impl Worker {
             return Ok(());
         };
         let (mut consumer, consumer_id) = (consumer?, uuid::Uuid::new_v4());
-        let ahead = Semaphore::new(AHEAD_BYTES as usize);
-        let (ready, mut gathered) = mpsc::channel(self.prefetch.into());
+        let ahead = Semaphore::new(MAX_AHEAD_BYTES as usize);
+        let (prepared_tx, mut prepared_rx) = mpsc::channel(self.prefetch.into());
 
         let preparing = async {
-            let ready = ready;
+            let prepared_tx = prepared_tx;
             while let Some(delivery) = stop.run_until_cancelled(consumer.next()).await {
                 let delivery = delivery?;
-                let weight = delivery.body.len().min(AHEAD_BYTES as usize) as u32;
-                let room = ahead.acquire_many(weight).await.map_err(|_| TaskError::Restart)?;
-                ready.send((self.prepare(delivery), room)).await.map_err(|_| TaskError::Restart)?;
+                let weight = delivery.body.len().min(MAX_AHEAD_BYTES as usize) as u32;
+                let permit = ahead.acquire_many(weight).await.map_err(|_| TaskError::Restart)?;
+                prepared_tx
+                    .send((self.prepare(delivery), permit))
+                    .await
+                    .map_err(|_| TaskError::Restart)?;
                 // The commit in flight shares this task, and must not wait for a whole backlog.
                 yield_now().await;
             }
             Ok::<_, TaskError>(())
         };
         let committing = async {
-            let mut taken = Vec::new();
-            while !taken.is_empty() || gathered.recv_many(&mut taken, usize::MAX).await > 0 {
+            let mut received = Vec::new();
+            while prepared_rx.recv_many(&mut received, usize::MAX).await > 0 {
                 let batch: Vec<prepare::Prepared> =
-                    taken.drain(..).map(|(prepared, _room)| prepared).collect();
-                let (rests, started) =
-                    (self.shares_writer && pace::is_crowd(&batch), Instant::now());
+                    received.drain(..).map(|(prepared, _permit)| prepared).collect();
                 let calls =
-                    batch.iter().filter_map(|prepared| roll_call::call_in(&prepared.delivery));
+                    batch.iter().filter_map(|prepared| roll_call::call_number(&prepared.delivery));
                 let call = calls.max();
+                let (deliveries, started) = (batch.len(), Instant::now());
+                let events = batch.iter().map(|prepared| prepared.drafts.len()).sum();
+                let bytes = batch.iter().map(|prepared| prepared.delivery.body.len()).sum();
                 self.commit(batch, &stop).await?;
                 if let Some(call) = call {
                     self.answer_roll_call(consumer_id, call).await;
                 }
-                if rests {
-                    pace::rest(started, &mut gathered, &mut taken).await;
-                }
+                let took = started.elapsed();
+                self.broker.pause_after(FinishedBatch { deliveries, events, bytes, took }).await;
             }
             Ok::<_, TaskError>(())
         };

@@ -1,4 +1,4 @@
-//! From a delivery to classified events. No I/O.
+//! Turns a delivery into classified events. No I/O.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,7 +8,8 @@ use uuid::Uuid;
 
 use super::Worker;
 use crate::{
-    broker::{Delivery, Message, Parking, Properties, Reason, topology::WORK_QUEUE},
+    broker::{Delivery, Message, Properties, topology::WORK_QUEUE},
+    dead_letters::{Parking, Reason},
     event::{Arrival, Draft, Refusal, excerpt, json, pack, time},
     metrics::Stage,
 };
@@ -18,11 +19,11 @@ pub(super) struct Prepared {
     pub drafts: Vec<Draft>,
     /// One for each draft.
     pub originals: Vec<Original>,
-    /// What can never be stored, on its way to the dead letters.
+    /// Dead-letter messages for the events that can never be stored.
     pub parked: Vec<Message>,
 }
 
-/// An event as it came, in case it has to be retried or parked alone.
+/// An event as it was received, in case it has to be retried or parked on its own.
 pub(super) struct Original {
     pub id: Option<Uuid>,
     pub text: Bytes,
@@ -72,7 +73,7 @@ impl Worker {
         let mut parked = Vec::new();
         for pack::Line { text, arrival, fallback_id } in events {
             let mut original = Original { id: fallback_id, text: body.slice_ref(text), arrival };
-            // A panic must cost one event, not stop the queue at it for ever.
+            // A panic must fail only this event, not block the queue forever.
             let parking =
                 match catch_unwind(AssertUnwindSafe(|| self.classify(&original, &delivery, now))) {
                     Ok(Ok(draft)) => {

@@ -27,7 +27,7 @@ impl Order {
         if self == Self::OldestFirst { *range.end() } else { *range.start() }
     }
 
-    /// The part of `range` that a read goes through before it comes to `seq`.
+    /// The part of `range` that a read covers before it reaches `seq`.
     pub fn before(self, range: &RangeInclusive<u64>, seq: u64) -> RangeInclusive<u64> {
         match self {
             Self::OldestFirst => Self::NewestFirst.rest(range, seq),

@@ -1,23 +1,24 @@
-//! The small values that are kept beside the log. Each only moves forward, so nodes need no lock.
+//! Small values that are stored alongside the log. Each only moves forward, so nodes need no lock.
 
 use std::{collections::BTreeMap, marker::PhantomData};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use super::{Result, StateStore, StateValue, StoreError, damage::DamagedRanges};
+use super::{Result, StateStore, StateValue, StoreError, log::damage::DamagedRanges};
 use crate::event::{Entry, Seq, json};
 
 /// The random id by which a cursor from another log is recognised.
 pub const LOG_ID: Slot<Uuid> = Slot::new("log");
-/// Tells this store from a copy of its log: no backup holds it.
+/// Distinguishes this store from a copy of its log. It is not included in backups.
 pub const STORE_ID: Slot<Uuid> = Slot::new("store");
-/// No delivery of an event up to this seq can come again: see `processing/roll_call.rs`.
+/// No event up to this seq can be redelivered: see `processing/roll_call.rs`.
 pub const SETTLED: Slot<Seq> = Slot::new("settled");
 /// The number of the latest roll call.
 pub const ROLL_CALL: Slot<u64> = Slot::new("roll-call");
-/// The broker has confirmed every fact up to this seq.
+/// The relay's cursor: the broker has confirmed every fact up to this seq.
 pub const RELAYED: Slot<Seq> = Slot::new("relayed");
+pub const RELAY_LEASE: &str = "relay";
 pub const TOTALS: Slot<Totals> = Slot::new("totals");
 pub const TRIMMED: Slot<Trimmed> = Slot::new("trimmed");
 /// True from the start of an import until its last line is stored.
@@ -37,7 +38,7 @@ impl<T: Serialize + DeserializeOwned + Default> Slot<T> {
 
     /// The default, if nothing has been saved.
     pub async fn load(&self, store: &dyn StateStore) -> Result<T> {
-        match store.state(self.key).await?.iter().find(|stored| stored.key == self.key) {
+        match store.state_value(self.key).await? {
             Some(stored) => Ok(serde_json::from_str(&stored.value)?),
             None => Ok(T::default()),
         }
@@ -49,14 +50,14 @@ impl<T: Serialize + DeserializeOwned + Default> Slot<T> {
     }
 }
 
-/// The version for a value of which the latest wins.
+/// A version from the clock, for values where the last write wins.
 pub fn latest() -> u64 {
     jiff::Timestamp::now().as_microsecond().unsigned_abs()
 }
 
 impl Slot<Uuid> {
-    /// The id, which the first node to ask makes.
-    pub async fn load_or_make(&self, store: &dyn StateStore) -> Result<Uuid> {
+    /// Returns the id. The first node to ask generates it.
+    pub async fn load_or_create(&self, store: &dyn StateStore) -> Result<Uuid> {
         if self.load(store).await?.is_nil() {
             self.save(store, 0, &Uuid::new_v4()).await?;
         }
@@ -77,21 +78,22 @@ pub struct Totals {
     pub bytes: u64,
     pub types: BTreeMap<String, u64>,
     pub classifications: BTreeMap<String, u64>,
-    /// What could not be read, and so is neither counted here nor in the index.
+    /// The entries that could not be read, and so are neither counted here nor indexed.
     #[serde(default, skip_serializing_if = "DamagedRanges::is_empty")]
     pub damaged: DamagedRanges,
 }
 
 impl Totals {
-    /// Senders choose the names under a declared prefix, so later ones share one count.
-    const MOST_TYPES: usize = 500;
+    /// Senders choose the type names under a declared prefix, so names beyond this limit share one
+    /// count.
+    const MAX_TYPES: usize = 500;
 
-    pub(super) fn count(&mut self, entry: &Entry) {
+    pub fn count(&mut self, entry: &Entry) {
         fn increment(counts: &mut BTreeMap<String, u64>, name: &str) {
             match counts.get_mut(name) {
                 Some(count) => *count += 1,
                 None => {
-                    let name = if counts.len() < Totals::MOST_TYPES { name } else { "(other)" };
+                    let name = if counts.len() < Totals::MAX_TYPES { name } else { "(other)" };
                     *counts.entry(name.to_owned()).or_default() += 1;
                 }
             }
@@ -103,14 +105,14 @@ impl Totals {
     }
 }
 
-/// How far retention has come.
+/// Retention's progress.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Trimmed {
-    /// Readers are told of a gap up to this seq.
+    /// The retention mark: readers get a gap up to this seq.
     pub through: Seq,
     /// The size of the entries up to `through`.
     pub bytes: u64,
-    /// Entries above this seq may still await their removal.
+    /// The entries up to this seq are deleted. Later ones, up to `through`, may not be yet.
     pub removed: Seq,
 }
 
@@ -122,7 +124,7 @@ impl Trimmed {
 
 /// The last error of the relay or of a subscriber, stored so that every node can show it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
-pub struct Trouble {
+pub struct LastError {
     pub message: String,
     #[schema(value_type = String, format = DateTime)]
     pub at: jiff::Timestamp,
@@ -130,9 +132,10 @@ pub struct Trouble {
     pub ongoing: bool,
 }
 
-impl Trouble {
+impl LastError {
+    /// Part of the stored format.
     const PREFIX: &str = "trouble:";
-    /// The relay's name. A subscriber goes by the name of its queue.
+    /// The relay's name. A subscriber uses the name of its queue.
     pub const RELAY: &str = "relay";
 
     pub async fn load_all(store: &dyn StateStore) -> Result<BTreeMap<String, Self>> {

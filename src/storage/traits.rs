@@ -9,10 +9,14 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    DeadLetter, LetterQuery, Order, PageLimit, Result, StoreError,
-    index::{Keys, Segment},
+    Order, PageLimit, Result, StoreError,
+    log::index::{Keys, Segment},
 };
-use crate::event::{Entry, Framed, RecordKey, Seq, json::Json};
+use crate::{
+    dead_letters::DeadLetterStore,
+    event::{Entry, EntryJson, Seq, json::Json},
+    records::RecordStore,
+};
 
 #[async_trait]
 pub trait Store:
@@ -22,10 +26,10 @@ pub trait Store:
     /// read, or has failed for good.
     async fn settle(&self) -> Result<()>;
 
-    /// Whether a sender's write would be taken now.
+    /// Checks that a sender's write would be accepted now.
     async fn check_writable(&self) -> Result<()>;
 
-    /// Names the indexes and tables of ours that have been dropped.
+    /// The names of our indexes and tables that have been dropped.
     async fn missing_schema(&self) -> Result<Vec<String>>;
 
     async fn restore_schema(&self) -> Result<()>;
@@ -41,11 +45,11 @@ pub enum Select {
     Ids(Vec<Uuid>),
 }
 
-/// How far an ordered insert came.
+/// How far an ordered insert got.
 #[derive(Debug, PartialEq)]
 pub struct Inserted {
     pub count: usize,
-    /// Why the entry after those was not written. Nor was any later one.
+    /// Why the insert stopped after `count` entries. No later entry was written.
     pub stopped_by: Option<Clash>,
 }
 
@@ -55,7 +59,7 @@ pub enum Clash {
     Seq,
     /// An entry with this event's id exists. Nothing else ever means "already stored".
     Id,
-    /// The store will not take this entry, for the reason given.
+    /// The store rejects this entry, for the reason given.
     Refused(String),
 }
 
@@ -70,14 +74,18 @@ pub trait LogStore: Send + Sync {
     /// One page of at most `limit` entries: see [`PageLimit`].
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>>;
 
-    /// As [`Self::read`], oldest first, for a reader that needs only each entry's frame.
-    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>>;
+    /// Like [`Self::read`], oldest first, for a reader that needs only each entry's JSON. A store
+    /// that keeps entries as JSON can return them unparsed.
+    async fn read_json(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<EntryJson>> {
+        let entries = self.read(Select::Range(range), Order::OldestFirst, limit).await?;
+        Ok(entries.iter().map(Entry::to_json).collect())
+    }
 
     /// Removes the entries in `range` that are not record changes.
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()>;
 
-    /// Tells `heard` of seqs that other nodes commit. It may miss some, and never returns.
-    async fn watch(&self, heard: &(dyn Fn(Seq) + Send + Sync));
+    /// Calls `on_commit` with seqs that other nodes commit. It may miss some, and never returns.
+    async fn watch(&self, on_commit: &(dyn Fn(Seq) + Send + Sync));
 }
 
 impl dyn LogStore + '_ {
@@ -128,26 +136,9 @@ impl dyn LogStore + '_ {
 }
 
 #[async_trait]
-pub trait RecordStore: Send + Sync {
-    /// The record's newest entry up to `through`, which may be a tombstone.
-    async fn record(&self, key: &RecordKey, through: Seq) -> Result<Option<Entry>>;
-
-    /// Ids above `after` with their seqs up to `through`: by id, and newest first within one.
-    async fn record_versions(
-        &self,
-        kind: &str,
-        after: &str,
-        through: Seq,
-        limit: usize,
-    ) -> Result<Vec<(String, Seq)>>;
-
-    /// Removes each record's entries up to and including the seq given with it.
-    async fn remove_record_versions(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()>;
-}
-
-#[async_trait]
 pub trait IndexStore: Send + Sync {
-    /// Adds those that are not there yet. Whatever fails, none is added before an earlier one.
+    /// Adds the segments that are not stored yet. Even on failure, none is added before an earlier
+    /// one.
     async fn add_segments(&self, segments: Vec<Segment>) -> Result<()>;
 
     async fn last_segment(&self) -> Result<Option<u64>>;
@@ -161,7 +152,7 @@ pub trait IndexStore: Send + Sync {
         limit: usize,
     ) -> Result<Vec<u64>>;
 
-    /// Those of the segments that exist, oldest first.
+    /// The requested segments that exist, oldest first.
     async fn segments(&self, numbers: Vec<u64>) -> Result<Vec<Segment>>;
 
     async fn remove_segments_below(&self, number: u64) -> Result<()>;
@@ -180,27 +171,39 @@ pub trait StateStore: Send + Sync {
     /// The values whose keys begin with `prefix`.
     async fn state(&self, prefix: &str) -> Result<Vec<StateValue>>;
 
+    async fn state_value(&self, key: &str) -> Result<Option<StateValue>>;
+
     /// Does nothing if the key is stored with this version or a higher one.
     async fn advance_state(&self, value: StateValue) -> Result<()>;
 
-    /// Removes the values whose keys begin with `prefix`, and whose versions are below `version`.
-    async fn remove_state(&self, prefix: &str, version: u64) -> Result<()>;
+    /// Stores `value` only if its key has the version `expected`, or is absent if that is `None`.
+    /// Returns whether it did.
+    async fn compare_and_set_state(&self, expected: Option<u64>, value: StateValue)
+    -> Result<bool>;
+
+    async fn delete_state(&self, key: &str) -> Result<()>;
+
+    /// Deletes the values whose keys begin with `prefix`, and whose versions are below `version`.
+    async fn delete_state_below(&self, prefix: &str, version: u64) -> Result<()>;
 }
 
 #[async_trait]
 pub trait LeaseStore: Send + Sync {
-    /// Takes or renews the relay's lease for `term`, unless another node holds it. The term runs
-    /// by the store's clock, and a term of zero gives the lease up.
-    async fn lease(&self, node: Uuid, term: Duration) -> Result<bool>;
+    /// Takes or renews the lease `name` for `term`, unless another holder has it. The term is
+    /// measured by the store's clock, and a term of zero releases the lease.
+    async fn lease(&self, name: &str, holder: Uuid, term: Duration) -> Result<bool>;
+
+    /// Deletes a lease that will not be needed again, whoever holds it.
+    async fn delete_lease(&self, name: &str) -> Result<()>;
 }
 
-/// Serialised, it is a line of a backup.
+/// An audited fact. Its serialized form is a line of a backup.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AuditLine {
     pub seq: Seq,
     pub fact: Json,
-    /// Format 1 did not keep it.
+    /// `None` in lines from format 1, which did not store it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub added_at: Option<Timestamp>,
 }
@@ -213,7 +216,7 @@ impl AuditLine {
 
 #[async_trait]
 pub trait AuditStore: Send + Sync {
-    /// Skips the seqs that are there already.
+    /// Skips the seqs that are already stored.
     async fn add_audit(&self, lines: Vec<AuditLine>) -> Result<()>;
 
     async fn audit(
@@ -224,34 +227,4 @@ pub trait AuditStore: Send + Sync {
     ) -> Result<Vec<AuditLine>>;
 
     async fn remove_audit(&self, range: RangeInclusive<Seq>) -> Result<()>;
-}
-
-#[async_trait]
-pub trait DeadLetterStore: Send + Sync {
-    /// Skips the ids that are there already.
-    async fn add_letters(&self, letters: Vec<DeadLetter>) -> Result<()>;
-
-    async fn letters(
-        &self,
-        query: &LetterQuery,
-        order: Order,
-        limit: usize,
-    ) -> Result<Vec<DeadLetter>>;
-
-    /// The first ids of the letters that `query` selects, oldest first.
-    async fn letter_ids(&self, query: &LetterQuery, limit: usize) -> Result<Vec<Uuid>>;
-
-    /// Returns how many of them there were.
-    async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64>;
-
-    async fn count_letters(&self) -> Result<u64>;
-}
-
-impl dyn DeadLetterStore + '_ {
-    /// Removes one page of the letters that `query` selects, and returns how many that was, or
-    /// `None` if none is left.
-    pub async fn remove_some_letters(&self, query: &LetterQuery) -> Result<Option<u64>> {
-        let ids = self.letter_ids(query, 500).await?;
-        if ids.is_empty() { Ok(None) } else { self.remove_letters(ids).await.map(Some) }
-    }
 }

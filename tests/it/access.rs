@@ -74,6 +74,8 @@ async fn every_route_holds_to_its_rule_for_every_key(mut site: Site) {
             );
             let rule = RULES.iter().find(|(_, routes)| routes.contains(&&*route));
             let (needed, _) = rule.unwrap_or_else(|| panic!("{route} has no rule in this test"));
+            let described = &operations[method.to_lowercase()]["security"][0]["key"][0];
+            assert_eq!(described.as_str().unwrap_or("anyone"), *needed, "{route}");
             for holder in ["nobody", "stranger"].iter().chain(&scopes) {
                 let client = node.with_key((*holder != "nobody").then(|| key(holder)).as_deref());
                 let path = path.replace("{kind}", "order").replace("{id}", "1");

@@ -177,7 +177,10 @@ async fn unable_to_append(site: &mut Site) -> (Node, Box<dyn Fn() + Send>) {
 }
 
 async fn large_dead_letters_are_archived_a_few_at_a_time(site: Site) {
-    use throughline::broker::{Parking, Properties, Reason};
+    use throughline::{
+        broker::Properties,
+        dead_letters::{Parking, Reason},
+    };
     let backend = site.backend().await;
     let parking = Parking { reason: Reason::Invalid, error: "too large".into(), attempts: 1 };
     let body = bytes::Bytes::from(vec![b'x'; 8_000_000]);

@@ -9,7 +9,10 @@ use crate::{
     support::{client::Reply, events::*, site::Site, until},
 };
 
-crate::on_backend!(embedded: every_described_answer_is_a_real_one_and_fits_its_schema);
+crate::on_backend!(embedded:
+    every_described_answer_is_a_real_one_and_fits_its_schema,
+    a_generator_finds_ids_bodies_and_headers,
+);
 
 /// Closes each object, so that a member which is not described fails too.
 fn close(schema: &mut Value) {
@@ -40,10 +43,12 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
             &response.unwrap_or_else(|| panic!("{method} {path} has no {status}"))["content"];
         let media_type = reply.header("content-type").split(';').next().unwrap();
         assert!(
-            content.get(media_type).is_some() || (*content == json!({}) && reply.bytes.is_empty()),
+            content.get(media_type).is_some() || (content.is_null() && reply.bytes.is_empty()),
             "{path}: {media_type}"
         );
-        if let Some(schema) = content[media_type].get("schema") {
+        if let Some(schema) =
+            content[media_type].get("schema").filter(|_| media_type.ends_with("json"))
+        {
             let schema = with(schema.clone(), "components", description["components"].clone());
             jsonschema::validate(&schema, &reply.json)
                 .unwrap_or_else(|error| panic!("{method} {path}: {error} in {}", reply.json));
@@ -84,6 +89,9 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
             check("get", path, node.get(path).await);
         }
     }
+    for name in ["main.js", "base.css", "logo.svg"] {
+        check("get", "/assets/{name}", node.get(&format!("/assets/{name}")).await);
+    }
     let letter = |index: usize| format!("/dead-letters/{}", letters[index]["id"].as_str().unwrap());
     check("delete", "/dead-letters/{id}", node.delete(&letter(0)).await);
     check("post", "/dead-letters/{id}/replay", node.post(&(letter(1) + "/replay"), "").await);
@@ -115,5 +123,35 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
                 );
             }
         }
+    }
+}
+
+async fn a_generator_finds_ids_bodies_and_headers(site: Site) {
+    let description = site.node().await.get("/openapi.json").await.expect(200);
+    let (paths, mut ids) = (description["paths"].as_object().unwrap(), BTreeSet::new());
+    for operation in paths.values().flat_map(|path| path.as_object().unwrap().values()) {
+        assert!(ids.insert(operation["operationId"].as_str().unwrap()), "{operation}");
+    }
+    assert_eq!(paths.keys().filter(|path| path.starts_with("/assets/")).count(), 1);
+
+    let body = |path: &str, method: &str| {
+        let schema = &paths[path][method]["requestBody"]["content"]["application/json"]["schema"];
+        let schema = with(schema.clone(), "components", description["components"].clone());
+        jsonschema::validator_for(&schema).unwrap()
+    };
+    let events = body("/events", "post");
+    assert!(events.is_valid(&with(app("a"), "region", "eu")) && events.is_valid(&apps(2)));
+    assert!(!events.is_valid(&without(app("a"), "type")));
+    assert!(body("/logs", "post").is_valid(&json!([{ "msg": "hello" }])));
+    assert!(body("/records/{kind}/{id}", "put").is_valid(&order(1)));
+
+    for (path, method, header) in [
+        ("/events", "post", "Idempotency-Key"),
+        ("/logs", "post", "traceparent"),
+        ("/records/{kind}/{id}", "put", "If-Match"),
+        ("/sse", "get", "Last-Event-ID"),
+    ] {
+        let parameters = items(&paths[path][method]["parameters"]);
+        assert!(parameters.iter().any(|p| p["name"] == header && p["in"] == "header"), "{header}");
     }
 }

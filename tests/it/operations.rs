@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
-use throughline::storage::{Retention, RetentionPolicy, state};
+use throughline::storage::{
+    log::{Retention, RetentionPolicy},
+    state,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
@@ -142,7 +145,8 @@ async fn retention_trims_the_oldest_and_readers_are_told_of_the_gap(mut site: Si
     }
     node.delete("/records/order/gone").await.expect(200);
     let events = apps(4996);
-    node.store(&events).await;
+    // A wait for their seqs would race with retention.
+    node.post("/events", &events).await.expect(202);
 
     // The last entry stays, however old.
     let gap = |from| json!({ "from": from, "to": 4999, "reason": "trimmed" });
@@ -182,7 +186,7 @@ async fn retention_keeps_what_is_young_unrelayed_unsettled_or_within_the_size(si
         .await;
     node.stop().await;
     let backend = site.backend().await;
-    let index = Arc::new(throughline::storage::index::Index::new(
+    let index = Arc::new(throughline::storage::log::index::Index::new(
         backend.store.clone(),
         backend.tail.clone(),
     ));

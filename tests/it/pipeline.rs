@@ -266,6 +266,7 @@ async fn a_wrong_parameter_is_never_an_unfiltered_result(site: Site) {
     for (query, words) in [
         ("typ=app", "\"typ\" is not a parameter"),
         ("type=", "type must be"),
+        ("after=", "after must be"),
         ("classification=urgent", "normal, warning or critical"),
         ("since=2026-01-01T00:00:00", "since must be"),
         ("after=-1", "after must be"),
@@ -281,6 +282,9 @@ async fn a_wrong_parameter_is_never_an_unfiltered_result(site: Site) {
         node.get(&format!("/events?limit={limit}")).await.problem(400, "1 to 1000");
     }
     node.post("/events?wiat=true", app("a")).await.problem(400, "takes wait");
+    node.get("/%65vents?typ=app").await.problem(400, "not a parameter");
+    node.get("/stats?type=app").await.problem(400, "takes none");
+    node.get("/readyz?probe=1").await.expect(200);
     node.put("/events", "").await.problem(405, "POST, GET");
     node.get("/event").await.problem(404, "no such route");
 }

@@ -70,6 +70,8 @@ async fn a_write_that_is_refused_or_changes_nothing_leaves_no_fact(site: Site) {
 
     assert_eq!(put_if(&node, ("if-match", "\"9\", \"1\""), 2).await.expect(200)["seq"], 2);
     assert_eq!(put_if(&node, ("if-match", "2"), 3).await.expect(200)["seq"], 3);
+    // Decoded twice, this would be the id "%".
+    assert_eq!(node.put("/records/order/%%32%35", order(1)).await.expect(200)["id"], "%25");
 }
 
 async fn a_listing_pages_by_id_past_tombstones_old_versions_and_large_values(mut site: Site) {

@@ -4,7 +4,7 @@ use std::{process::Stdio, time::Duration};
 
 use futures_util::StreamExt;
 use serde_json::{Value, json};
-use throughline::storage::{Appender, Batch};
+use throughline::storage::log::{Appender, Batch};
 
 use crate::{
     records::order,

@@ -2,6 +2,8 @@
 
 use lapin::options::QueueDeclareOptions;
 
+use secrecy::ExposeSecret;
+
 use crate::support::{
     events::*,
     node::Node,
@@ -139,9 +141,9 @@ async fn the_environment_overrides_the_file_and_stays_text(mut site: Site) {
     site.set("THROUGHLINE_PORT", "tcp://kubernetes")
         .set("THROUGHLINE__SUBSCRIBERS__AUDIT__ENABLED", false);
     let config =
-        site.set("THROUGHLINE__HTTP__ALLOWED_ORIGINS", r#"["https://app.example"]"#).config();
+        site.set("THROUGHLINE__HTTP__ALLOWED_ORIGINS", r#"["https://app.example"]"#).setup().config;
     assert_eq!((config.settings.worker.prefetch, config.settings.outbox.poll_ms), (Some(9), 7));
-    assert_eq!(config.keys[0].secret.expose(), "0123456789012345");
+    assert_eq!(config.keys[0].secret.expose_secret(), "0123456789012345");
     assert_eq!(config.settings.http.allowed_origins, ["https://app.example"]);
     assert_eq!(config.subscribers.len(), 1);
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use throughline::{
     app::{App, Handlers},
-    broadcast::handlers::{Audit, Failure, Handler, Manner, Received},
+    outbox::{Failure, Handler, HandlerOptions, Received, audit::Audit},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -269,7 +269,7 @@ async fn retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_follo
 struct Scripted<F> {
     seen: Mutex<Vec<u64>>,
     script: F,
-    manner: Manner,
+    options: HandlerOptions,
 }
 
 #[async_trait]
@@ -280,19 +280,19 @@ where
 {
     async fn handle(&self, facts: &[Received]) -> Result<(), Failure> {
         for fact in facts {
-            self.seen.lock().push(fact.heading.seq);
-            (self.script)(fact.heading.seq).await;
+            self.seen.lock().push(fact.header.seq);
+            (self.script)(fact.header.seq).await;
         }
         Ok(())
     }
 
-    fn manner(&self) -> Manner {
-        self.manner
+    fn options(&self) -> HandlerOptions {
+        self.options
     }
 }
 
-fn scripted<F>(manner: Manner, script: F) -> Arc<Scripted<F>> {
-    Arc::new(Scripted { seen: Mutex::default(), script, manner })
+fn scripted<F>(options: HandlerOptions, script: F) -> Arc<Scripted<F>> {
+    Arc::new(Scripted { seen: Mutex::default(), script, options })
 }
 
 /// The composition root in this process, since no setting gives a node a faulty handler.
@@ -303,7 +303,7 @@ async fn start(
     let handlers: Handlers =
         handlers.into_iter().map(|(name, handler)| (name.into(), handler)).collect();
     let shutdown = CancellationToken::new();
-    let app = App::start(&site.set("PORT", free_port()).config(), handlers, shutdown.clone())
+    let app = App::start(&site.set("PORT", free_port()).setup(), handlers, shutdown.clone())
         .await
         .unwrap();
     let (client, running) = (Client::new(app.address().port(), None), tokio::spawn(app.run()));
@@ -314,7 +314,7 @@ async fn start(
 }
 
 async fn a_handlers_panic_is_parked_after_one_attempt(mut site: Site) {
-    let faulty = scripted(Manner::default(), async |seq| assert!(seq != 1, "a bug"));
+    let faulty = scripted(HandlerOptions::default(), async |seq| assert!(seq != 1, "a bug"));
     let (node, stop) = start(&mut site, vec![("notifications", faulty.clone())]).await;
     node.store(json!([critical(), critical()])).await;
     let letter = node.wait_for_letters(1).await.remove(0);
@@ -328,17 +328,17 @@ async fn a_handlers_panic_is_parked_after_one_attempt(mut site: Site) {
 
 async fn at_the_drain_deadline_a_notification_is_left_and_an_audit_line_is_written(mut site: Site) {
     let backend = site.backend().await;
-    let audits_manner = Audit { store: backend.store.clone(), log: backend.tail.log() }.manner();
+    let audit_options = Audit { store: backend.store.clone(), log: backend.tail.log() }.options();
     backend.store.close().await;
 
     // The audit line is let go only once the notification has been dropped, at the deadline.
     let (dropped, written) = (CancellationToken::new(), CancellationToken::new());
     let (on_drop, on_write) = (dropped.clone(), written.clone());
-    let stuck = scripted(Manner::default(), move |_| {
+    let stuck = scripted(HandlerOptions::default(), move |_| {
         let guard = on_drop.clone().drop_guard();
         async move { (std::future::pending::<()>().await, guard).0 }
     });
-    let slow = scripted(audits_manner, move |_| {
+    let slow = scripted(audit_options, move |_| {
         let (dropped, written) = (dropped.clone(), on_write.clone());
         async move {
             dropped.cancelled().await;

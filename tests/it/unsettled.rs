@@ -2,7 +2,10 @@
 
 use mongodb::bson::doc;
 use serde_json::json;
-use throughline::storage::{Retention, RetentionPolicy, state};
+use throughline::storage::{
+    log::{Retention, RetentionPolicy},
+    state,
+};
 
 use crate::{
     contract::append,
@@ -94,7 +97,7 @@ async fn an_append_that_lands_in_a_trimmed_seq_is_made_again(mut site: Site) {
         proxy.let_go();
     };
     let (outcomes, ()) = tokio::join!(append(&slow, std::slice::from_ref(&event)), meanwhile);
-    assert_eq!(outcomes, [throughline::storage::Outcome::Stored(6)]);
+    assert_eq!(outcomes, [throughline::storage::log::Outcome::Stored(6)]);
     let page = site.node().await.get("/events?after=4").await.expect(200);
     assert_eq!((&page["data"][1]["raw"]["id"], &page["data"][1]["seq"]), (&event["id"], &json!(6)));
 }

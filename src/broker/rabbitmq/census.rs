@@ -1,11 +1,11 @@
-//! Counts what waits in the queues, without declaring any.
+//! Counts the messages in the queues, without declaring any queue.
 
-use super::{Addresses, Dialer, Link, declare::retry_queue, look_at};
+use super::{Addresses, Dialer, Link, declare::retry_queue, inspect_queue};
 use crate::broker::{BrokerError, topology::Topology};
 
 pub struct QueueCount {
     pub name: String,
-    /// What consumers hold unsettled is not among these.
+    /// Does not include the messages that consumers hold unacked.
     pub ready: u32,
     pub consumers: u32,
 }
@@ -20,7 +20,7 @@ pub async fn census(
     for queue in &topology.queues {
         let delayed = queue.retry_delays.iter().map(|delay| retry_queue(&queue.name, *delay));
         for name in delayed.chain([queue.name.clone()]) {
-            let found = look_at(&link, &name).await?;
+            let found = inspect_queue(&link, &name).await?;
             counts.push(QueueCount {
                 name,
                 ready: found.message_count(),

@@ -1,8 +1,8 @@
 //! Consuming, on a channel for each consumer.
 //!
-//! RabbitMQ bounds what it sends ahead in messages, and each may be 16 MiB. So a consumer that is
-//! sent too many bytes drops the excess, ends once the rest is settled, and is followed by one that
-//! takes only a few at once, until the messages are small again.
+//! RabbitMQ limits prefetch by message count, and each message may be 16 MiB. So a consumer that is
+//! sent too many bytes drops the excess, and ends once the rest is settled. Its replacement uses a
+//! small prefetch until the messages are small again.
 
 use std::{
     pin::pin,
@@ -17,11 +17,11 @@ use tokio_util::sync::CancellationToken;
 use super::{QueueState, RabbitBroker, properties, short};
 use crate::broker::{BrokerError, Consumer, Delivery};
 
-/// What a consumer may hold for each message of its prefetch. A pack is about 1 MiB.
-const USUAL_BYTES: usize = 5 << 18;
+/// The bytes that a consumer may hold per message of its prefetch. A pack is about 1 MiB.
+const NORMAL_MESSAGE_BYTES: usize = 5 << 18;
 const PREFETCH_WHEN_LARGE: u16 = 2;
-/// After this many usual messages in a row, the large ones are taken to be over.
-const USUAL_RUN: usize = 64;
+/// After this many normal-sized messages in a row, the full prefetch is restored.
+const NORMAL_STREAK: usize = 64;
 
 impl RabbitBroker {
     pub(super) async fn open_consumer(
@@ -38,15 +38,16 @@ impl RabbitBroker {
             ended.clone(),
         );
         let queue = self.queue(queue);
-        let is_narrow = queue.holds_large.load(Relaxed);
-        let prefetch = if is_narrow { prefetch.min(PREFETCH_WHEN_LARGE) } else { prefetch };
+        let is_throttled = queue.has_large_messages.load(Relaxed);
+        let prefetch = if is_throttled { prefetch.min(PREFETCH_WHEN_LARGE) } else { prefetch };
         let held_bytes = watch::Sender::new(0);
-        let forwarder = Forwarder { queue, prefetch, is_narrow, held_bytes, arrived, ended };
-        // The task owns the channel from the start. If the caller gave up during an election and
-        // the consume went through later, it would be the queue's active consumer, read by nobody.
+        let forwarder = Forwarder { queue, prefetch, is_throttled, held_bytes, arrived, ended };
+        // The task owns the channel from the start. Otherwise, if the caller timed out during an
+        // election and the consume succeeded later, the queue would have an active consumer that
+        // nobody reads.
         self.consuming.runtime.spawn(async move {
             let mut registered = None;
-            let pass_on = async {
+            let forward = async {
                 let consume = async {
                     channel.basic_qos(prefetch, Default::default()).await?;
                     channel
@@ -58,13 +59,13 @@ impl RabbitBroker {
                     forwarder.run(incoming).await;
                 }
             };
-            forwarder.ended.run_until_cancelled(pass_on).await;
+            forwarder.ended.run_until_cancelled(forward).await;
             drop(forwarder);
             // Closing returns the unsettled deliveries before another consumer becomes active.
             // Cancelling first would let it overtake them.
             let close = channel.close(REPLY_SUCCESS, "done".into());
             match &mut registered {
-                Some(incoming) => discarding(incoming, close.map(drop)).await,
+                Some(incoming) => discard_until(incoming, close.map(drop)).await,
                 None => drop(close.await),
             }
         });
@@ -77,8 +78,9 @@ impl RabbitBroker {
 struct Forwarder {
     queue: Arc<QueueState>,
     prefetch: u16,
-    is_narrow: bool,
-    /// Of the deliveries that are passed on and not settled. Each counts for at least one.
+    is_throttled: bool,
+    /// The size of the forwarded deliveries that are still unsettled. Each counts as at least one
+    /// byte.
     held_bytes: watch::Sender<usize>,
     arrived: mpsc::Sender<Result<Delivery, BrokerError>>,
     ended: CancellationToken,
@@ -87,7 +89,7 @@ struct Forwarder {
 impl Forwarder {
     /// When the broker cancels the consumer, the stream just ends.
     async fn run(&self, incoming: &mut lapin::Consumer) {
-        let mut usual_run = 0;
+        let mut normal_streak = 0;
         while let Some(next) = incoming.next().await {
             let delivery = match next {
                 Ok(delivery) => delivery,
@@ -95,59 +97,61 @@ impl Forwarder {
             };
             let bytes = delivery.data.len();
             self.queue.sizes.lock().deliver(bytes);
-            usual_run = if bytes > USUAL_BYTES { 0 } else { usual_run + 1 };
-            let is_too_much = self.prefetch > PREFETCH_WHEN_LARGE
-                && *self.held_bytes.borrow() + bytes > usize::from(self.prefetch) * USUAL_BYTES;
-            if is_too_much || (self.is_narrow && usual_run > USUAL_RUN) {
+            normal_streak = if bytes > NORMAL_MESSAGE_BYTES { 0 } else { normal_streak + 1 };
+            let is_over_budget = self.prefetch > PREFETCH_WHEN_LARGE
+                && *self.held_bytes.borrow() + bytes
+                    > usize::from(self.prefetch) * NORMAL_MESSAGE_BYTES;
+            if is_over_budget || (self.is_throttled && normal_streak > NORMAL_STREAK) {
                 drop(delivery);
-                self.queue.holds_large.store(is_too_much, Relaxed);
+                self.queue.has_large_messages.store(is_over_budget, Relaxed);
                 let mut held_bytes = self.held_bytes.subscribe();
-                discarding(incoming, held_bytes.wait_for(|bytes| *bytes == 0).map(drop)).await;
+                discard_until(incoming, held_bytes.wait_for(|bytes| *bytes == 0).map(drop)).await;
                 return drop(self.arrived.send(Err(BrokerError::Resized)).await);
             }
-            let _ = self.arrived.send(Ok(self.adopt(delivery))).await;
+            let _ = self.arrived.send(Ok(self.convert(delivery))).await;
         }
     }
 
-    fn adopt(&self, delivery: lapin::message::Delivery) -> Delivery {
-        let (acker, counted) = (delivery.acker, Counted::new(self, delivery.data.len().max(1)));
+    fn convert(&self, delivery: lapin::message::Delivery) -> Delivery {
+        let (acker, guard) = (delivery.acker, UnackedGuard::new(self, delivery.data.len().max(1)));
         let ack = move || {
             async move {
                 let _ = acker.ack(Default::default()).await;
-                drop(counted);
+                drop(guard);
             }
             .boxed()
         };
         let properties = properties::decode(&delivery.properties);
-        let mut adopted = Delivery::new(properties, delivery.data.into(), &self.ended, ack);
-        adopted.is_out_of_order = delivery.redelivered;
-        adopted
+        let mut converted = Delivery::new(properties, delivery.data.into(), &self.ended, ack);
+        converted.is_out_of_order = delivery.redelivered;
+        converted
     }
 }
 
-/// Keeps the client from piling up deliveries until `done`. Unacked, they go back to their queue.
-async fn discarding(incoming: &mut lapin::Consumer, done: impl Future<Output = ()>) {
+/// Drops incoming deliveries until `done`, so that lapin does not buffer them. They are never
+/// acked, so they go back to their queue.
+async fn discard_until(incoming: &mut lapin::Consumer, done: impl Future<Output = ()>) {
     let discard = incoming.for_each(async |_| ()).then(|()| std::future::pending::<()>());
     select(pin!(done), pin!(discard)).await;
 }
 
-struct Counted {
+struct UnackedGuard {
     queue: Arc<QueueState>,
     held_bytes: watch::Sender<usize>,
     bytes: usize,
 }
 
-impl Counted {
+impl UnackedGuard {
     fn new(Forwarder { queue, held_bytes, .. }: &Forwarder, bytes: usize) -> Self {
-        queue.in_hand.fetch_add(1, Relaxed);
+        queue.unacked.fetch_add(1, Relaxed);
         held_bytes.send_modify(|held| *held += bytes);
         Self { queue: queue.clone(), held_bytes: held_bytes.clone(), bytes }
     }
 }
 
-impl Drop for Counted {
+impl Drop for UnackedGuard {
     fn drop(&mut self) {
-        self.queue.in_hand.fetch_sub(1, Relaxed);
+        self.queue.unacked.fetch_sub(1, Relaxed);
         self.held_bytes.send_modify(|held| *held -= self.bytes);
     }
 }

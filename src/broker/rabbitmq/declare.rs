@@ -1,5 +1,5 @@
 //! Declares the topology. No setting may change a queue's arguments, since RabbitMQ refuses to
-//! declare a queue again with others.
+//! redeclare a queue with different ones.
 
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ pub(super) async fn bind(
         .await
 }
 
-/// With the bindings between them.
+/// Declares the exchanges, and the bindings between them.
 pub(super) async fn exchanges(channel: &Channel, topology: &Topology) -> lapin::Result<()> {
     let branches = topology.branches.iter().map(|(exchange, _)| exchange.as_str());
     for exchange in [WORK_EXCHANGE, DEAD_EXCHANGE, FACTS_EXCHANGE].into_iter().chain(branches) {
@@ -65,14 +65,14 @@ pub(super) async fn find_queue(
     }
 }
 
-/// The queues that have been declared before, and are gone.
+/// The queues that were declared before and no longer exist.
 pub(super) async fn missing(
     connection: &Connection,
     topology: &Topology,
-    new_ones_too: bool,
+    include_new: bool,
 ) -> lapin::Result<Vec<String>> {
     let mut missing = Vec::new();
-    for queue in topology.queues.iter().filter(|queue| new_ones_too || !queue.is_new) {
+    for queue in topology.queues.iter().filter(|queue| include_new || !queue.is_new) {
         if find_queue(connection, &queue.name).await?.is_none() {
             missing.push(queue.name.clone());
         }
@@ -80,7 +80,7 @@ pub(super) async fn missing(
     Ok(missing)
 }
 
-/// Not on every reconnect, where it could undo what a newer configuration has bound.
+/// This must not run on every reconnect, since it could remove a newer configuration's bindings.
 pub(super) async fn unbind_stale(connection: &Connection, queues: &[Queue]) -> lapin::Result<()> {
     let channel = connection.create_channel().await?;
     for queue in queues {
@@ -124,13 +124,13 @@ fn dead_letter_to(exchange: &str, key: &str) -> [(&'static str, AMQPValue); 4] {
 async fn quorum_queue(
     channel: &Channel,
     name: &str,
-    more: Vec<(&'static str, AMQPValue)>,
+    extra: Vec<(&'static str, AMQPValue)>,
 ) -> lapin::Result<()> {
     // A lost connection counts against every prefetched message, so under any delivery limit
     // enough reconnects would destroy healthy ones.
     let always = [("x-queue-type", text("quorum")), ("x-delivery-limit", AMQPValue::LongInt(-1))];
     let mut arguments = none();
-    for (key, value) in always.into_iter().chain(more) {
+    for (key, value) in always.into_iter().chain(extra) {
         arguments.insert(key.into(), value);
     }
     channel.queue_declare(short(name)?, QueueDeclareOptions::durable(), arguments).await.map(drop)

@@ -1,4 +1,4 @@
-//! Makes a connection to any node of the cluster, and declares the topology on it.
+//! Connects to any node of the cluster, and declares the topology on the connection.
 
 use std::{
     io,
@@ -9,50 +9,14 @@ use std::{
     time::Duration,
 };
 
-use lapin::{Connection, ConnectionProperties, uri::AMQPUri};
+use lapin::{Connection, ConnectionProperties, ErrorKind, uri::AMQPUri};
 use tokio::time::timeout;
 
-use super::{Owner, PRECONDITION_FAILED, declare, owner::Claim, reply_code, transport};
+use super::{Addresses, Owner, PRECONDITION_FAILED, declare, owner::Claim, reply_code, transport};
 use crate::{broker::topology::Topology, outage::OpenError};
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
-const DECLARE_DEADLINE: Duration = Duration::from_secs(30);
-/// Both ends give a silent connection up after two or three of these. Until the broker does, the
-/// deliveries on it reach nobody else. A `heartbeat` in the address overrides it.
-const HEARTBEAT_SECONDS: u16 = 2;
-
-/// The nodes of one cluster.
-#[derive(Clone)]
-pub struct Addresses {
-    uris: Vec<AMQPUri>,
-    /// A private CA, as PEM.
-    ca: Option<String>,
-}
-
-impl Addresses {
-    /// The error never repeats an address, which may hold a password.
-    pub fn parse<'a>(
-        urls: impl IntoIterator<Item = &'a str>,
-        ca: Option<String>,
-    ) -> Result<Self, OpenError> {
-        let uris = urls.into_iter().zip(1..).map(|(url, position)| {
-            let mut uri: AMQPUri = url.parse().map_err(|_| {
-                OpenError::Refused(format!("address {position} of AMQP_URL is not an AMQP URL"))
-            })?;
-            uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-            // To AMQP a trailing slash names the empty vhost; to people, the default one.
-            if uri.vhost.is_empty() {
-                uri.vhost = "/".into();
-            }
-            Ok(uri)
-        });
-        Ok(Self { uris: uris.collect::<Result<_, OpenError>>()?, ca })
-    }
-
-    pub(super) fn vhost(&self) -> &str {
-        self.uris.first().map_or("/", |uri| &uri.vhost)
-    }
-}
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const DECLARE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Dialer {
     purpose: &'static str,
@@ -60,17 +24,17 @@ pub(super) struct Dialer {
     topology: Option<Topology>,
     owner: Option<Owner>,
     /// Each attempt begins at the address after the last one tried.
-    turn: AtomicUsize,
+    next_address: AtomicUsize,
     has_declared: AtomicBool,
 }
 
 impl Dialer {
     pub fn new(purpose: &'static str, addresses: Addresses) -> Self {
-        let (turn, has_declared) = Default::default();
-        Self { purpose, addresses, topology: None, owner: None, turn, has_declared }
+        let (next_address, has_declared) = Default::default();
+        Self { purpose, addresses, topology: None, owner: None, next_address, has_declared }
     }
 
-    /// Has each new connection claim the vhost and declare the topology.
+    /// Makes each new connection claim the vhost and declare the topology.
     pub fn declaring(self, topology: Topology, owner: Option<Owner>) -> Self {
         Self { topology: Some(topology), owner, ..self }
     }
@@ -79,7 +43,8 @@ impl Dialer {
         let uris = &self.addresses.uris;
         let mut outcome = Err(OpenError::Refused("AMQP_URL holds no address".into()));
         for _ in uris {
-            outcome = self.connect(&uris[self.turn.fetch_add(1, Relaxed) % uris.len()]).await;
+            outcome =
+                self.connect(&uris[self.next_address.fetch_add(1, Relaxed) % uris.len()]).await;
             if !matches!(outcome, Err(OpenError::Unreachable(_))) {
                 break;
             }
@@ -93,8 +58,8 @@ impl Dialer {
         let connecting = transport::connect(uri.clone(), properties, self.addresses.ca.clone());
         let prepare = async {
             let connection =
-                timeout(CONNECT_DEADLINE, connecting).await.map_err(io::Error::from)??;
-            let declaring = timeout(DECLARE_DEADLINE, self.declare(&connection));
+                timeout(CONNECT_TIMEOUT, connecting).await.map_err(io::Error::from)??;
+            let declaring = timeout(DECLARE_TIMEOUT, self.declare(&connection));
             Ok((declaring.await.map_err(io::Error::from)??, connection))
         };
         match prepare.await.map_err(|error| explain(uri, &error))? {
@@ -112,9 +77,10 @@ impl Dialer {
             return Ok(claim);
         };
         let has_declared = self.has_declared.load(Relaxed);
-        let missing = match has_declared || claim == Claim::Ours {
-            true => declare::missing(connection, topology, has_declared).await?,
-            false => Vec::new(),
+        let missing = if has_declared || claim == Claim::Ours {
+            declare::missing(connection, topology, has_declared).await?
+        } else {
+            Vec::new()
         };
         declare::all(connection, topology).await?;
         self.has_declared.store(true, Relaxed);
@@ -123,6 +89,12 @@ impl Dialer {
         }
         Ok(claim)
     }
+}
+
+fn is_untrusted_certificate(error: &lapin::Error) -> bool {
+    let ErrorKind::IOError(error) = error.kind() else { return false };
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(_)))
 }
 
 fn explain(uri: &AMQPUri, error: &lapin::Error) -> OpenError {
@@ -134,7 +106,7 @@ fn explain(uri: &AMQPUri, error: &lapin::Error) -> OpenError {
             "It was declared with other arguments than Throughline's. Drain and delete it, or \
              name a vhost of Throughline's own in AMQP_URL"
         }
-        _ if error.to_string().contains("invalid peer certificate") => {
+        _ if is_untrusted_certificate(error) => {
             "Name the CA that signed its certificate in broker.ca_file, and use a host name that \
              the certificate covers"
         }

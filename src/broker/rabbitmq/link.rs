@@ -1,4 +1,4 @@
-//! One connection, which is made anew whenever it is needed and down.
+//! One connection, which is reopened on demand when it is down.
 
 use std::{ops::Deref, sync::Arc};
 
@@ -18,13 +18,13 @@ use tokio::{
 use super::{Dialer, NOT_FOUND, reply_code};
 use crate::{broker::BrokerError, outage::OpenError};
 
-const MOST_CHANNELS: usize = 32;
+const MAX_CHANNELS: usize = 32;
 
 type Attempt = Shared<BoxFuture<'static, Result<Arc<Connection>, OpenError>>>;
 
 pub(super) struct Link {
     dialer: Arc<Dialer>,
-    /// Everyone who needs the connection meanwhile shares one attempt at it.
+    /// The latest connection attempt, which concurrent callers share.
     attempt: Mutex<Option<Attempt>>,
     idle_channels: Mutex<Vec<Channel>>,
     channel_slots: Semaphore,
@@ -38,7 +38,7 @@ impl Link {
             dialer: Arc::new(dialer),
             attempt: Mutex::new(None),
             idle_channels: Mutex::default(),
-            channel_slots: Semaphore::new(MOST_CHANNELS),
+            channel_slots: Semaphore::new(MAX_CHANNELS),
             runtime: Handle::current(),
         }
     }
@@ -70,8 +70,8 @@ impl Link {
         }
     }
 
-    /// A channel in confirm mode, for the borrower alone. Unless it is given back, it is closed.
-    pub async fn borrow_channel(&self) -> Result<Borrowed<'_>, BrokerError> {
+    /// Borrows a channel in confirm mode for exclusive use. It is closed unless it is given back.
+    pub async fn borrow_channel(&self) -> Result<PooledChannel<'_>, BrokerError> {
         let slot = self.channel_slots.acquire().await;
         let slot = slot.map_err(|_| BrokerError::Unavailable("the connection is closed".into()))?;
         let connection = self.unblocked_connection().await?;
@@ -84,19 +84,20 @@ impl Link {
                 channel
             }
         };
-        Ok(Borrowed { link: self, channel, _slot: slot })
+        Ok(PooledChannel { link: self, channel, _slot: slot })
     }
 
-    /// Passes a result on, and has the topology declared again if something of it was missing.
+    /// Converts a result. If a queue or an exchange was missing, resets the link, so that the
+    /// topology is declared again.
     pub fn check<T>(&self, result: lapin::Result<T>) -> Result<T, BrokerError> {
         if result.as_ref().err().and_then(reply_code) == Some(NOT_FOUND) {
-            self.start_over();
+            self.reset();
         }
         Ok(result?)
     }
 
-    /// The next use makes a new connection. The old one lasts as long as its consumers do.
-    pub fn start_over(&self) {
+    /// The next use opens a new connection. The old one stays open as long as its consumers do.
+    pub fn reset(&self) {
         self.attempt.lock().take();
         self.idle_channels.lock().clear();
     }
@@ -114,20 +115,20 @@ impl Link {
     }
 }
 
-pub(super) struct Borrowed<'a> {
+pub(super) struct PooledChannel<'a> {
     link: &'a Link,
     channel: Channel,
     _slot: SemaphorePermit<'a>,
 }
 
-impl Borrowed<'_> {
-    /// Only for a channel with nothing in flight.
+impl PooledChannel<'_> {
+    /// Returns the channel to the pool. It must have nothing in flight.
     pub fn give_back(self) {
         self.link.idle_channels.lock().push(self.channel);
     }
 }
 
-impl Deref for Borrowed<'_> {
+impl Deref for PooledChannel<'_> {
     type Target = Channel;
 
     fn deref(&self) -> &Channel {

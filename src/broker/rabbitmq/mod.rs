@@ -1,5 +1,6 @@
 //! The broker on RabbitMQ, with quorum queues and publisher confirms.
 
+mod addresses;
 mod census;
 mod consume;
 mod declare;
@@ -8,6 +9,7 @@ mod link;
 mod owner;
 mod properties;
 mod publish;
+mod release;
 mod restore;
 mod sanitize;
 mod sizes;
@@ -35,14 +37,15 @@ use super::{
     topology::{Bindings, Topology},
 };
 use crate::outage::OpenError;
+pub use addresses::Addresses;
 pub use census::{QueueCount, census};
-pub use dialer::Addresses;
 use dialer::Dialer;
 use link::Link;
-pub use owner::{Owner, release};
+pub use owner::Owner;
+pub use release::release;
 
-/// For anything that we wait on the broker for, once connected.
-const DEADLINE: Duration = Duration::from_secs(5);
+/// The timeout for each broker operation, once connected.
+const OPERATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct RabbitBroker {
     /// A memory or disk alarm stops all writes on a connection that publishes, acks included, so
@@ -51,23 +54,23 @@ pub struct RabbitBroker {
     consuming: Link,
     queues: HashMap<String, Arc<QueueState>>,
     topology: Topology,
-    kept_bindings: restore::KeptBindings,
+    rebinder: restore::Rebinder,
 }
 
-/// What this node knows of a queue, and RabbitMQ does not tell.
+/// What this node tracks about a queue because RabbitMQ does not report it.
 #[derive(Default)]
 struct QueueState {
-    /// The deliveries in this node's hands, which RabbitMQ's count leaves out.
-    in_hand: AtomicU64,
+    /// The deliveries that this node holds unacked, which RabbitMQ's count leaves out.
+    unacked: AtomicU64,
     sizes: Mutex<sizes::Sizes>,
-    /// Its messages are so large that a consumer takes only a few at once.
-    holds_large: AtomicBool,
+    /// The queue's messages are so large that its consumer uses a reduced prefetch.
+    has_large_messages: AtomicBool,
 }
 
 impl From<OpenError> for BrokerError {
     fn from(error: OpenError) -> Self {
         match error {
-            OpenError::Unreachable(cause) | OpenError::Taken(cause) => Self::Unavailable(cause),
+            OpenError::Unreachable(cause) | OpenError::Locked(cause) => Self::Unavailable(cause),
             OpenError::Refused(cause) => Self::Denied(cause),
             OpenError::OtherLog(cause) => Self::OtherLog(cause),
         }
@@ -95,12 +98,15 @@ fn short(text: &str) -> lapin::Result<ShortString> {
     ShortString::try_new(text).map_err(|error| std::io::Error::other(error.to_string()).into())
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T, BrokerError>>) -> Result<T, BrokerError> {
-    let silent = || BrokerError::Unavailable(format!("RabbitMQ gave no answer in {DEADLINE:?}"));
-    tokio::time::timeout(DEADLINE, work).await.unwrap_or_else(|_| Err(silent()))
+async fn with_timeout<T>(
+    work: impl Future<Output = Result<T, BrokerError>>,
+) -> Result<T, BrokerError> {
+    let timed_out =
+        || BrokerError::Unavailable(format!("RabbitMQ gave no answer in {OPERATION_TIMEOUT:?}"));
+    tokio::time::timeout(OPERATION_TIMEOUT, work).await.unwrap_or_else(|_| Err(timed_out()))
 }
 
-async fn look_at(link: &Link, queue: &str) -> Result<lapin::Queue, BrokerError> {
+async fn inspect_queue(link: &Link, queue: &str) -> Result<lapin::Queue, BrokerError> {
     let channel = link.borrow_channel().await?;
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
     let found =
@@ -124,7 +130,7 @@ impl RabbitBroker {
             publishing: link("publishing"),
             consuming: link("consuming"),
             queues: topology.queues.iter().map(|q| (q.name.clone(), Arc::default())).collect(),
-            kept_bindings: restore::KeptBindings::of(&topology.queues),
+            rebinder: restore::Rebinder::of(&topology.queues),
             topology,
         };
         let connection = broker.consuming.connection().await?;
@@ -145,26 +151,25 @@ impl Broker for RabbitBroker {
         self.publish_in_windows(messages).await
     }
 
-    /// Each message costs RabbitMQ far more than each event in it.
-    fn publishes_in_flight(&self) -> usize {
-        1
+    fn is_exclusive(&self) -> bool {
+        false
     }
 
     async fn consume(&self, queue: &str, prefetch: u16) -> Result<Consumer, BrokerError> {
-        in_time(self.open_consumer(queue, prefetch)).await
+        with_timeout(self.open_consumer(queue, prefetch)).await
     }
 
     async fn depth(&self, queue: &str) -> Result<Depth, BrokerError> {
         let state = self.queue(queue);
         let published = state.sizes.lock().published_so_far();
-        let found = in_time(look_at(&self.consuming, queue)).await?;
-        let messages = u64::from(found.message_count()) + state.in_hand.load(Relaxed);
+        let found = with_timeout(inspect_queue(&self.consuming, queue)).await?;
+        let messages = u64::from(found.message_count()) + state.unacked.load(Relaxed);
         let bytes = state.sizes.lock().estimate(messages, published);
         Ok(Depth { messages, bytes, consumers: found.consumer_count() as usize })
     }
 
     async fn ready(&self) -> Result<(), BrokerError> {
-        in_time(self.publishing.unblocked_connection()).await.map(drop)
+        with_timeout(self.publishing.unblocked_connection()).await.map(drop)
     }
 
     async fn check_writable(&self) -> Result<(), BrokerError> {
@@ -172,7 +177,7 @@ impl Broker for RabbitBroker {
     }
 
     async fn restore_topology(&self, declared: &Bindings) -> Result<(), BrokerError> {
-        in_time(self.restore(declared)).await
+        with_timeout(self.restore(declared)).await
     }
 
     async fn close(&self) {

@@ -1,4 +1,4 @@
-//! Our properties as AMQP's.
+//! Conversion between our message properties and AMQP's.
 
 use lapin::{
     BasicProperties,
@@ -29,7 +29,7 @@ pub(super) fn encode(properties: &Properties) -> lapin::Result<BasicProperties> 
     Ok(if headers.inner().is_empty() { encoded } else { encoded.with_headers(headers) })
 }
 
-/// Keeps the headers that are text, which all of ours but the retry count are.
+/// Keeps only the retry count and the text headers. All our other headers are text.
 pub(super) fn decode(properties: &BasicProperties) -> Properties {
     let mut decoded = Properties {
         content_type: properties.content_type().as_ref().map(ToString::to_string),
@@ -39,7 +39,7 @@ pub(super) fn decode(properties: &BasicProperties) -> Properties {
     for (name, value) in properties.headers().iter().flatten() {
         match value {
             AMQPValue::LongLongInt(count) if name.as_str() == RETRY_COUNT => {
-                decoded.retry_count = u16::try_from(*count).unwrap_or(0).into();
+                decoded.retry_count = (*count).clamp(0, u16::MAX.into()) as u32;
             }
             AMQPValue::LongString(text) => {
                 decoded.headers.insert(name.to_string(), text.to_string());

@@ -3,13 +3,13 @@
 use futures_util::future::maybe_done;
 use lapin::{Channel, Confirmation, options::BasicPublishOptions};
 
-use super::{RabbitBroker, declare::retry_queue, in_time, properties, short};
+use super::{RabbitBroker, declare::retry_queue, properties, short, with_timeout};
 use crate::broker::{
     BrokerError, Destination, Message, Unconfirmed,
     topology::{DEAD_QUEUE, WORK_QUEUE},
 };
 
-/// What is in flight at once. Each window has its own deadline.
+/// The maximum in flight at once. Each window has its own timeout.
 const WINDOW_MESSAGES: usize = 2048;
 const WINDOW_BYTES: usize = 4 << 20;
 
@@ -23,7 +23,7 @@ impl RabbitBroker {
                 bytes <= WINDOW_BYTES
             });
             let window = &rest[..fitting.count().max(1)];
-            let outcome = in_time(self.publish_window(window, &mut confirmed)).await;
+            let outcome = with_timeout(self.publish_window(window, &mut confirmed)).await;
             outcome.map_err(|error| Unconfirmed { confirmed, error })?;
         }
         Ok(())
@@ -35,9 +35,10 @@ impl RabbitBroker {
         confirmed: &mut usize,
     ) -> Result<(), BrokerError> {
         let channel = self.publishing.borrow_channel().await?;
-        self.publishing.check(self.kept_bindings.make_for(&channel, window).await)?;
+        self.publishing.check(self.rebinder.rebind_for(&channel, window).await)?;
         let confirmations = self.publishing.check(send(&channel, window).await)?;
-        // The client can attach a return to another pending publish, so one return voids them all.
+        // lapin can attach a returned message to the wrong pending publish, so one return
+        // invalidates the whole window.
         let returned = confirmations.iter().find_map(|confirmation| match confirmation {
             Confirmation::Ack(returned) | Confirmation::Nack(returned) => returned.as_ref(),
             Confirmation::NotRequested => None,
@@ -49,7 +50,7 @@ impl RabbitBroker {
                 key,
                 "a queue or a binding of ours is missing, and is restored"
             );
-            self.publishing.start_over();
+            self.publishing.reset();
             return Err(BrokerError::Unavailable("a queue or a binding is missing".into()));
         }
         channel.give_back();
@@ -69,8 +70,8 @@ impl RabbitBroker {
 }
 
 async fn send(channel: &Channel, window: &[Message]) -> lapin::Result<Vec<Confirmation>> {
-    // A publish takes its place in line when it is first polled, and is done once it is on the
-    // wire. Polling each once, in turn, keeps their order and lets them share system calls.
+    // A publish is enqueued when it is first polled, and completes once it is on the wire. Polling
+    // each one once, in order, preserves their order and lets them share system calls.
     let mut started = Vec::with_capacity(window.len());
     for Message { destination, properties, body } in window {
         let (exchange, key) = destination.address();
@@ -78,7 +79,7 @@ async fn send(channel: &Channel, window: &[Message]) -> lapin::Result<Vec<Confir
             Destination::Delayed(queue, delay) => short(&retry_queue(queue, *delay))?,
             _ => short(key)?,
         };
-        // An unroutable publish is confirmed all the same, unless it is mandatory.
+        // An unroutable publish is still confirmed, unless it is mandatory.
         let mandatory = !matches!(destination, Destination::Facts(_));
         let options = BasicPublishOptions { mandatory, ..Default::default() };
         let properties = properties::encode(properties)?;

@@ -1,8 +1,8 @@
-//! Puts back the queues and bindings that someone has removed while the node runs.
+//! Recreates the queues and bindings that someone has removed while the node is running.
 //!
-//! Work and dead letters are published as mandatory, so a missing binding sends them back. A fact
-//! comes back only if no queue at all takes it, and AMQP cannot ask whether a binding exists. So
-//! the subscribers' bindings are made again ahead of the facts that need them.
+//! Work and dead letters are published as mandatory, so they are returned if a binding is missing.
+//! A fact could only be returned if no queue at all took it, and AMQP cannot ask whether a binding
+//! exists. So the subscribers' bindings are redeclared before publishing the facts that need them.
 
 use std::time::Duration;
 
@@ -16,47 +16,48 @@ use crate::broker::{
     topology::{self, Bindings, FACTS_EXCHANGE, Queue, subscriber_queue},
 };
 
-/// Each is a write to RabbitMQ's metadata, so a binding is made at most this often in the long run,
-/// and [`REBIND_BURST`] times in a row.
+/// Each bind writes to RabbitMQ's metadata, so it is rate limited: once per interval for each
+/// binding, with bursts of up to [`REBIND_BURST`].
 const REBIND_INTERVAL: Duration = Duration::from_millis(200);
 const REBIND_BURST: u32 = 20;
 
 /// The bindings on `facts` that this node keeps in place.
-pub(super) struct KeptBindings(Mutex<Vec<Kept>>);
+pub(super) struct Rebinder(Mutex<Vec<Binding>>);
 
-struct Kept {
+struct Binding {
     queue: String,
     key: String,
-    /// When the bindings made so far would have been, at one for each interval.
-    paid_until: Instant,
+    /// Rate limiter state. Each bind moves it one interval ahead, and binds are skipped while it is
+    /// a full burst ahead of now.
+    throttled_until: Instant,
 }
 
-impl KeptBindings {
+impl Rebinder {
     pub fn of(queues: &[Queue]) -> Self {
-        let mut kept = Vec::new();
+        let mut bindings = Vec::new();
         for queue in queues.iter().filter(|queue| queue.exchange == FACTS_EXCHANGE) {
-            kept.extend(queue.bindings.iter().map(|key| Kept {
+            bindings.extend(queue.bindings.iter().map(|key| Binding {
                 queue: queue.name.clone(),
                 key: key.clone(),
-                paid_until: Instant::now(),
+                throttled_until: Instant::now(),
             }));
         }
-        Self(Mutex::new(kept))
+        Self(Mutex::new(bindings))
     }
 
-    /// Makes the bindings that `messages` need, on the channel that is about to carry them.
-    pub async fn make_for(&self, channel: &Channel, messages: &[Message]) -> lapin::Result<()> {
+    /// Redeclares the bindings that `messages` need, on the channel that is about to publish them.
+    pub async fn rebind_for(&self, channel: &Channel, messages: &[Message]) -> lapin::Result<()> {
         let (now, mut due) = (Instant::now(), Vec::new());
-        for kept in self.0.lock().iter_mut() {
+        for binding in self.0.lock().iter_mut() {
             let needs_it = |message: &Message| match &message.destination {
-                Destination::Facts(key) => topology::matches(&kept.key, key),
+                Destination::Facts(key) => topology::matches(&binding.key, key),
                 _ => false,
             };
-            if kept.paid_until < now + REBIND_INTERVAL * REBIND_BURST
+            if binding.throttled_until < now + REBIND_INTERVAL * REBIND_BURST
                 && messages.iter().any(needs_it)
             {
-                kept.paid_until = kept.paid_until.max(now) + REBIND_INTERVAL;
-                due.push((kept.queue.clone(), kept.key.clone()));
+                binding.throttled_until = binding.throttled_until.max(now) + REBIND_INTERVAL;
+                due.push((binding.queue.clone(), binding.key.clone()));
             }
         }
         for (queue, key) in due {
@@ -74,12 +75,12 @@ impl RabbitBroker {
                 && stored.is_none_or(|(_, keys)| *keys == queue.bindings)
         };
         let current: Vec<Queue> = self.topology.queues.iter().filter(is_current).cloned().collect();
-        self.kept_bindings
+        self.rebinder
             .0
             .lock()
-            .retain(|kept| current.iter().any(|queue| queue.name == kept.queue));
+            .retain(|binding| current.iter().any(|queue| queue.name == binding.queue));
 
-        // A deleted queue fails this or ends its consumer, and the next connection declares it anew.
+        // A deleted queue fails this or ends its consumer, and the next connection redeclares it.
         let channel = self.consuming.borrow_channel().await?;
         declare::exchanges(&channel, &self.topology).await?;
         for queue in &current {
@@ -89,7 +90,7 @@ impl RabbitBroker {
             }
         }
         channel.give_back();
-        // A node of the older configuration may have made these again before it knew.
+        // A node with the older configuration may have recreated these before it saw the new one.
         let connection = self.consuming.connection().await?;
         Ok(declare::unbind_stale(&connection, &current).await?)
     }

@@ -1,6 +1,7 @@
-//! AMQP lets a publisher put any bytes into a routing key or a property. lapin takes only UTF-8, and
-//! ends the connection at a frame that it cannot parse, so one such message would stop a queue for
-//! ever. Here such a frame loses what cannot be parsed, before lapin sees it. No body is touched.
+//! AMQP lets a publisher put any bytes into a routing key or a property. lapin accepts only UTF-8,
+//! and closes the connection on a frame that it cannot parse, so one such message would block a
+//! queue forever. This module strips the unparsable parts from a frame before lapin sees it.
+//! Message bodies are never changed.
 
 use std::{
     io::{self, IoSlice},
@@ -14,16 +15,16 @@ use amq_protocol::{
 };
 use futures_util::{AsyncBufRead, AsyncRead, AsyncWrite, io::BufReader};
 
-/// A frame's type, its channel, and the length of its payload.
+/// The size of a frame's prefix: its type, its channel, and the length of its payload.
 const PREFIX: usize = 7;
-/// lapin refuses a frame above 128 KiB, which a publisher's headers and the broker's together can be.
+/// lapin refuses frames above 128 KiB, which a publisher's headers plus the broker's can exceed.
 const MAX_HEADER_FRAME: usize = 100 << 10;
-/// RabbitMQ sends no frame of this size, so whatever does is left to lapin to refuse.
+/// RabbitMQ never sends a frame this large, so such a frame is passed through for lapin to refuse.
 const MAX_INSPECTED: usize = 16 << 20;
 const READ_BUFFER: usize = 64 << 10;
 
 const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
-/// Of a content header: the class, a weight, and the size of the body.
+/// The bytes before a content header's flags: the class, the weight, and the body size.
 const BEFORE_FLAGS: usize = 12;
 const CONTENT_TYPE: u16 = 1 << 15;
 const CONTENT_ENCODING: u16 = 1 << 14;
@@ -39,7 +40,7 @@ pub(super) struct Sanitized<S> {
 #[derive(Clone, Copy)]
 enum State {
     Reading,
-    /// The rest of `frame` is handed on, and then `unread` bytes straight from the stream.
+    /// Forwarding the rest of `frame`, and then `unread` bytes straight from the stream.
     Passing {
         passed: usize,
         unread: usize,
@@ -107,7 +108,7 @@ impl<S: AsyncRead + Unpin> Sanitized<S> {
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Sanitized<S> {
-    /// Hands on all the frames that have arrived, since lapin does a round of work for each read.
+    /// Returns all the frames that have arrived, since lapin does a round of work for each read.
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -160,11 +161,12 @@ fn sanitize(frame: &mut Vec<u8>) {
     if !(is_header || payload.starts_with(&BASIC_DELIVER)) || is_readable(frame) {
         return;
     }
-    let repairs = match is_header {
-        true => [CONTENT_TYPE | HEADERS, HEADERS, CONTENT_TYPE, 0]
+    let repairs: Vec<_> = if is_header {
+        [CONTENT_TYPE | HEADERS, HEADERS, CONTENT_TYPE, 0]
             .map(|kept| with_properties(payload, kept))
-            .into(),
-        false => vec![without_routing(payload)],
+            .into()
+    } else {
+        vec![without_routing(payload)]
     };
     let framed = |payload: Vec<u8>| {
         [&frame[..3], &(payload.len() as u32).to_be_bytes(), &payload, &[FRAME_END]].concat()
@@ -183,7 +185,8 @@ fn without_routing(deliver: &[u8]) -> Option<Vec<u8>> {
     Some([kept, &[0, 0]].concat())
 }
 
-/// A content header with only those of its first three properties that `kept` has the flags of.
+/// Rebuilds a content header with only the properties flagged in `kept`, which must be among the
+/// first three.
 fn with_properties(header: &[u8], kept: u16) -> Option<Vec<u8>> {
     let (before, rest) = header.split_at_checked(BEFORE_FLAGS)?;
     let (flags, mut rest) = rest.split_first_chunk()?;

@@ -1,18 +1,18 @@
-//! AMQP tells how many messages a queue holds, and not how many bytes.
+//! Estimates a queue's size in bytes, since AMQP only reports its number of messages.
 //!
-//! A queue holds the newest messages, so a node adds up the sizes of the last ones that it published.
-//! That is exact for a node that publishes alone. For the messages of other nodes and of earlier
-//! runs, it takes the mean of those that it was lately delivered.
+//! A queue holds the newest messages, so a node adds up the sizes of the last ones that it
+//! published. That is exact if it is the only publisher. For messages from other nodes or from
+//! earlier runs, it uses the mean size of its recent deliveries.
 
 use std::collections::VecDeque;
 
 const MAX_REMEMBERED: usize = 1 << 17;
-/// A delivery moves the mean by one part in this many.
+/// Each delivery has a weight of `1 / SMOOTHING` in the moving average.
 const SMOOTHING: u64 = 8;
 
 #[derive(Default)]
 pub(super) struct Sizes {
-    /// Of this node's messages that may still be in the queue, oldest first.
+    /// The sizes of this node's messages that may still be in the queue, oldest first.
     own: VecDeque<u32>,
     own_bytes: u64,
     published: u64,
@@ -36,8 +36,8 @@ impl Sizes {
         self.published
     }
 
-    /// The bytes in a queue that held `messages`, when counted after this node had published
-    /// `published_before`.
+    /// Estimates the bytes in a queue. `messages` is its message count, and `published_before` is
+    /// the value of [`Self::published_so_far`] just before that count was taken.
     pub fn estimate(&mut self, messages: u64, published_before: u64) -> u64 {
         self.keep_newest((messages + self.published - published_before) as usize);
         let own = self.own.len() as u64;

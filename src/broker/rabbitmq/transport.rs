@@ -1,4 +1,4 @@
-//! The socket under lapin, with [`Sanitized`] between the two, above TLS.
+//! The stream that lapin uses: the socket, then TLS if any, wrapped in [`Sanitized`].
 //!
 //! lapin takes the type of its stream from its runtime, which is why there is a reactor here.
 

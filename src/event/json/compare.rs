@@ -1,4 +1,5 @@
-//! Equality as JSON values: member order and spelling do not matter, and every digit does.
+//! Equality as JSON values: member order, escapes and number notation are ignored, and numbers are
+//! compared at full precision.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -20,7 +21,7 @@ enum Value<'a> {
     Null,
 }
 
-/// The next value, or `None` at the end of the one that encloses it.
+/// Reads the next value, or returns `None` at the end of the enclosing object or array.
 fn read<'a>(tokens: &mut Tokens<'a>) -> Option<Value<'a>> {
     Some(match tokens.next()? {
         Token::Object => {
@@ -39,7 +40,7 @@ fn read<'a>(tokens: &mut Tokens<'a>) -> Option<Value<'a>> {
     })
 }
 
-/// Spells a number as its significant digits and a power of ten.
+/// Formats a number as its significant digits and a power of ten.
 fn normalise(number: &str) -> Option<String> {
     let (sign, unsigned) = number.split_at(usize::from(number.starts_with('-')));
     let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));

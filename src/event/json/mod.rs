@@ -9,31 +9,31 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-pub use syntax::{Syntax, read};
+pub use syntax::{SyntaxError, read};
 pub use tokens::{Text, Token, Tokens};
 
-/// Why well-formed JSON is not taken.
+/// Why well-formed JSON is rejected.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unfit {
+pub enum CompactError {
     #[error("is nested deeper than {0} levels")]
     TooDeep(usize),
     #[error("holds half a surrogate pair (\\u{0:04x}), which is not text")]
     LoneSurrogate(u16),
 }
 
-/// Well-formed JSON with no whitespace between its tokens, and only whole characters in its strings.
+/// Well-formed JSON with no whitespace between tokens and no lone surrogates in its strings.
 #[derive(Debug)]
 pub struct Compact<'a>(Cow<'a, str>);
 
 impl<'a> Compact<'a> {
-    pub fn new(raw: &'a RawValue, max_depth: usize) -> Result<Self, Unfit> {
+    pub fn new(raw: &'a RawValue, max_depth: usize) -> Result<Self, CompactError> {
         Self::from_well_formed(raw.get(), max_depth)
     }
 
-    fn from_well_formed(text: &'a str, max_depth: usize) -> Result<Self, Unfit> {
+    fn from_well_formed(text: &'a str, max_depth: usize) -> Result<Self, CompactError> {
         let bytes = text.as_bytes();
-        let mut kept = String::new();
-        let (mut at, mut kept_to, mut depth) = (0, 0, 0_usize);
+        let mut output = String::new();
+        let (mut at, mut copied_to, mut depth) = (0, 0, 0_usize);
         while let Some(byte) = bytes.get(at) {
             match byte {
                 b'"' => {
@@ -44,20 +44,20 @@ impl<'a> Compact<'a> {
                     at = end;
                     continue;
                 }
-                b'{' | b'[' if depth == max_depth => return Err(Unfit::TooDeep(max_depth)),
+                b'{' | b'[' if depth == max_depth => return Err(CompactError::TooDeep(max_depth)),
                 b'{' | b'[' => depth += 1,
                 b'}' | b']' => depth -= 1,
                 b' ' | b'\t' | b'\n' | b'\r' => {
-                    kept.push_str(&text[kept_to..at]);
-                    kept_to = at + 1;
+                    output.push_str(&text[copied_to..at]);
+                    copied_to = at + 1;
                 }
                 _ => {}
             }
             at += 1;
         }
-        Ok(Self(match kept_to {
+        Ok(Self(match copied_to {
             0 => Cow::Borrowed(text),
-            _ => Cow::Owned(kept + &text[kept_to..]),
+            _ => Cow::Owned(output + &text[copied_to..]),
         }))
     }
 
@@ -66,14 +66,14 @@ impl<'a> Compact<'a> {
     }
 }
 
-fn check_surrogates(string: &str) -> Result<(), Unfit> {
+fn check_surrogates(string: &str) -> Result<(), CompactError> {
     let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
     let mut rest = string;
     while let Some(at) = rest.find('\\') {
         rest = &rest[at..];
         let length = match unit(rest) {
             Some(0xD800..=0xDBFF) if matches!(unit(&rest[6..]), Some(0xDC00..=0xDFFF)) => 12,
-            Some(half @ 0xD800..=0xDFFF) => return Err(Unfit::LoneSurrogate(half)),
+            Some(half @ 0xD800..=0xDFFF) => return Err(CompactError::LoneSurrogate(half)),
             _ => 2,
         };
         rest = &rest[length..];
@@ -97,15 +97,15 @@ impl<'a> JsonRef<'a> {
         Tokens::new(self.0)
     }
 
-    pub fn check_depth(self, max_depth: usize) -> Result<(), Unfit> {
+    pub fn check_depth(self, max_depth: usize) -> Result<(), CompactError> {
         match memchr::memchr2_iter(b'{', b'[', self.0.as_bytes()).nth(max_depth) {
             Some(_) => Compact::from_well_formed(self.0, max_depth).map(drop),
             None => Ok(()),
         }
     }
 
-    /// Whether `part` is this very value, or was taken from within it.
-    fn holds(self, part: JsonRef<'_>) -> bool {
+    /// Whether `part` points into this value's text: it is this value, or is nested in it.
+    fn contains(self, part: JsonRef<'_>) -> bool {
         self.0.as_bytes().as_ptr_range().contains(&part.0.as_ptr())
     }
 
@@ -132,7 +132,7 @@ impl<'a> JsonRef<'a> {
         self.0.parse().ok()
     }
 
-    /// The members of an object, in the order written. Any other value has none.
+    /// The members of an object, in the order written. Empty for any other value.
     pub fn members(self) -> impl Iterator<Item = (Text<'a>, JsonRef<'a>)> {
         let mut tokens = Tokens::new(self.0.strip_prefix('{').unwrap_or_default());
         std::iter::from_fn(move || match tokens.next()? {
@@ -141,7 +141,8 @@ impl<'a> JsonRef<'a> {
         })
     }
 
-    /// The named members, in one pass. Null counts as absent, and of repeated names the last wins.
+    /// Looks up the named members in one pass. Null counts as absent, and if a name is repeated,
+    /// the last value wins.
     pub fn pick<const N: usize>(self, names: [&str; N]) -> [Option<JsonRef<'a>>; N] {
         let mut found = [None; N];
         for (name, value) in self.members() {
@@ -153,8 +154,8 @@ impl<'a> JsonRef<'a> {
         found
     }
 
-    /// What sort of value this is, for error messages.
-    pub fn sort(self) -> &'static str {
+    /// For error messages.
+    pub fn type_name(self) -> &'static str {
         match self.0.as_bytes().first() {
             Some(b'{') => "an object",
             Some(b'[') => "an array",
@@ -195,24 +196,25 @@ impl ObjectWriter {
         Self(String::from('{'))
     }
 
-    /// Adds a member whose name is spelt as in the JSON that it was read from.
+    /// Adds a member, keeping its name exactly as it was written in the source JSON.
     pub fn copy(&mut self, name: Text<'_>, value: JsonRef<'_>) -> &mut Self {
         self.push(name.quoted(), value.0)
     }
 
-    /// The same, but leaves out a member that was taken from the same JSON, at any depth.
+    /// Like [`Self::copy`], but omits the member whose value is `omitted`, at any depth. `omitted`
+    /// is matched by address, so it must borrow from the same JSON text.
     pub fn copy_without(
         &mut self,
         name: Text<'_>,
         value: JsonRef<'_>,
-        left_out: Option<JsonRef<'_>>,
+        omitted: Option<JsonRef<'_>>,
     ) {
-        match left_out.filter(|left_out| value.holds(*left_out)) {
+        match omitted.filter(|omitted| value.contains(*omitted)) {
             None => _ = self.copy(name, value),
-            Some(left_out) if left_out.0.len() == value.0.len() => {}
+            Some(omitted) if omitted.0.len() == value.0.len() => {}
             Some(_) => {
                 let mut rest = Self::new();
-                value.members().for_each(|(name, value)| rest.copy_without(name, value, left_out));
+                value.members().for_each(|(name, value)| rest.copy_without(name, value, omitted));
                 self.copy(name, rest.finish().view());
             }
         }
@@ -246,17 +248,12 @@ impl Default for ObjectWriter {
 
 /// Serialises one of our own types, none of which has a map with keys other than strings.
 pub fn to_string<T: Serialize + ?Sized>(value: &T) -> String {
-    write_after("", 128, value)
+    to_string_with_capacity(128, value)
 }
 
 #[expect(clippy::expect_used, reason = "writing plain data to memory cannot fail")]
-pub(super) fn write_after<T: Serialize + ?Sized>(
-    prefix: &str,
-    capacity: usize,
-    value: &T,
-) -> String {
+pub(super) fn to_string_with_capacity<T: Serialize + ?Sized>(capacity: usize, value: &T) -> String {
     let mut bytes = Vec::with_capacity(capacity);
-    bytes.extend_from_slice(prefix.as_bytes());
     serde_json::to_writer(&mut bytes, value).expect("plain data");
     String::from_utf8(bytes).expect("JSON is UTF-8")
 }
@@ -270,7 +267,7 @@ pub(crate) fn compact(text: &str) -> Compact<'_> {
 mod tests {
     use super::*;
 
-    fn unfit(text: &str, depth: usize) -> Option<Unfit> {
+    fn compact_error(text: &str, depth: usize) -> Option<CompactError> {
         Compact::new(serde_json::from_str(text).unwrap(), depth).err()
     }
 
@@ -282,15 +279,15 @@ mod tests {
 
     #[test]
     fn depth_counts_brackets_outside_strings() {
-        assert_eq!(unfit(r#"[[["[[["]],[]]"#, 3), None);
-        assert_eq!(unfit("[[[{}]]]", 3), Some(Unfit::TooDeep(3)));
+        assert_eq!(compact_error(r#"[[["[[["]],[]]"#, 3), None);
+        assert_eq!(compact_error("[[[{}]]]", 3), Some(CompactError::TooDeep(3)));
     }
 
     #[test]
     fn only_whole_surrogate_pairs_are_text() {
-        assert_eq!(unfit(r#""\ud83d\ude00 \\ud83d \u00e9""#, 1), None);
+        assert_eq!(compact_error(r#""\ud83d\ude00 \\ud83d \u00e9""#, 1), None);
         for (text, half) in [(r#""\ud83d""#, 0xD83D), (r#"{"\ude00\ud83d":1}"#, 0xDE00)] {
-            assert_eq!(unfit(text, 1), Some(Unfit::LoneSurrogate(half)));
+            assert_eq!(compact_error(text, 1), Some(CompactError::LoneSurrogate(half)));
         }
     }
 

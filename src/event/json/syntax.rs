@@ -1,4 +1,4 @@
-//! Says why a text is not JSON, in the words of whoever wrote it.
+//! Explains why a text is not JSON, in terms that its author will recognise.
 
 use serde_json::value::RawValue;
 
@@ -6,29 +6,29 @@ use crate::event::excerpt;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}, line {line}")]
-pub struct Syntax {
+pub struct SyntaxError {
     pub cause: String,
     pub line: usize,
 }
 
-const CUT_SHORT: &str = "a value that is cut short is not JSON";
+const TRUNCATED: &str = "a value that is cut short is not JSON";
 
 /// Reads one value.
-pub fn read(bytes: &[u8]) -> Result<&RawValue, Syntax> {
-    let fault = |at: usize, cause| Syntax {
+pub fn read(bytes: &[u8]) -> Result<&RawValue, SyntaxError> {
+    let error_at = |at: usize, cause| SyntaxError {
         cause,
         line: 1 + memchr::memchr_iter(b'\n', &bytes[..at]).count(),
     };
     let text = str::from_utf8(bytes).map_err(|error| {
         let at = error.valid_up_to();
         match error.error_len() {
-            None if matches!(bytes.first(), Some(b'{' | b'[')) => fault(at, CUT_SHORT.into()),
-            _ => fault(at, format!("the byte 0x{:02X} is not valid UTF-8", bytes[at])),
+            None if matches!(bytes.first(), Some(b'{' | b'[')) => error_at(at, TRUNCATED.into()),
+            _ => error_at(at, format!("the byte 0x{:02X} is not valid UTF-8", bytes[at])),
         }
     })?;
     serde_json::from_str(text).map_err(|_| {
-        let (at, cause) = first_fault(text);
-        fault(at, cause)
+        let (at, cause) = first_error(text);
+        error_at(at, cause)
     })
 }
 
@@ -40,23 +40,24 @@ enum Next {
     Comma,
 }
 
-/// The parser says only what it expected, at times some way past the fault.
-fn first_fault(text: &str) -> (usize, String) {
+/// Finds the offset and cause of the first syntax error. serde_json reports only what it expected,
+/// sometimes well past the actual mistake.
+fn first_error(text: &str) -> (usize, String) {
     let (mut rest, mut next, mut previous) = (text, Next::Value, ' ');
     let mut closers = Vec::new();
     loop {
         rest = rest.trim_start_matches([' ', '\t', '\r', '\n']);
         let at = text.len() - rest.len();
         let Some(first) = rest.chars().next() else {
-            let cause = if previous == ' ' { "an empty text is not JSON" } else { CUT_SHORT };
+            let cause = if previous == ' ' { "an empty text is not JSON" } else { TRUNCATED };
             return (text.trim_end().len(), cause.into());
         };
         let (mut length, closes) = (1, closers.last() == Some(&first));
-        let fault = |what: &str| (at, format!("{what} is not JSON"));
+        let not_json = |what: &str| (at, format!("{what} is not JSON"));
         next = match (next, first) {
-            (_, '\'') => return fault("a string in single quotes"),
-            _ if rest.starts_with("//") || rest.starts_with("/*") => return fault("a comment"),
-            _ if closes && previous == ',' => return fault(&format!("a comma before {first}")),
+            (_, '\'') => return not_json("a string in single quotes"),
+            _ if rest.starts_with("//") || rest.starts_with("/*") => return not_json("a comment"),
+            _ if closes && previous == ',' => return not_json(&format!("a comma before {first}")),
             _ if closes && (next == Next::Comma || matches!(previous, '{' | '[')) => {
                 closers.pop();
                 Next::Comma
@@ -76,35 +77,40 @@ fn first_fault(text: &str) -> (usize, String) {
             (Next::Comma, ',') if closers.last() == Some(&'}') => Next::Name,
             (Next::Comma, ',') if !closers.is_empty() => Next::Value,
             (Next::Comma, _) if closers.is_empty() => {
-                return fault(if text.trim_start().starts_with(['{', '[']) {
+                return not_json(if text.trim_start().starts_with(['{', '[']) {
                     "text after the value"
                 } else {
                     "plain text"
                 });
             }
-            (Next::Value, ',' | '}') if previous == ':' => return fault("a name without a value"),
-            (Next::Colon, ',' | '}') => return fault("a name without a value"),
-            (_, ',' | ':' | '}' | ']') => return fault(&format!("a {first} in this place")),
-            (Next::Name, '{' | '[') => return fault("a value without a name"),
+            (Next::Value, ',' | '}') if previous == ':' => {
+                return not_json("a name without a value");
+            }
+            (Next::Colon, ',' | '}') => return not_json("a name without a value"),
+            (_, ',' | ':' | '}' | ']') => return not_json(&format!("a {first} in this place")),
+            (Next::Name, '{' | '[') => return not_json("a value without a name"),
             (Next::Name, _) => {
-                return fault(&format!("the name {} without quotes", shown(word(rest))));
+                return not_json(&format!("the name {} without quotes", printable(word(rest))));
             }
             (Next::Colon | Next::Comma, _) => {
                 let missing = if next == Next::Colon { "colon" } else { "comma" };
                 let or_quote = if previous == '"' { ", or a quote is not escaped," } else { "" };
-                return (at, format!("a {missing} is missing{or_quote} before {}", shown(rest)));
+                return (
+                    at,
+                    format!("a {missing} is missing{or_quote} before {}", printable(rest)),
+                );
             }
             (Next::Value, _) => {
                 length = word(rest).len();
                 match serde_json::from_str::<&RawValue>(word(rest)) {
                     Ok(_) => Next::Comma,
                     Err(error) if error.is_eof() && length == rest.len() => {
-                        return (at, CUT_SHORT.into());
+                        return (at, TRUNCATED.into());
                     }
                     Err(_) if closers.is_empty() => {
-                        return fault(&format!("the text {}", shown(rest)));
+                        return not_json(&format!("the text {}", printable(rest)));
                     }
-                    Err(_) => return fault(&shown(word(rest))),
+                    Err(_) => return not_json(&printable(word(rest))),
                 }
             }
         };
@@ -116,7 +122,7 @@ fn word(text: &str) -> &str {
     text.split([',', ':', '}', ']', ' ', '\t', '\r', '\n']).next().unwrap_or_default()
 }
 
-fn shown(text: &str) -> String {
+fn printable(text: &str) -> String {
     let line = text.lines().next().unwrap_or_default();
     let visible = |c: char| match c {
         '"' | '\'' | '\\' => c.to_string(),
@@ -139,7 +145,7 @@ fn string_length(text: &str) -> Result<usize, (usize, String)> {
                     continue;
                 }
                 Some((_, 'u')) => "the escape \\u without four hex digits".into(),
-                Some((_, other)) => format!("the escape \\{}", shown(&other.to_string())),
+                Some((_, other)) => format!("the escape \\{}", printable(&other.to_string())),
             },
             '\n' | '\r' => "a raw line break in a string".into(),
             '\t' => "a raw tab in a string".into(),
@@ -148,7 +154,7 @@ fn string_length(text: &str) -> Result<usize, (usize, String)> {
         };
         return Err((at, format!("{what} is not JSON")));
     }
-    Err((text.len(), CUT_SHORT.into()))
+    Err((text.len(), TRUNCATED.into()))
 }
 
 #[cfg(test)]
@@ -156,7 +162,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_fault_is_named_with_its_line() {
+    fn a_syntax_error_is_reported_with_its_line() {
         let cases: [(&[u8], &str); 20] = [
             (b"{\n\"a\": 1,\n\"b\": NaN\n}", "NaN is not JSON, line 3"),
             (br#"{"a":nan}"#, "nan is not JSON, line 1"),
@@ -185,8 +191,8 @@ mod tests {
             (b"Starting up", "the text Starting up is not JSON, line 1"),
             (b"{} {}", "text after the value is not JSON, line 1"),
         ];
-        for (text, told) in cases {
-            assert_eq!(read(text).unwrap_err().to_string(), told);
+        for (text, message) in cases {
+            assert_eq!(read(text).unwrap_err().to_string(), message);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Walks JSON that is known to be well-formed and compact, keeping the spelling of each token.
+//! Tokenises JSON that is known to be well-formed and compact, keeping each token's original text.
 
 use std::borrow::Cow;
 
@@ -28,9 +28,10 @@ impl<'a> Text<'a> {
     }
 
     pub fn decode(self) -> Cow<'a, str> {
-        match self.escaped {
-            true => Cow::Owned(serde_json::from_str(self.quoted).unwrap_or_default()),
-            false => Cow::Borrowed(&self.quoted[1..self.quoted.len() - 1]),
+        if self.escaped {
+            Cow::Owned(serde_json::from_str(self.quoted).unwrap_or_default())
+        } else {
+            Cow::Borrowed(&self.quoted[1..self.quoted.len() - 1])
         }
     }
 }
@@ -45,7 +46,7 @@ impl<'a> Tokens<'a> {
         Self { text, at: 0 }
     }
 
-    /// Passes over the next whole value, and returns its text.
+    /// Consumes the next complete value, and returns its text.
     pub(super) fn value(&mut self) -> &'a str {
         self.skip_separator();
         let start = self.at;
@@ -101,7 +102,7 @@ impl<'a> Iterator for Tokens<'a> {
     }
 }
 
-/// Where the string that opens at `start` ends, and whether it holds an escape.
+/// Returns the end of the string that opens at `start`, and whether it contains an escape.
 #[inline]
 pub(super) fn string_end(bytes: &[u8], start: usize) -> (usize, bool) {
     let (mut at, mut escaped) = (start + 1, false);

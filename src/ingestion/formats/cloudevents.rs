@@ -1,22 +1,23 @@
-//! CloudEvents 1.0. A binary one is first written as a structured one, so both map alike.
+//! CloudEvents 1.0. A binary-mode event is first converted to structured mode, so that both share
+//! one mapping.
 
 use std::borrow::Cow;
 
-use actix_web::{HttpResponse, http::header};
+use actix_web::{HttpRequest, HttpResponse, http::header};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use percent_encoding::percent_decode;
 use uuid::Uuid;
 
-use super::{Intake, Stop, body};
+use super::{Intake, Stop};
 use crate::{
     event::{
         Refusal, Violation,
         json::{self, JsonRef, ObjectWriter},
     },
-    http::{Problem, Request},
+    http::{Problem, header_text, media_type, upload},
 };
 
-/// Part of the contract with senders: another namespace would make their retries new events.
+/// Part of the contract with senders: if this changes, retried events are stored as new ones.
 const NAMESPACE: Uuid = uuid::uuid!("c2b7e0a4-51f8-4d36-9a1e-7d40f6c8b593");
 /// These become members of the event. The rest, `id` among them, become its attributes.
 const MAPPED: [&str; 5] = ["source", "type", "time", "data", "data_base64"];
@@ -56,7 +57,7 @@ pub(super) fn offer(intake: &mut Intake<'_>, sent: JsonRef<'_>) -> Result<(), St
     })
 }
 
-/// A CloudEvent is unique by its source and its id together.
+/// A CloudEvent is identified by the combination of its source and its id.
 fn identity(sent: JsonRef<'_>) -> Result<Uuid, Refusal> {
     let texts = sent
         .pick(["specversion", "source", "id"])
@@ -81,18 +82,20 @@ pub(in crate::ingestion) struct Binary {
 }
 
 impl Binary {
-    pub fn of(request: &Request) -> Result<Self, Problem> {
+    pub fn of(request: &HttpRequest) -> Result<Self, Problem> {
         let mut attributes = Vec::new();
-        for (header, value) in request.http.headers() {
+        for (header, value) in request.headers() {
             let name = match header.as_str().strip_prefix("ce-") {
-                Some("datacontenttype") if request.header("content-type").is_some() => continue,
+                Some("datacontenttype") if header_text(request, "content-type").is_some() => {
+                    continue;
+                }
                 Some("data" | "data_base64") => {
                     Err(Problem::bad_request("in binary mode, the data is the body"))?
                 }
                 Some(name) => name,
                 None => continue,
             };
-            // Some SDKs do not encode, and then a `%` that starts no character is only a `%`.
+            // Some SDKs do not percent-encode, so a value that fails to decode is used literally.
             let value =
                 unquoted(value.as_bytes()).map_or(Cow::Borrowed(value.as_bytes()), Cow::Owned);
             let decoded = percent_decode(&value).decode_utf8();
@@ -102,10 +105,11 @@ impl Binary {
             attributes.push((name.to_owned(), text.into_owned()));
         }
         attributes.extend(
-            request.header("content-type").map(|given| ("datacontenttype".into(), given.into())),
+            header_text(request, "content-type")
+                .map(|given| ("datacontenttype".into(), given.into())),
         );
         attributes.sort();
-        Ok(Self { attributes, media_type: body::media_type(&request.http) })
+        Ok(Self { attributes, media_type: media_type(request) })
     }
 
     pub(super) fn read(&self, data: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop> {
@@ -118,7 +122,7 @@ impl Binary {
             declared_json || matches!(&*self.media_type, "" | "application/x-www-form-urlencoded");
         let is_text =
             maybe_json || self.media_type.starts_with("text/") || self.media_type.ends_with("xml");
-        match body::text(data) {
+        match upload::text(data) {
             _ if data.is_empty() => &mut sent,
             Err(problem) if declared_json => return Err(problem.into()),
             Ok(text) if is_text => match json::read(text.as_bytes()) {
@@ -128,7 +132,7 @@ impl Binary {
                         offer(intake, sent.finish().view())
                     });
                 }
-                Err(fault) if declared_json => Err(Problem::from(fault))?,
+                Err(error) if declared_json => Err(Problem::from(error))?,
                 _ => sent.text("data", &text),
             },
             _ => sent.text("data_base64", &BASE64_STANDARD.encode(data)),
@@ -137,7 +141,7 @@ impl Binary {
     }
 }
 
-/// The content of a header's value that is one quoted string.
+/// Unquotes a header value, if it is a single quoted string.
 fn unquoted(value: &[u8]) -> Option<Vec<u8>> {
     let mut quoted = value.strip_prefix(b"\"")?.strip_suffix(b"\"")?.iter();
     let mut content = Vec::new();
@@ -151,10 +155,11 @@ fn unquoted(value: &[u8]) -> Option<Vec<u8>> {
     Some(content)
 }
 
-/// Agrees to be a webhook's target. That grants nothing: each delivery still needs its key.
-pub(in crate::ingestion) fn handshake(request: &Request) -> HttpResponse {
+/// Answers the webhook validation handshake. This grants no access: each delivery still needs a
+/// key.
+pub(in crate::ingestion) fn handshake(request: &HttpRequest) -> HttpResponse {
     let mut answer = HttpResponse::Ok();
-    if let Some(origin) = request.http.headers().get("webhook-request-origin") {
+    if let Some(origin) = request.headers().get("webhook-request-origin") {
         answer.insert_header(("webhook-allowed-origin", origin.clone()));
         answer.insert_header(("webhook-allowed-rate", "*"));
     }

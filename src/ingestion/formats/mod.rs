@@ -1,37 +1,43 @@
-//! What senders send, each mapped onto the one event.
+//! The input formats, each mapped onto the common event format.
 
 mod cloudevents;
 mod log_record;
 mod logs;
 mod otlp;
 
-use super::{Format, Intake, Stop, body};
+use std::future::{Ready, ready};
+
+use actix_web::{FromRequest, HttpRequest, dev::Payload};
+
+use super::{Format, Intake, Stop};
 use crate::{
     event::json::JsonRef,
-    http::{Problem, Request},
+    http::{Problem, media_type},
 };
 pub(super) use cloudevents::handshake;
-pub(super) use log_record::{Reading, Unread};
-pub use logs::{Logs, Named};
+pub use logs::{Logs, MemberOverrides};
 pub(super) use otlp::Otlp;
 
 /// The formats of `POST /events`.
 pub(super) enum Events {
-    /// Whatever the Content-Type, since curl and many shippers name a wrong one.
+    /// The default for any other Content-Type, since curl and many shippers send a wrong one.
     Native,
     /// One CloudEvent in JSON, or a batch of them.
     Structured,
     Binary(cloudevents::Binary),
 }
 
-impl Events {
-    pub fn of(request: &Request) -> Result<Self, Problem> {
-        Ok(if body::media_type(&request.http).starts_with("application/cloudevents") {
-            Self::Structured
-        } else if request.http.headers().contains_key("ce-specversion") {
-            Self::Binary(cloudevents::Binary::of(request)?)
+impl FromRequest for Events {
+    type Error = Problem;
+    type Future = Ready<Result<Self, Problem>>;
+
+    fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
+        ready(if media_type(request).starts_with("application/cloudevents") {
+            Ok(Self::Structured)
+        } else if request.headers().contains_key("ce-specversion") {
+            cloudevents::Binary::of(request).map(Self::Binary)
         } else {
-            Self::Native
+            Ok(Self::Native)
         })
     }
 }
@@ -46,7 +52,7 @@ impl Format for Events {
     }
 }
 
-/// Many senders of CloudEvents cannot set their Content-Type.
+/// Also detects a CloudEvent by its members, because many senders cannot set their Content-Type.
 pub(super) fn offer_event(intake: &mut Intake<'_>, sent: JsonRef<'_>) -> Result<(), Stop> {
     let is_cloudevent = sent.get().contains("\"specversion\"")
         && matches!(sent.pick(["specversion", "payload"]), [Some(_), None]);

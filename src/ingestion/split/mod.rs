@@ -1,7 +1,7 @@
-//! Finds the records in a text: one object, an array, JSON lines, or objects simply in a row.
+//! Finds the records in a text: one object, an array, JSON lines, or concatenated objects.
 //!
-//! It looks only at brackets, quotes and line starts, so a record with a wrong byte or word in it
-//! ends where it would have ended without. Each piece is then decoded alone.
+//! It looks only at brackets, quotes and line starts, so an invalid byte or word inside a record
+//! does not change where the record ends. Each piece is then decoded separately.
 
 mod scanner;
 #[cfg(test)]
@@ -9,11 +9,11 @@ mod tests;
 
 use serde_json::value::RawValue;
 
-use crate::event::json::{self, Syntax};
+use crate::event::json::{self, SyntaxError};
 pub use scanner::Source;
 use scanner::{BYTE_ORDER_MARK, Layout, Scanner};
 
-/// What should be one JSON value, and the line that it begins on.
+/// Text that is expected to be one JSON value, and the line on which it starts.
 #[derive(Clone, Copy)]
 pub struct Piece<'a> {
     pub bytes: &'a [u8],
@@ -21,12 +21,13 @@ pub struct Piece<'a> {
 }
 
 impl<'a> Piece<'a> {
-    pub fn json(self) -> Result<&'a RawValue, Syntax> {
-        json::read(self.bytes).map_err(|fault| Syntax { line: self.line + fault.line - 1, ..fault })
+    pub fn json(self) -> Result<&'a RawValue, SyntaxError> {
+        json::read(self.bytes)
+            .map_err(|error| SyntaxError { line: self.line + error.line - 1, ..error })
     }
 
-    /// Visits the names, in their quotes, and the values of an object whose values may be broken.
-    /// Returns false if it is no object, or broken itself.
+    /// Visits each member's name (with its quotes) and value. The values may be malformed. Returns
+    /// false if the piece is not an object, or if the object's own structure is malformed.
     pub fn each_member(mut self, mut visit: impl FnMut(Piece<'a>, Piece<'a>)) -> bool {
         if !self.skip(b'{') {
             return false;
@@ -71,27 +72,28 @@ fn line_breaks(bytes: &[u8]) -> usize {
     memchr::memchr_iter(b'\n', bytes).count()
 }
 
-/// Hands out the pieces of a text in order. No byte is scanned more than twice.
+/// Yields the pieces of a text in order. No byte is scanned more than twice.
 pub struct Splitter<S> {
     scanner: Scanner<S>,
     /// The length of the last piece, which the source still holds.
-    handed_out: usize,
+    last_piece_len: usize,
     line: usize,
     indent: usize,
     is_indenting: bool,
-    /// So many of the next bytes were scanned as part of a value that then proved to be cut short.
+    /// How many of the upcoming bytes were already scanned as part of a value that turned out to be
+    /// truncated.
     rescanned: usize,
     array: Option<Array>,
     has_array: bool,
     pieces: usize,
 }
 
-/// The array whose elements are being handed out.
+/// The array whose elements are being yielded.
 struct Array {
     expects_element: bool,
-    /// Where it began, if the text did with it.
-    opened_text_on: Option<usize>,
-    /// A broken last element can take the array's `]` with it.
+    /// The line of its `[`, if the text started with this array.
+    start_line: Option<usize>,
+    /// A malformed last element may have consumed the array's `]`.
     may_be_closed: bool,
 }
 
@@ -99,7 +101,7 @@ impl<S: Source> Splitter<S> {
     pub fn new(source: S, first_line: usize) -> Self {
         Self {
             scanner: Scanner::new(source),
-            handed_out: 0,
+            last_piece_len: 0,
             line: first_line,
             indent: 0,
             is_indenting: true,
@@ -111,9 +113,9 @@ impl<S: Source> Splitter<S> {
     }
 
     pub fn next_piece(&mut self) -> Option<Piece<'_>> {
-        let handed_out = std::mem::take(&mut self.handed_out);
-        self.line += line_breaks(&self.scanner.source.held()[..handed_out]);
-        self.release(handed_out);
+        let last_piece_len = std::mem::take(&mut self.last_piece_len);
+        self.line += line_breaks(&self.scanner.source.held()[..last_piece_len]);
+        self.release(last_piece_len);
 
         let in_array = |this: &Self| this.array.is_some();
         let length = match self.skip_to_piece()? {
@@ -131,17 +133,18 @@ impl<S: Source> Splitter<S> {
             }
             _ => self.scanner.find(1, |byte| byte == b'\n'),
         };
-        (self.handed_out, self.pieces) = (length, self.pieces + 1);
+        (self.last_piece_len, self.pieces) = (length, self.pieces + 1);
         let bytes = self.scanner.source.held()[..length].trim_ascii_end();
         if let Some(array) = &mut self.array {
-            // With no comma between them, these are lines after a broken one.
-            array.opened_text_on.take_if(|_| !array.expects_element);
+            // With no comma before this piece, the text is not one array but separate lines, the
+            // first of which was malformed.
+            array.start_line.take_if(|_| !array.expects_element);
             (array.expects_element, array.may_be_closed) = (false, bytes.ends_with(b"]"));
         }
         Some(Piece { bytes, line: self.line })
     }
 
-    /// Passes over what stands between pieces, and returns the first byte of the next.
+    /// Skips the separators between pieces, and returns the first byte of the next piece.
     fn skip_to_piece(&mut self) -> Option<u8> {
         loop {
             let byte = self.scanner.byte(0)?;
@@ -150,7 +153,8 @@ impl<S: Source> Splitter<S> {
                 (b'\n', _) => {
                     (self.line, self.indent, self.is_indenting) = (self.line + 1, 0, true)
                 }
-                // Rotating a log by truncation leaves zeros, and RFC 7464 puts 0x1E before a record.
+                // Log rotation by truncation leaves NUL bytes, and RFC 7464 puts 0x1E before each
+                // record.
                 (b' ' | b'\t' | b'\r' | b'\x0c' | 0 | 0x1E, _) => {
                     self.indent += usize::from(was_indenting);
                     self.is_indenting = was_indenting;
@@ -160,9 +164,9 @@ impl<S: Source> Splitter<S> {
                 (b']', Some(_)) => self.array = None,
                 (b'[', Some(Array { expects_element: true, .. })) => return Some(byte),
                 (b'[', _) if self.scanner.opens_array() => {
-                    let opened_text_on = (!self.has_array && self.pieces == 0).then_some(self.line);
+                    let start_line = (!self.has_array && self.pieces == 0).then_some(self.line);
                     self.array =
-                        Some(Array { expects_element: true, opened_text_on, may_be_closed: false });
+                        Some(Array { expects_element: true, start_line, may_be_closed: false });
                     self.has_array = true;
                 }
                 _ if self.scanner.has_byte_order_mark(0) => {
@@ -185,13 +189,13 @@ impl<S: Source> Splitter<S> {
         self.has_array || self.pieces > 1
     }
 
-    /// After the last piece: fails if the text is one array that lacks its end, since no one
-    /// record is to blame for that, and any number may be missing.
-    pub fn finish(self) -> (S, Result<(), Syntax>) {
+    /// Call after the last piece. Fails if the text is a single unterminated array: that error
+    /// belongs to no one record, and any number of records may be missing.
+    pub fn finish(self) -> (S, Result<(), SyntaxError>) {
         let unclosed = self.array.filter(|array| !array.may_be_closed);
-        let fault = unclosed
-            .and_then(|array| array.opened_text_on)
-            .map(|line| Syntax { cause: "an array without its ] is not JSON".into(), line });
-        (self.scanner.source, fault.map_or(Ok(()), Err))
+        let error = unclosed
+            .and_then(|array| array.start_line)
+            .map(|line| SyntaxError { cause: "an array without its ] is not JSON".into(), line });
+        (self.scanner.source, error.map_or(Ok(()), Err))
     }
 }

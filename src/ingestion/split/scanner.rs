@@ -1,13 +1,13 @@
 //! Finds where one value ends. For well-formed JSON that is exact, whatever its layout.
 
 pub(super) const BYTE_ORDER_MARK: [u8; 3] = [0xEF, 0xBB, 0xBF];
-const MOST_NAME_BYTES: usize = 40;
+const MAX_NAME_BYTES: usize = 40;
 
 /// Bytes that may still be arriving.
 pub trait Source {
     /// What has been read, and not yet released.
     fn held(&self) -> &[u8];
-    /// False at the end.
+    /// Returns false at the end of the input.
     fn read_more(&mut self) -> bool;
     fn release(&mut self, bytes: usize);
 }
@@ -26,19 +26,22 @@ impl Source for &[u8] {
     }
 }
 
-/// What tells where the next record begins, should this one never close.
+/// Hints for finding the start of the next record if this one is never closed.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Layout {
-    /// Of the value's first line. A line that opens a value no further in may be the next record.
+    /// The indentation of the value's first line. A later line that opens a value and is not
+    /// indented further may be the next record.
     pub indent: Option<usize>,
     pub in_array: bool,
-    /// Such a line is then always the next record, which keeps the time linear.
+    /// Whether these bytes were scanned before. If so, a line that may be the next record is always
+    /// treated as one, which keeps the running time linear.
     pub is_rescan: bool,
 }
 
 pub(super) struct Extent {
     pub end: usize,
-    /// Past `end` if what followed was at first taken for a part of the value.
+    /// How far the scan went. This is past `end` if the text after the value was first assumed to
+    /// be part of it.
     pub scanned: usize,
 }
 
@@ -59,7 +62,8 @@ impl<S: Source> Scanner<S> {
         self.source.held().get(at).copied()
     }
 
-    /// The place of the first wanted byte from `at` on, or else the end.
+    /// The offset of the first matching byte from `at` on, or the end of the input if there is
+    /// none.
     pub fn find(&mut self, mut at: usize, is_wanted: impl Fn(u8) -> bool) -> usize {
         while self.byte(at).is_some() {
             let rest = &self.source.held()[at..];
@@ -80,7 +84,7 @@ impl<S: Source> Scanner<S> {
         (at..).zip(BYTE_ORDER_MARK).all(|(at, byte)| self.byte(at) == Some(byte))
     }
 
-    /// Whether the `[` that comes first opens an array, and not a line such as `[INFO] up`.
+    /// Whether the leading `[` opens an array, rather than a line such as `[INFO] up`.
     pub fn opens_array(&mut self) -> bool {
         let first = self.find(1, |byte| !byte.is_ascii_whitespace());
         if matches!(self.byte(first), None | Some(b'{' | b'[' | b'"' | b']')) {
@@ -94,19 +98,20 @@ impl<S: Source> Scanner<S> {
         }
     }
 
-    /// The extent of the object, array or string that comes first.
+    /// The extent of the leading object, array or string.
     pub fn value(&mut self, layout: Layout) -> Extent {
         self.open.clear();
         self.is_on_first_line = true;
         let (mut at, mut previous) = (0, b':');
-        // A line that may be the next record, or a part of this one. How this one ends tells which.
-        let mut doubtful_line = None;
+        // The first line that could be either the next record or part of this one. If this value
+        // never closes, it is cut there.
+        let mut ambiguous_line = None;
         while let Some(byte) = self.byte(at) {
             let mut next = at + 1;
             match byte {
                 b'"' => match self.string_end(next, layout) {
                     Ok(end) => next = end,
-                    Err(cut) => return cut_at(cut, doubtful_line),
+                    Err(cut) => return cut_at(cut, ambiguous_line),
                 },
                 b'\n' => {
                     let takes_value = self.open.takes_value_after(previous);
@@ -117,10 +122,10 @@ impl<S: Source> Scanner<S> {
                         if layout.is_rescan || !takes_value {
                             break;
                         }
-                        doubtful_line.get_or_insert(at);
+                        ambiguous_line.get_or_insert(at);
                     }
                 }
-                // An element that lacks its `}`, and then the next one.
+                // This element lacks its `}`, and the next element starts here.
                 b'{' if layout.in_array && previous == b',' && self.open.arrays == 0 => break,
                 b'{' | b'[' => self.open.push(byte),
                 b'}' | b']' => {
@@ -139,21 +144,22 @@ impl<S: Source> Scanner<S> {
             }
             at = next;
         }
-        cut_at(at, doubtful_line)
+        cut_at(at, ambiguous_line)
     }
 
-    /// Where the string that goes on from `start` ends, or else where it is cut off.
+    /// Returns the end of the string whose content starts at `start`, or `Err` with the offset at
+    /// which it is truncated.
     fn string_end(&mut self, start: usize, layout: Layout) -> Result<usize, usize> {
-        // After a quote that is not escaped, the string may hold JSON that was put in as it is. No
-        // quote ends it while a bracket of that is open.
-        let (mut at, mut counted_to, mut open_within) = (start, start, 0);
+        // A stray quote may mean that unescaped JSON was pasted into the string. While a bracket of
+        // that embedded JSON is open, no quote ends the string.
+        let (mut at, mut counted_to, mut embedded_depth) = (start, start, 0);
         loop {
             at = self.find(at, |byte| matches!(byte, b'"' | b'\\' | b'\n'));
             at = match self.byte(at) {
-                None => return self.after_lost_quote(start, at).ok_or(at),
+                None => return self.end_at_escaped_quote(start, at).ok_or(at),
                 Some(b'\\') => at + 1 + usize::from(self.byte(at + 1).is_some_and(|b| b != b'\n')),
                 Some(b'\n') => match self.next_line(at, layout, false) {
-                    (_, true) => return self.after_lost_quote(start, at).ok_or(at),
+                    (_, true) => return self.end_at_escaped_quote(start, at).ok_or(at),
                     (content, false) => content,
                 },
                 Some(_) => {
@@ -161,20 +167,20 @@ impl<S: Source> Scanner<S> {
                         self.next_on_line(at + 1),
                         None | Some(b':' | b',' | b'}' | b']' | b'\n')
                     );
-                    if !may_end || open_within > 0 {
-                        open_within = self.source.held()[counted_to..at]
+                    if !may_end || embedded_depth > 0 {
+                        embedded_depth = self.source.held()[counted_to..at]
                             .iter()
-                            .fold(open_within, depth_after);
+                            .fold(embedded_depth, depth_after);
                         counted_to = at;
                     }
-                    match may_end {
-                        true if open_within == 0 => return Ok(at + 1),
-                        true => {}
-                        false if let Some(end) = self.after_lost_quote(start, at) => {
-                            return Ok(end);
+                    if may_end {
+                        if embedded_depth == 0 {
+                            return Ok(at + 1);
                         }
-                        false if self.is_in_next_record(start, at, layout) => return Err(at - 1),
-                        false => {}
+                    } else if let Some(end) = self.end_at_escaped_quote(start, at) {
+                        return Ok(end);
+                    } else if self.is_in_next_record(start, at, layout) {
+                        return Err(at - 1);
                     }
                     at + 1
                 }
@@ -182,16 +188,17 @@ impl<S: Source> Scanner<S> {
         }
     }
 
-    /// The end of a string such as `"C:\"`, if nothing but punctuation lies between that and `at`.
-    fn after_lost_quote(&self, start: usize, at: usize) -> Option<usize> {
+    /// Finds the end of a string such as `"C:\"`, whose closing quote was escaped by accident. Only
+    /// punctuation may lie between that quote and `at`.
+    fn end_at_escaped_quote(&self, start: usize, at: usize) -> Option<usize> {
         let text = &self.source.held()[start..at];
         let last = text.iter().rposition(|byte| !b"}],{ \r\n".contains(byte))?;
         let is_followed = matches!(text.get(last + 1), Some(b'}' | b']' | b','));
         (is_followed && text[..=last].ends_with(b"\\\"")).then_some(start + last + 1)
     }
 
-    /// Whether the quote at `at` opens the first name of a record that follows a cut string. The
-    /// elements of one array begin alike.
+    /// Whether the quote at `at` opens the first member name of a new record that follows a
+    /// truncated string. In an array, this relies on the elements starting with the same name.
     fn is_in_next_record(&mut self, start: usize, at: usize, layout: Layout) -> bool {
         let Some(before) = self.source.held()[start..at].strip_suffix(b"{") else { return false };
         if before.ends_with(&[0]) || before.ends_with(&BYTE_ORDER_MARK) {
@@ -199,13 +206,14 @@ impl<S: Source> Scanner<S> {
         }
         let is_placed = layout.in_array && before.trim_ascii_end().ends_with(b",");
         let first_name =
-            self.source.held().iter().take(MOST_NAME_BYTES).position(|byte| *byte == b':');
+            self.source.held().iter().take(MAX_NAME_BYTES).position(|byte| *byte == b':');
         is_placed
             && first_name
                 .is_some_and(|end| (0..=end).all(|n| self.byte(n) == self.byte(at - 1 + n)))
     }
 
-    /// Where the text goes on after a line break, and whether a record may begin there.
+    /// Returns the offset of the first non-whitespace byte after a line break, and whether a record
+    /// may start there.
     fn next_line(&mut self, line_break: usize, layout: Layout, takes_value: bool) -> (usize, bool) {
         let content = self.find(line_break, |byte| !byte.is_ascii_whitespace());
         let blank = self.source.held()[line_break..content].iter();
@@ -231,8 +239,8 @@ fn depth_after(depth: usize, byte: &u8) -> usize {
     }
 }
 
-fn cut_at(at: usize, doubtful_line: Option<usize>) -> Extent {
-    Extent { end: doubtful_line.unwrap_or(at), scanned: at }
+fn cut_at(at: usize, ambiguous_line: Option<usize>) -> Extent {
+    Extent { end: ambiguous_line.unwrap_or(at), scanned: at }
 }
 
 /// The brackets that are open.
@@ -253,7 +261,8 @@ impl Brackets {
         self.arrays += usize::from(bracket == b'[');
     }
 
-    /// Closes the innermost bracket of its kind, and any within that. False if none is open.
+    /// Closes the innermost open bracket of the same kind, and any nested in it. Returns false if
+    /// none is open.
     fn close(&mut self, bracket: u8) -> bool {
         let (opening, count) = match bracket {
             b']' => (b'[', self.arrays),

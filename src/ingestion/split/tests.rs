@@ -4,16 +4,16 @@ use serde_json::{Value, json};
 use super::*;
 use crate::fuzz;
 
-/// Gives its bytes one at a time, as the slowest pipe would, and counts how often it is looked at.
-struct Drip<'a> {
+/// Yields one byte at a time, as the slowest pipe would, and counts the calls to `held`.
+struct OneByteSource<'a> {
     rest: &'a [u8],
     held: usize,
-    looks: std::cell::Cell<usize>,
+    accesses: std::cell::Cell<usize>,
 }
 
-impl Source for Drip<'_> {
+impl Source for OneByteSource<'_> {
     fn held(&self) -> &[u8] {
-        self.looks.update(|looks| looks + 1);
+        self.accesses.update(|accesses| accesses + 1);
         &self.rest[..self.held]
     }
 
@@ -28,8 +28,8 @@ impl Source for Drip<'_> {
     }
 }
 
-fn drip(text: &[u8]) -> Splitter<Drip<'_>> {
-    Splitter::new(Drip { rest: text, held: 0, looks: 0.into() }, 1)
+fn bytewise_splitter(text: &[u8]) -> Splitter<OneByteSource<'_>> {
+    Splitter::new(OneByteSource { rest: text, held: 0, accesses: 0.into() }, 1)
 }
 
 fn all(splitter: &mut Splitter<impl Source>) -> Vec<(usize, Vec<u8>)> {
@@ -39,7 +39,7 @@ fn all(splitter: &mut Splitter<impl Source>) -> Vec<(usize, Vec<u8>)> {
 
 fn pieces(text: impl AsRef<[u8]>) -> Vec<String> {
     let found = all(&mut Splitter::new(text.as_ref(), 1));
-    assert_eq!(found, all(&mut drip(text.as_ref())));
+    assert_eq!(found, all(&mut bytewise_splitter(text.as_ref())));
     found.iter().map(|(_, bytes)| String::from_utf8_lossy(bytes).into()).collect()
 }
 
@@ -125,11 +125,11 @@ fn a_line_of_plain_text_is_one_piece() {
 }
 
 #[test]
-fn a_broken_pretty_object_is_one_piece_and_its_fault_has_its_own_line() {
+fn a_broken_pretty_object_is_one_piece_and_its_error_has_its_own_line() {
     let broken = "{\n  \"a\": [\n    {}\n    {}\n  ]\n}";
     assert_eq!(pieces(format!("{broken}\n{{}}")), [broken, "{}"]);
-    let Err(fault) = (Piece { bytes: broken.as_bytes(), line: 10 }).json() else { panic!() };
-    assert_eq!(fault.line, 13);
+    let Err(error) = (Piece { bytes: broken.as_bytes(), line: 10 }).json() else { panic!() };
+    assert_eq!(error.line, 13);
 }
 
 #[test]
@@ -173,13 +173,13 @@ fn the_work_is_linear_when_every_record_is_bad() {
         "{\"a\":\"b",
         "\"{\"a",
     ] {
-        let looks = |count: usize| {
+        let accesses = |count: usize| {
             let text = bad.repeat(count);
-            let mut splitter = drip(text.as_bytes());
+            let mut splitter = bytewise_splitter(text.as_bytes());
             all(&mut splitter);
-            splitter.finish().0.looks.get()
+            splitter.finish().0.accesses.get()
         };
-        assert!(looks(4000) <= 5 * looks(1000), "{bad}");
+        assert!(accesses(4000) <= 5 * accesses(1000), "{bad}");
     }
 }
 
@@ -226,7 +226,7 @@ fn fuzz_no_content_is_lost_and_no_valid_array_is_misread() {
     ];
     fuzz::mutations(&seeds, |text| {
         let found = all(&mut Splitter::new(text, 1));
-        assert_eq!(found, all(&mut drip(text)));
+        assert_eq!(found, all(&mut bytewise_splitter(text)));
         let content = |bytes: &[u8]| -> Vec<u8> {
             let between = b" \t\r\n\x0c\0\x1e,[]\xef\xbb\xbf";
             bytes.iter().copied().filter(|byte| !between.contains(byte)).collect()
@@ -237,7 +237,7 @@ fn fuzz_no_content_is_lost_and_no_valid_array_is_misread() {
         );
         for (line, bytes) in &found {
             let piece = Piece { bytes, line: *line };
-            let last_line = piece.json().err().map_or(*line, |fault| fault.line);
+            let last_line = piece.json().err().map_or(*line, |error| error.line);
             assert!(last_line <= 1 + line_breaks(text));
             let is_object = piece.each_member(|_, _| {});
             assert!(is_object || !bytes.starts_with(b"{") || piece.json().is_err());

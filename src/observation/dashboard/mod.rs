@@ -1,82 +1,51 @@
 //! The dashboard's files, which are built into the binary.
 
-use std::sync::Arc;
+use actix_web::{HttpResponse, get, http::header, web::Path};
+use rust_embed::Embed;
 
-use actix_web::{
-    HttpResponse,
-    http::{Method, header},
-};
-
-use crate::http::{Access, Answer, Request, Route};
+use crate::http::{Answer, Problem};
 
 /// Nothing inline runs, and nothing is loaded from elsewhere.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                       connect-src 'self'; base-uri 'none'; form-action 'none'; \
                       frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-macro_rules! assets {
-    ($($name:literal),* $(,)?) => {
-        &[$((concat!("/assets/", $name), include_str!(concat!("assets/", $name)))),*]
-    };
+#[derive(Embed)]
+#[folder = "src/observation/dashboard/assets"]
+struct Assets;
+
+/// The dashboard
+#[utoipa::path(
+    tag = "dashboard",
+    responses((status = 200, description = "The page", body = String, content_type = "text/html")),
+)]
+#[get("/")]
+pub(super) async fn get_dashboard() -> Answer {
+    serve("index.html")
 }
 
-const PAGE: (&str, &str) = ("/", include_str!("assets/index.html"));
-const ASSETS: &[(&str, &str)] = assets![
-    "api.js",
-    "base.css",
-    "chart.js",
-    "chevron.svg",
-    "dead-letters.js",
-    "detail.js",
-    "dialogs.js",
-    "dom.js",
-    "empty-state.js",
-    "event-list.js",
-    "event-row.js",
-    "feed.js",
-    "filter-bar.js",
-    "filter.js",
-    "format.js",
-    "health.js",
-    "json-text.js",
-    "json-view.js",
-    "layout.css",
-    "letter-item.js",
-    "lists.css",
-    "logo.svg",
-    "main.js",
-    "overview.css",
-    "overview.js",
-    "pipeline.js",
-    "rows.js",
-    "samples.js",
-    "status.js",
-    "theme.js",
-    "timeline.js",
-];
-
-pub(super) fn routes() -> Vec<Route> {
-    let route = |&(path, text): &(&'static str, &'static str)| {
-        let media_type: &[&str] = match path.rsplit('.').next() {
-            Some("js") => &["text/javascript"],
-            Some("css") => &["text/css"],
-            Some("svg") => &["image/svg+xml"],
-            _ => &["text/html"],
-        };
-        Route::new((Method::GET, path), Access::Public, &Arc::new((media_type[0], text)), serve)
-            .summary("The dashboard")
-            .answers_with(200, media_type)
-    };
-    [PAGE].iter().chain(ASSETS).map(route).collect()
+/// A script, style sheet or image of the dashboard
+#[utoipa::path(
+    tag = "dashboard",
+    params(("name" = String, Path)),
+    responses((
+        status = 200,
+        description = "The file",
+        content((String = "text/javascript"), (String = "text/css"), (String = "image/svg+xml")),
+    )),
+)]
+#[get("/assets/{name}")]
+pub(super) async fn get_dashboard_asset(name: Path<String>) -> Answer {
+    serve(&name)
 }
 
-async fn serve(file: Arc<(&'static str, &'static str)>, _: Request) -> Answer {
-    let (media_type, text) = *file;
+fn serve(name: &str) -> Answer {
+    let file = Assets::get(name).ok_or_else(|| Problem::not_found("there is no such file"))?;
     Ok(HttpResponse::Ok()
-        .content_type(format!("{media_type}; charset=utf-8"))
+        .content_type(format!("{}; charset=utf-8", file.metadata.mimetype()))
         .insert_header((header::CONTENT_SECURITY_POLICY, POLICY))
         .insert_header((header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
         .insert_header((header::REFERRER_POLICY, "no-referrer"))
         .insert_header((header::CACHE_CONTROL, "no-cache"))
-        .body(text))
+        .body(file.data))
 }

@@ -11,17 +11,16 @@ use mongodb::{
 use uuid::Uuid;
 
 use super::{
-    MongoStore, between, by_id,
-    document::{damaged, date, instant},
-    id_of,
-    index::binary,
+    MongoStore,
+    values::{between, binary, by_id, damaged, date, id_of, instant},
 };
 use crate::{
+    dead_letters::{DeadLetter, DeadLetterStore, LetterQuery},
     event::{
         Seq,
         json::{self, Json},
     },
-    storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
+    storage::{AuditLine, AuditStore, Order, Result},
 };
 
 const AUDIT: &str = "audit";
@@ -82,7 +81,7 @@ fn letter(found: &RawDocument) -> Result<DeadLetter> {
         queue: found.get_str("queue")?.into(),
         reason: found.get_str("reason")?.into(),
         error: found.get_str("error")?.into(),
-        attempts: found.get_i64("attempts")? as u32,
+        attempts: found.get_i64("attempts")?.try_into().map_err(damaged)?,
         parked_at: instant(found.get_datetime("parkedAt")?)?,
         headers: serde_json::from_str(found.get_str("headers")?)?,
         body: Bytes::copy_from_slice(found.get_binary("body")?.bytes),

@@ -5,27 +5,18 @@
 
 use jiff::Timestamp;
 use mongodb::bson::{
-    DateTime, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf,
+    RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf,
     raw::{CStr, cstr},
 };
 
-use super::{id_of, payload};
-use crate::{
-    event::{Entry, Event, Framed, Processed, json::Json},
-    storage::{Result, StoreError},
+use super::{
+    payload,
+    values::{damaged, date, id_of, instant},
 };
-
-pub(super) fn date(instant: Timestamp) -> DateTime {
-    DateTime::from_millis(instant.as_millisecond())
-}
-
-pub(super) fn instant(date: DateTime) -> Result<Timestamp> {
-    Timestamp::from_millisecond(date.timestamp_millis()).map_err(damaged)
-}
-
-pub(super) fn damaged(cause: impl ToString) -> StoreError {
-    StoreError::Damaged(cause.to_string())
-}
+use crate::{
+    event::{Entry, Event, Processed, json::Json},
+    storage::Result,
+};
 
 pub(super) fn encode(entry: &Entry) -> RawDocumentBuf {
     let (event, added) = (&entry.raw, &entry.processed);
@@ -114,38 +105,12 @@ pub(super) fn decode(document: &RawDocument) -> Result<Entry> {
         enriched_at: enriched_at.instant()?,
         classification: classification.required(RawBsonRef::as_str)?.parse().map_err(damaged)?,
         tags: tags
-            .map(|tag| Ok(tag?.as_str().unwrap_or_default().into()))
+            .map(|tag| Ok(tag?.as_str().ok_or_else(|| damaged("a tag is not text"))?.into()))
             .collect::<Result<_>>()?,
         subject: subject.text().map(Into::into),
         traceparent: traceparent.text().map(Into::into),
     };
     Ok(Entry::new(id_of(document)?, event, processed))
-}
-
-/// The very frame that the decoded entry would give, since [`encode`] keeps its names and order.
-pub(super) fn frame(document: &RawDocument) -> Result<Framed> {
-    let [raw, processed, exact] = fields(Some(document), ["raw", "processed", "exact"])?;
-    let (seq, mut json) = (id_of(document)?, Vec::with_capacity(document.as_bytes().len() + 64));
-    json.extend_from_slice(br#"{"seq":"#);
-    serde_json::to_writer(&mut json, &seq)?;
-    json.extend_from_slice(br#","raw":"#);
-    write_part(&mut json, raw.required(RawBsonRef::as_document)?, exact.document())?;
-    json.extend_from_slice(br#","processed":"#);
-    write_part(&mut json, processed.required(RawBsonRef::as_document)?, None)?;
-    json.push(b'}');
-    Ok(Framed::new(seq, str::from_utf8(&json).map_err(damaged)?))
-}
-
-fn write_part(out: &mut Vec<u8>, part: &RawDocument, exact: Option<&RawDocument>) -> Result<()> {
-    payload::write_members(out, part, |out, name, value| {
-        match (value, exact.and_then(|exact| exact.get_str(name).ok())) {
-            (RawBsonRef::DateTime(_), Some(text)) => serde_json::to_writer(out, text)?,
-            (RawBsonRef::DateTime(date), None) => serde_json::to_writer(out, &instant(date)?)?,
-            (_, Some(json)) => out.extend_from_slice(json.as_bytes()),
-            (_, None) => payload::write(out, value)?,
-        }
-        Ok(())
-    })
 }
 
 struct Field<'a> {

@@ -1,24 +1,23 @@
-//! The `segments` collection: one document a segment, with a multikey index on its keys.
+//! The `segments` collection: one document per segment, with a multikey index on its keys.
 
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
 use mongodb::{
-    bson::{RawArrayBuf, RawBinaryRef, RawBsonRef, RawDocument, doc, rawdoc, spec::BinarySubtype},
+    bson::{RawArrayBuf, RawDocument, doc, rawdoc},
     options::Hint,
 };
 
-use super::{MongoStore, any_of, between, by_id, id_of};
+use super::{
+    MongoStore,
+    values::{any_of, between, binary, by_id, id_of},
+};
 use crate::storage::{
     IndexStore, Order, Result,
-    index::{Keys, Segment},
+    log::index::{Keys, Segment},
 };
 
 const SEGMENTS: &str = "segments";
-
-pub(super) fn binary(bytes: &[u8]) -> RawBsonRef<'_> {
-    RawBsonRef::Binary(RawBinaryRef { subtype: BinarySubtype::Generic, bytes })
-}
 
 #[async_trait]
 impl IndexStore for MongoStore {

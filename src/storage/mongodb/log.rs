@@ -3,27 +3,26 @@
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
-use futures_util::{FutureExt, future::join};
 use mongodb::{
+    Collection,
     bson::{Document, RawDocumentBuf, doc, raw::cstr},
     error::IndexedWriteError,
     options::{FindOptions, Hint},
 };
-use tokio::task::yield_now;
 
-use super::{MongoStore, any_of, between, by_id, clashing_index, document, id_of, write_errors};
+use super::{
+    DUPLICATE_KEY, EVENTS, MongoStore, document, exists,
+    values::{any_of, between, by_id, id_of},
+    write_errors,
+};
 use crate::{
-    event::{Entry, Framed, RecordKey, Seq},
-    storage::{Clash, Inserted, LogStore, Order, RecordStore, Result, Select},
+    event::{Entry, Seq},
+    records::{RecordKey, RecordStore},
+    storage::{Clash, Inserted, LogStore, Order, Result, Select},
 };
 
-pub(super) const EVENTS: &str = "events";
-
-/// A larger insert is several writes, each encoded while the one before it is in flight.
-const WRITE_ENTRIES: usize = 2000;
-
-/// The errors that are known to be the document's fault. Any other may be the server's state, such
-/// as a write block, and must not cost an event its retries.
+/// The errors that are known to be caused by the document. Any other may be caused by the server's
+/// state, such as a write block, and must not use up an event's retries.
 const DOCUMENT_ERRORS: [i32; 17] = [
     15, 22, 10334, // too deep, not valid BSON, too large
     121,   // fails the collection's validator
@@ -32,38 +31,22 @@ const DOCUMENT_ERRORS: [i32; 17] = [
     171, 201, 13026, 13027, 13068, 16746, 16755, 16766, 16804, 17261, 17262, 17280,
 ];
 
-fn clash(error: &IndexedWriteError) -> Option<Clash> {
-    match clashing_index(error) {
-        Some("_id_") => Some(Clash::Seq),
-        Some("raw_id") => Some(Clash::Id),
-        _ => (DOCUMENT_ERRORS.contains(&error.code))
-            .then(|| Clash::Refused(format!("MongoDB error {}: {}", error.code, error.message))),
-    }
-}
-
-impl MongoStore {
-    fn encode(&self, entries: &[&Entry]) -> Vec<RawDocumentBuf> {
-        let mut documents: Vec<_> = entries.iter().map(|entry| document::encode(entry)).collect();
-        if let Some(last) = documents.last_mut() {
-            last.append(cstr!("committer"), self.node);
+/// Why `document` was not written, or `None` if the document is not the cause.
+async fn clash(
+    events: &Collection<RawDocumentBuf>,
+    document: &RawDocumentBuf,
+    error: &IndexedWriteError,
+) -> Result<Option<Clash>> {
+    if error.code == DUPLICATE_KEY {
+        if exists(events, doc! { "_id": document.get_i64("_id")? }).await? {
+            return Ok(Some(Clash::Seq));
         }
-        documents
+        if exists(events, doc! { "raw.id": document.get_document("raw")?.get_str("id")? }).await? {
+            return Ok(Some(Clash::Id));
+        }
     }
-
-    async fn write(&self, documents: Vec<RawDocumentBuf>) -> Result<Inserted> {
-        let events = self.collection(EVENTS);
-        self.run(async move {
-            let Err(error) = events.insert_many(&documents).await else {
-                return Ok(Inserted { count: documents.len(), stopped_by: None });
-            };
-            let first = write_errors(&error).and_then(<[_]>::first);
-            match first.and_then(|first| Some((first.index, clash(first)?))) {
-                Some((count, clash)) => Ok(Inserted { count, stopped_by: Some(clash) }),
-                None => Err(error.into()),
-            }
-        })
-        .await
-    }
+    let refused = || Clash::Refused(format!("MongoDB error {}: {}", error.code, error.message));
+    Ok(DOCUMENT_ERRORS.contains(&error.code).then(refused))
 }
 
 #[async_trait]
@@ -73,21 +56,24 @@ impl LogStore for MongoStore {
     }
 
     async fn insert(&self, entries: &[&Entry]) -> Result<Inserted> {
-        self.note_insert(entries.len());
-        let mut writes = entries.chunks(WRITE_ENTRIES).map(|entries| self.encode(entries));
-        let (mut next, mut count) = (writes.next(), 0);
-        while let Some(documents) = next {
-            // The yield lets this write go out before the processor turns to the next.
-            let encoding = yield_now().map(|()| writes.next());
-            let written;
-            (written, next) = join(self.write(documents), encoding).await;
-            let written = written?;
-            count += written.count;
-            if written.stopped_by.is_some() {
-                return Ok(Inserted { count, ..written });
+        let mut documents: Vec<_> = entries.iter().map(|entry| document::encode(entry)).collect();
+        let Some(last) = documents.last_mut() else {
+            return Ok(Inserted { count: 0, stopped_by: None });
+        };
+        last.append(cstr!("committer"), self.node);
+        let events = self.collection(EVENTS);
+        self.run(async move {
+            let Err(error) = events.insert_many(&documents).await else {
+                return Ok(Inserted { count: documents.len(), stopped_by: None });
+            };
+            if let Some(first) = write_errors(&error).and_then(<[_]>::first)
+                && let Some(clash) = clash(&events, &documents[first.index], first).await?
+            {
+                return Ok(Inserted { count: first.index, stopped_by: Some(clash) });
             }
-        }
-        Ok(Inserted { count, stopped_by: None })
+            Err(error.into())
+        })
+        .await
     }
 
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>> {
@@ -103,18 +89,13 @@ impl LogStore for MongoStore {
         self.page(EVENTS, query, limit, document::decode, Entry::size).await
     }
 
-    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>> {
-        let query = (doc! { "_id": between(range) }, by_id(Order::OldestFirst));
-        self.page(EVENTS, query, limit, document::frame, |frame| frame.text.len()).await
-    }
-
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()> {
         let filter = doc! { "_id": between(range), "record": { "$exists": false } };
         self.remove(EVENTS, filter).await.map(drop)
     }
 
-    async fn watch(&self, heard: &(dyn Fn(Seq) + Send + Sync)) {
-        self.follow_changes(heard).await;
+    async fn watch(&self, on_commit: &(dyn Fn(Seq) + Send + Sync)) {
+        self.follow_changes(on_commit).await;
     }
 }
 
@@ -153,8 +134,8 @@ impl RecordStore for MongoStore {
     }
 
     async fn remove_record_versions(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()> {
-        for some in versions.chunks(200) {
-            let each: Vec<_> = some.iter().map(|(key, seq)| versions_of(key, *seq)).collect();
+        for chunk in versions.chunks(200) {
+            let each: Vec<_> = chunk.iter().map(|(key, seq)| versions_of(key, *seq)).collect();
             let (events, filter) = (self.collection(EVENTS), doc! { "$or": each });
             let hint = Hint::Name("record".into());
             self.run(async move { Ok(events.delete_many(filter).hint(hint).await?) }).await?;

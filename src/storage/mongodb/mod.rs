@@ -1,4 +1,4 @@
-//! The store on a MongoDB replica set. Every read and write is at majority.
+//! The store on a MongoDB replica set. Reads and writes use majority concern.
 
 mod archive;
 mod changes;
@@ -9,6 +9,7 @@ mod open;
 mod payload;
 mod schema;
 mod state;
+mod values;
 
 use std::{collections::HashSet, time::Duration};
 
@@ -17,33 +18,31 @@ use mongodb::{
     Collection, Database,
     bson::{self, Document, RawDocument, RawDocumentBuf},
     error::{Error, ErrorKind, IndexedWriteError},
-    options::FindOptions,
+    options::{FindOptions, ReadConcern},
 };
-use tokio::{
-    runtime::Handle,
-    time::{Instant, timeout},
-};
+use tokio::{runtime::Handle, time::timeout};
 
-use super::{Order, PageLimit, Result, Store, StoreError};
+use super::{PageLimit, Result, Store, StoreError};
+use values::id_of;
 
-/// The driver has no socket timeout, so a silent peer needs a deadline of ours.
-const DEADLINE: Duration = Duration::from_secs(10);
-/// When an operation that nobody waits for any more is given up, with its connection.
-const ABANDON: Duration = Duration::from_secs(60);
+const EVENTS: &str = "events";
+/// The driver has no socket timeout, so we need our own in case a peer stops responding.
+const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
+/// An operation that has timed out keeps running until this limit. It is then dropped, along with
+/// its connection.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(60);
 const DUPLICATE_KEY: i32 = 11000;
 const UNAUTHORIZED: i32 = 13;
-/// The server sends up to 16 MB in a batch, and a page uses 2. So where documents have lately been
-/// this large on average, it is asked for [`SMALL_BATCH`] at a time.
+/// The server sends up to 16 MB per batch, but a page uses only 2. So if a collection's recent
+/// documents were this large on average, they are requested [`SMALL_BATCH`] at a time.
 const LARGE_DOCUMENT: usize = 128 << 10;
 const SMALL_BATCH: usize = 4;
 
 pub struct MongoStore {
     database: Database,
-    /// Marks this node's commits, so that its change stream can pass over them.
+    /// Marks this node's commits, so that its change stream can skip them.
     node: bson::oid::ObjectId,
-    /// Until when the change stream rests.
-    busy_until: parking_lot::Mutex<Instant>,
-    /// The collections whose last page was of large documents.
+    /// The collections whose recent pages held large documents.
     large: parking_lot::Mutex<HashSet<String>>,
     /// Connections belong to the runtime that opens them, and HTTP workers' runtimes end early.
     runtime: Handle,
@@ -76,12 +75,13 @@ impl MongoStore {
         &self,
         operation: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        match timeout(DEADLINE, self.runtime.spawn(async { timeout(ABANDON, operation).await }))
-            .await
-        {
+        let task = self.runtime.spawn(async { timeout(ABORT_TIMEOUT, operation).await });
+        match timeout(OPERATION_TIMEOUT, task).await {
             Ok(Ok(Ok(result))) => result,
             Ok(Err(ended)) => Err(StoreError::Unavailable(format!("MongoDB's driver: {ended}"))),
-            _ => Err(StoreError::Unavailable(format!("MongoDB gave no answer in {DEADLINE:?}"))),
+            _ => Err(StoreError::Unavailable(format!(
+                "MongoDB gave no answer in {OPERATION_TIMEOUT:?}"
+            ))),
         }
     }
 
@@ -115,7 +115,7 @@ impl MongoStore {
                 }
                 Ok(Some((items, bytes)))
             });
-            // They are small again, and would take a round trip for every few.
+            // The documents are small again, and small batches would cost too many round trips.
             let Some((items, bytes)) = page.await? else {
                 self.large.lock().remove(collection);
                 expects_large = false;
@@ -141,13 +141,20 @@ impl MongoStore {
 
     /// Inserts the documents whose `_id` is not there yet.
     async fn add_missing(&self, collection: &str, documents: Vec<RawDocumentBuf>) -> Result<()> {
+        if documents.is_empty() {
+            return Ok(());
+        }
         let collection = self.collection(collection);
         self.run(async move {
-            if !documents.is_empty()
-                && let Err(error) = collection.insert_many(documents).ordered(false).await
-                && !write_errors(&error).is_some_and(|all| all.iter().all(clashes_on_id))
-            {
-                return Err(error.into());
+            let Err(error) = collection.insert_many(&documents).ordered(false).await else {
+                return Ok(());
+            };
+            for failed in write_errors(&error).ok_or_else(|| error.clone())? {
+                let document = Document::try_from(&documents[failed.index])?;
+                let same_id = bson::doc! { "_id": document.get("_id") };
+                if failed.code != DUPLICATE_KEY || !exists(&collection, same_id).await? {
+                    return Err(error.clone().into());
+                }
             }
             Ok(())
         })
@@ -160,23 +167,6 @@ impl MongoStore {
     }
 }
 
-fn by_id(order: Order) -> FindOptions {
-    let direction = if order == Order::OldestFirst { 1 } else { -1 };
-    FindOptions::builder().sort(bson::doc! { "_id": direction }).build()
-}
-
-fn between(range: std::ops::RangeInclusive<u64>) -> Document {
-    bson::doc! { "$gte": *range.start() as i64, "$lte": *range.end() as i64 }
-}
-
-fn any_of(numbers: Vec<u64>) -> Document {
-    bson::doc! { "$in": numbers.into_iter().map(|number| number as i64).collect::<Vec<_>>() }
-}
-
-fn id_of(document: &RawDocument) -> Result<u64> {
-    Ok(document.get_i64("_id")? as u64)
-}
-
 /// The documents that an insert failed on, but only if the rest of it is known to be durable.
 fn write_errors(error: &Error) -> Option<&[IndexedWriteError]> {
     match &*error.kind {
@@ -187,22 +177,19 @@ fn write_errors(error: &Error) -> Option<&[IndexedWriteError]> {
     }
 }
 
-/// The unique index that a write clashed on. Only the message names it, before any user's text.
-fn clashing_index(error: &IndexedWriteError) -> Option<&str> {
-    let (_, rest) = error.message.split_once(" index: ").filter(|_| error.code == DUPLICATE_KEY)?;
-    rest.split(' ').next()
-}
-
-fn clashes_on_id(error: &IndexedWriteError) -> bool {
-    clashing_index(error) == Some("_id_")
+/// Used to find out which unique index a write violated, since the error does not say. Like the
+/// index, it also sees writes that are not majority-committed yet.
+async fn exists(collection: &Collection<RawDocumentBuf>, filter: Document) -> Result<bool> {
+    let find = collection.find_one(filter).projection(bson::doc! { "_id": 1 });
+    Ok(find.read_concern(ReadConcern::local()).await?.is_some())
 }
 
 #[async_trait]
 impl Store for MongoStore {
-    /// A read at majority misses a write that the primary has and the secondaries lack. Any later
-    /// write is only acknowledged once that one has a majority too.
+    /// A majority read misses a write that the primary has and the secondaries lack. So this makes
+    /// another write, which is only acknowledged once all earlier ones have a majority too.
     async fn settle(&self) -> Result<()> {
-        let leases = self.collection("leases");
+        let leases = self.collection(state::LEASES);
         let touch = bson::doc! { "$inc": { "count": 1_i64 } };
         let barrier = bson::doc! { "_id": "barrier" };
         self.run(async move { Ok(leases.update_one(barrier, touch).upsert(true).await.map(drop)?) })

@@ -6,9 +6,9 @@ use mongodb::{
     Client,
     bson::{Document, doc, oid::ObjectId},
     error::{Error, ErrorKind},
-    options::{ClientOptions, ReadConcern, ReadPreference, WriteConcern},
+    options::{ClientOptions, ConnectionString, ReadConcern, ReadPreference, WriteConcern},
 };
-use tokio::{runtime::Handle, time::Instant};
+use tokio::runtime::Handle;
 
 use super::{MongoStore, UNAUTHORIZED, schema};
 use crate::outage::OpenError;
@@ -40,16 +40,33 @@ impl From<Error> for OpenError {
 }
 
 impl MongoStore {
-    /// A store that is only read is not migrated, so that a backup leaves it as it is.
+    /// The parser's own error may quote a password.
+    pub fn check_uri(uri: &str) -> Result<(), &'static str> {
+        ConnectionString::parse(uri).map(drop).map_err(|_| {
+            "must be a MongoDB connection string, such as \
+             mongodb://user:password@host:27017/?replicaSet=rs0, with known options and a \
+             percent-encoded password"
+        })
+    }
+
+    pub fn check_name(name: &str) -> Result<(), &'static str> {
+        if !(1..64).contains(&name.len()) || name.contains(['/', '\\', '.', ' ', '"', '$', '\0']) {
+            return Err("must be 1 to 63 bytes, with none of / \\ . \" $ or a space");
+        }
+        Ok(())
+    }
+
+    /// A store that is opened read-only is not migrated, so that a backup does not change it.
     pub async fn open(uri: &str, name: &str, is_read_only: bool) -> Result<Self, OpenError> {
         let mut options = ClientOptions::parse(uri).await?;
         options.app_name.get_or_insert_with(|| "throughline".into());
-        // The monitor then notices a silent server within seconds, and fails what waits on it.
+        // With these, the driver's monitor notices an unresponsive server within seconds, and fails
+        // the operations that wait on it.
         options.connect_timeout.get_or_insert(Duration::from_secs(2));
         options.heartbeat_freq.get_or_insert(Duration::from_secs(1));
         options.server_selection_timeout.get_or_insert(Duration::from_secs(2));
         options.max_pool_size.get_or_insert(32);
-        // The promise rests on these, so the URI cannot weaken them.
+        // The durability guarantee depends on these, so the URI cannot weaken them.
         options.selection_criteria = Some(ReadPreference::Primary.into());
         options.read_concern = Some(ReadConcern::majority());
         let mut durable = WriteConcern::majority();
@@ -67,7 +84,6 @@ impl MongoStore {
         Ok(Self {
             database,
             node: ObjectId::new(),
-            busy_until: Instant::now().into(),
             large: Default::default(),
             runtime: Handle::current(),
         })
@@ -104,7 +120,9 @@ mod tests {
     #[test]
     fn a_mongos_is_refused_with_advice_of_its_own() {
         let hello = doc! { "isWritablePrimary": true, "msg": "isdbgrid", "maxWireVersion": 25 };
-        let Err(OpenError::Refused(told)) = check_deployment(&hello) else { panic!("not refused") };
-        assert!(told.contains("mongos") && !told.contains("--replSet"), "{told}");
+        let Err(OpenError::Refused(error)) = check_deployment(&hello) else {
+            panic!("not refused")
+        };
+        assert!(error.contains("mongos") && !error.contains("--replSet"), "{error}");
     }
 }

@@ -1,11 +1,11 @@
-//! JSON objects to BSON and back, with no tree in between, and with no reading of look-alikes
-//! such as `{"$date": …}`.
+//! Converts JSON objects to BSON and back without building a tree. Extended JSON such as
+//! `{"$date": …}` is treated as plain JSON.
 
 use std::borrow::Cow;
 
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, raw::CStr};
 
-use super::document::damaged;
+use super::values::damaged;
 use crate::{
     event::json::{self, JsonRef, Text, Token, Tokens},
     storage::Result,
@@ -18,7 +18,7 @@ pub(super) fn with_capacity(bytes: usize) -> RawDocumentBuf {
     RawDocumentBuf::from_bytes(empty).unwrap_or_default()
 }
 
-/// The nearest document, and whether [`to_json`] gives the very same text back from it.
+/// The closest BSON document, and whether [`to_json`] reproduces the exact text from it.
 pub(super) fn to_bson(object: JsonRef<'_>) -> (RawDocumentBuf, bool) {
     let mut converter = Converter { tokens: object.tokens(), exact: true };
     converter.tokens.next();
@@ -46,7 +46,8 @@ impl<'a> Converter<'a> {
         document
     }
 
-    /// Hands over the next value, or returns false at the end of the one that encloses it.
+    /// Passes the next value to `put`, or returns false at the end of the enclosing array or
+    /// object.
     fn value(&mut self, mut put: impl FnMut(RawBsonRef<'_>)) -> bool {
         match self.tokens.next() {
             None | Some(Token::End) => return false,
@@ -75,11 +76,11 @@ impl<'a> Converter<'a> {
     }
 
     fn number(&mut self, text: &str) -> RawBsonRef<'static> {
-        if let Ok(whole) = text.parse::<i64>() {
+        if let Ok(integer) = text.parse::<i64>() {
             self.exact &= text != "-0";
-            return i32::try_from(whole).map_or(RawBsonRef::Int64(whole), RawBsonRef::Int32);
+            return i32::try_from(integer).map_or(RawBsonRef::Int64(integer), RawBsonRef::Int32);
         }
-        // How an exponent is spelt is up to the library, so such a number keeps its text.
+        // The formatting of exponents depends on the library, so such a number keeps its text.
         let nearest = text.parse().unwrap_or(f64::NAN);
         self.exact &= !text.contains('e') && json::to_string(&nearest) == text;
         RawBsonRef::Double(nearest)
@@ -92,27 +93,18 @@ pub(super) fn to_json(document: &RawDocument) -> Result<String> {
     String::from_utf8(text).map_err(damaged)
 }
 
-pub(super) fn write_members(
-    out: &mut Vec<u8>,
-    document: &RawDocument,
-    write_value: impl Fn(&mut Vec<u8>, &str, RawBsonRef<'_>) -> Result<()>,
-) -> Result<()> {
-    out.push(b'{');
-    for (index, member) in document.iter().enumerate() {
-        let (name, value) = member?;
-        out.extend((index > 0).then_some(b','));
-        serde_json::to_writer(&mut *out, name.as_str())?;
-        out.push(b':');
-        write_value(out, name.as_str(), value)?;
-    }
-    out.push(b'}');
-    Ok(())
-}
-
-pub(super) fn write(out: &mut Vec<u8>, value: RawBsonRef<'_>) -> Result<()> {
+fn write(out: &mut Vec<u8>, value: RawBsonRef<'_>) -> Result<()> {
     match value {
         RawBsonRef::Document(document) => {
-            write_members(out, document, |out, _, value| write(out, value))?;
+            out.push(b'{');
+            for (index, member) in document.iter().enumerate() {
+                let (name, value) = member?;
+                out.extend((index > 0).then_some(b','));
+                serde_json::to_writer(&mut *out, name.as_str())?;
+                out.push(b':');
+                write(out, value)?;
+            }
+            out.push(b'}');
         }
         RawBsonRef::Array(array) => {
             out.push(b'[');

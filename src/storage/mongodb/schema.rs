@@ -1,4 +1,4 @@
-//! Migrations, and the indexes that they make.
+//! Migrations, and the indexes that they create.
 
 use mongodb::{
     Database,
@@ -6,7 +6,7 @@ use mongodb::{
     error::ErrorKind,
 };
 
-use super::DUPLICATE_KEY;
+use super::{DUPLICATE_KEY, values::damaged};
 use crate::{
     outage::OpenError,
     storage::{Result, StoreError},
@@ -20,11 +20,12 @@ const MIGRATIONS: [&str; 2] = [
 ];
 const NO_COLLECTION: i32 = 26;
 
-/// The database's format, unless it is newer than this release.
+/// The database's format version. Fails if it is newer than this release supports.
 pub(super) async fn format(database: &Database) -> Result<usize, OpenError> {
     let applied = database.collection::<Document>("migrations");
     let newest = applied.find_one(doc! {}).sort(doc! { "_id": -1 }).await?;
-    let format = newest.and_then(|newest| newest.get_i32("_id").ok()).unwrap_or(0) as usize;
+    let Some(newest) = newest else { return Ok(0) };
+    let format = usize::try_from(newest.get_i32("_id").map_err(damaged)?).map_err(damaged)?;
     if format > MIGRATIONS.len() {
         let place = format!("the MongoDB database {}", database.name());
         return Err(OpenError::newer_format(place, format, MIGRATIONS.len()));
@@ -84,15 +85,11 @@ pub(super) async fn missing(database: Database) -> Result<Vec<String>> {
             }
         }
     }
-    let leases = database.collection::<Document>("leases");
-    if leases.find_one(doc! { "_id": "relay" }).await?.is_none() {
-        missing.push("the relay's lease".into());
-    }
     Ok(missing)
 }
 
-/// An index enforces nothing while it is being built. Asked like this, the server lists such a one
-/// without its name.
+/// An index enforces nothing while it is being built. With `includeBuildUUIDs`, the server lists
+/// such an index without a top-level name, so it is left out.
 async fn finished_indexes(database: &Database, collection: &str) -> Result<Vec<String>> {
     let list = doc! { "listIndexes": collection, "includeBuildUUIDs": true };
     let reply = match database.run_command(list).await {

@@ -10,11 +10,12 @@ use uuid::Uuid;
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
     database::Growth,
+    dead_letters::{DeadLetter, DeadLetterStore, LetterQuery},
     event::{
         Seq,
         json::{self, Json},
     },
-    storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
+    storage::{AuditLine, AuditStore, Order, Result},
 };
 
 #[async_trait]
@@ -58,8 +59,11 @@ impl AuditStore for SqliteStore {
 }
 
 fn line(row: &Row<'_>) -> rusqlite::Result<AuditLine> {
-    // An export may read a file of format 1, which lacks the column.
-    let added_at = row.get::<_, Option<i64>>("added_at").unwrap_or_default();
+    let added_at = match row.get::<_, Option<i64>>("added_at") {
+        // An export may read a file of format 1, which lacks the column.
+        Err(rusqlite::Error::InvalidColumnName(_)) => None,
+        added_at => added_at?,
+    };
     let added_at = added_at.map(Timestamp::from_millisecond).transpose().map_err(damaged)?;
     let fact = Json::parse(row.get("fact")?).map_err(damaged)?;
     Ok(AuditLine { seq: row.get("seq")?, fact, added_at })

@@ -11,7 +11,7 @@ use crate::{
     event::json,
     storage::{
         IndexStore, Order, Result,
-        index::{Keys, Segment},
+        log::index::{Keys, Segment},
     },
 };
 
@@ -54,7 +54,7 @@ impl IndexStore for SqliteStore {
         order: Order,
         limit: usize,
     ) -> Result<Vec<u64>> {
-        // One query a key, because each reads its segments in order and can stop at the limit.
+        // One query per key, because each reads its segments in order and can stop at the limit.
         let (condition, bounds) = match keys {
             Keys::AnyOf(keys) => ("key = ?1", keys.iter().map(|key| (*key, *key)).collect()),
             Keys::Between(range) => ("key BETWEEN ?1 AND ?2", vec![range.clone().into_inner()]),

@@ -9,19 +9,20 @@ use uuid::Uuid;
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
     database::Growth,
-    event::{Entry, Framed, RecordKey, Seq, json},
-    storage::{Clash, Inserted, LogStore, Order, RecordStore, Result, Select},
+    event::{Entry, EntryJson, Seq, json},
+    records::{RecordKey, RecordStore},
+    storage::{Clash, Inserted, LogStore, Order, Result, Select},
 };
 
 fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
     Entry::from_json(row.get_ref(0)?.as_str()?).map_err(damaged)
 }
 
-fn framed(row: &Row<'_>) -> rusqlite::Result<Framed> {
+fn entry_json(row: &Row<'_>) -> rusqlite::Result<EntryJson> {
     let json = row.get_ref(0)?.as_str()?;
     // SQLite does not notice when the last page of a long value has been zeroed.
     match memchr::memchr(0, json.as_bytes()) {
-        None => Ok(Framed::new(row.get(1)?, json)),
+        None => Ok(EntryJson { seq: row.get(1)?, text: json.into() }),
         Some(_) => Err(damaged(std::io::Error::other("an entry holds a zero byte"))),
     }
 }
@@ -31,6 +32,12 @@ struct NewRow {
     record: Option<RecordKey>,
     seq: Seq,
     json: bytestring::ByteString,
+}
+
+/// A user may have added a unique index of their own, and the error code does not say which index
+/// was violated.
+fn has_id(connection: &Connection, id: Uuid) -> rusqlite::Result<bool> {
+    connection.prepare_cached("SELECT 1 FROM events WHERE id = ?")?.exists([id.as_bytes()])
 }
 
 fn insert(connection: &Connection, rows: &[NewRow]) -> rusqlite::Result<Inserted> {
@@ -44,7 +51,7 @@ fn insert(connection: &Connection, rows: &[NewRow]) -> rusqlite::Result<Inserted
             {
                 match error.extended_code.get() {
                     ffi::SQLITE_CONSTRAINT_PRIMARYKEY => Clash::Seq,
-                    ffi::SQLITE_CONSTRAINT_UNIQUE if message.ends_with(": events.id") => Clash::Id,
+                    ffi::SQLITE_CONSTRAINT_UNIQUE if has_id(connection, row.id)? => Clash::Id,
                     _ => Clash::Refused(message),
                 }
             }
@@ -70,14 +77,15 @@ impl LogStore for SqliteStore {
             seq: entry.seq(),
             id: entry.raw.id,
             record: entry.record_change().map(|change| change.key),
-            json: entry.frame().slice_ref(entry.json()),
+            json: entry.json().clone(),
         });
         let rows: Vec<_> = rows.collect();
         let bytes = rows.iter().map(|row| row.json.len()).sum();
-        // A record comes straight from its sender.
-        let growth = match rows.iter().all(|row| row.record.is_some()) {
-            true => Growth::Intake { bytes, backlog: 0 },
-            false => Growth::Pipeline(bytes),
+        // A record write comes straight from its sender, so it counts as intake.
+        let growth = if rows.iter().all(|row| row.record.is_some()) {
+            Growth::Intake { bytes, backlog: 0 }
+        } else {
+            Growth::Pipeline(bytes)
         };
         Ok(self.database.write(growth, move |connection| insert(connection, &rows)).await?)
     }
@@ -105,10 +113,10 @@ impl LogStore for SqliteStore {
     }
 
     /// An entry is stored as the JSON that readers get, so none needs to be parsed.
-    async fn frames(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<Framed>> {
+    async fn read_json(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<EntryJson>> {
         let read = self.database.read(move |connection| {
             let sql = "SELECT entry, seq FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq";
-            page(connection, (sql, range.into_inner()), limit, framed, |frame| frame.text.len())
+            page(connection, (sql, range.into_inner()), limit, entry_json, |json| json.text.len())
         });
         Ok(read.await?)
     }
@@ -121,8 +129,8 @@ impl LogStore for SqliteStore {
         Ok(write.await.map(drop)?)
     }
 
-    /// There is no other node to hear from.
-    async fn watch(&self, _heard: &(dyn Fn(Seq) + Send + Sync)) {
+    /// There are no other nodes, so there is nothing to report.
+    async fn watch(&self, _on_commit: &(dyn Fn(Seq) + Send + Sync)) {
         std::future::pending().await
     }
 }

@@ -3,23 +3,24 @@
 mod archive;
 mod index;
 mod log;
+mod state;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use rusqlite::{Connection, Params, Row};
-use uuid::Uuid;
 
-use super::{LeaseStore, Order, PageLimit, Result, StateStore, StateValue, Store, StoreError};
-use crate::database::{Database, DatabaseError, Growth};
+use super::{Order, PageLimit, Result, Store, StoreError};
+use crate::database::{Database, DatabaseError, damaged};
 
 pub struct SqliteStore {
     database: Arc<Database>,
+    leases: state::Leases,
 }
 
 impl SqliteStore {
     pub fn new(database: Arc<Database>) -> Self {
-        Self { database }
+        Self { database, leases: state::Leases::default() }
     }
 }
 
@@ -62,10 +63,6 @@ fn page<T>(
     Ok(items)
 }
 
-fn damaged(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {
-    rusqlite::types::FromSqlError::Other(Box::new(error)).into()
-}
-
 #[async_trait]
 impl Store for SqliteStore {
     async fn settle(&self) -> Result<()> {
@@ -86,46 +83,5 @@ impl Store for SqliteStore {
 
     async fn close(&self) {
         self.database.close().await;
-    }
-}
-
-#[async_trait]
-impl StateStore for SqliteStore {
-    async fn state(&self, prefix: &str) -> Result<Vec<StateValue>> {
-        let prefix = prefix.to_owned();
-        let read = self.database.read(move |connection| {
-            let sql = "SELECT key, version, value FROM state WHERE substr(key, 1, length(?1)) = ?1";
-            let value = |row: &Row<'_>| {
-                Ok(StateValue { key: row.get(0)?, version: row.get(1)?, value: row.get(2)? })
-            };
-            connection.prepare_cached(sql)?.query_map([prefix], value)?.collect()
-        });
-        Ok(read.await?)
-    }
-
-    async fn advance_state(&self, state: StateValue) -> Result<()> {
-        let write = self.database.write(Growth::None, move |connection| {
-            let sql = "INSERT INTO state VALUES (?1, ?2, ?3)
-                       ON CONFLICT DO UPDATE SET version = ?2, value = ?3 WHERE version < ?2";
-            connection.prepare_cached(sql)?.execute((&state.key, state.version, &state.value))
-        });
-        Ok(write.await.map(drop)?)
-    }
-
-    async fn remove_state(&self, prefix: &str, version: u64) -> Result<()> {
-        let prefix = prefix.to_owned();
-        let write = self.database.write(Growth::None, move |connection| {
-            let sql = "DELETE FROM state WHERE substr(key, 1, length(?1)) = ?1 AND version < ?2";
-            connection.prepare_cached(sql)?.execute((&prefix, version))
-        });
-        Ok(write.await.map(drop)?)
-    }
-}
-
-#[async_trait]
-impl LeaseStore for SqliteStore {
-    /// The lock on the folder has made this the only node.
-    async fn lease(&self, _node: Uuid, _term: Duration) -> Result<bool> {
-        Ok(true)
     }
 }

@@ -1,4 +1,4 @@
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use futures_util::future::join_all;
 use mongodb::{
@@ -11,9 +11,13 @@ use serde_json::{Value, json};
 use throughline::{
     app::Backend,
     storage::{
-        Appender, Batch, Clash, Inserted, LogStore, Order,
-        Outcome::{self, *},
-        Select, Stretch, Tail, state,
+        Clash, Inserted, LogStore, Order, Select,
+        log::{
+            Appender, Batch,
+            Outcome::{self, *},
+            Tail, TailRead,
+        },
+        state,
     },
 };
 use uuid::Uuid;
@@ -44,7 +48,6 @@ crate::on_both_backends!(
 crate::on_backend!(services:
     two_nodes_appending_at_once_leave_no_hole,
     the_change_stream_tells_of_another_nodes_commit,
-    a_lease_has_one_holder_until_it_is_given_up_or_runs_out,
     a_payload_is_a_native_document,
 );
 
@@ -186,7 +189,7 @@ async fn a_reader_catches_up_whole_from_any_cursor(site: Site) {
         readers.into_iter().step_by(3).zip([&*backend.tail, &restarted].into_iter().cycle())
     {
         while cursor < head {
-            let Stretch::Entries(entries) = tail.next(cursor, usize::MAX).await.unwrap() else {
+            let TailRead::Entries(entries) = tail.next(cursor, usize::MAX).await.unwrap() else {
                 panic!("a gap")
             };
             assert!(
@@ -227,8 +230,8 @@ async fn frames_from_the_store_follow_each_other_whatever_their_size(site: Site)
     append(&backend, &events).await;
     let (restarted, mut seqs) = (Tail::open(backend.store.clone()).await.unwrap(), Vec::new());
     while seqs.len() < events.len() {
-        let Stretch::Entries(frames) =
-            restarted.next_frames(seqs.len() as u64, usize::MAX).await.unwrap()
+        let TailRead::Entries(frames) =
+            restarted.next_json(seqs.len() as u64, usize::MAX).await.unwrap()
         else {
             panic!("a gap")
         };
@@ -261,10 +264,10 @@ async fn a_frame_from_the_store_is_the_one_that_went_out_live(site: Site) {
         entries.push(entry);
     }
     store.insert(&entries.iter().collect::<Vec<_>>()).await.unwrap();
-    let frames = store.frames(1..=300, 300).await.unwrap();
+    let frames = store.read_json(1..=300, 300).await.unwrap();
     assert_eq!(frames.len(), entries.len());
     for (frame, entry) in frames.iter().zip(&entries) {
-        assert_eq!((frame.seq, &frame.text), (entry.seq(), entry.frame()));
+        assert_eq!((frame.seq, &frame.text), (entry.seq(), entry.json()));
     }
 }
 
@@ -274,7 +277,7 @@ async fn state_only_moves_forward(site: Site) {
         state::RELAYED.save(&*backend.store, version, &version).await.unwrap();
         assert_eq!(state::RELAYED.load(&*backend.store).await.unwrap(), stored);
     }
-    assert_eq!(state::LOG_ID.load_or_make(&*backend.store).await.unwrap(), backend.tail.log());
+    assert_eq!(state::LOG_ID.load_or_create(&*backend.store).await.unwrap(), backend.tail.log());
 }
 
 async fn a_newer_format_is_refused_untouched(site: Site) {
@@ -333,16 +336,6 @@ async fn the_change_stream_tells_of_another_nodes_commit(site: Site) {
         () = listener.store.watch(&hear) => unreachable!(),
         () = told => assert!(heard.lock().iter().all(|seq| seq % 3 == 0), "{heard:?}"),
     }
-}
-
-async fn a_lease_has_one_holder_until_it_is_given_up_or_runs_out(site: Site) {
-    let store = site.backend().await.store;
-    let lease = async |node, millis| {
-        store.lease(Uuid::from_u128(node), Duration::from_millis(millis)).await.unwrap()
-    };
-    assert!(lease(1, 600_000).await && !lease(2, 600_000).await && lease(1, 600_000).await);
-    assert!(!lease(2, 0).await && lease(1, 0).await && lease(2, 50).await);
-    until("the lease to run out", async || lease(1, 600_000).await).await;
 }
 
 async fn a_payload_is_a_native_document(site: Site) {

@@ -1,6 +1,7 @@
 //! What both back ends promise to the planes, tested in this process.
 
 mod broker;
+mod follower;
 mod log;
 mod search;
 

@@ -5,7 +5,7 @@ use proptest::{collection::vec, option, prelude::*};
 use serde_json::json;
 use throughline::{
     event::{Classification, Entry, Filter},
-    storage::{Order, index::Index},
+    storage::{Order, log::index::Index},
 };
 use tokio_util::task::AbortOnDropHandle;
 

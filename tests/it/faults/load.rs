@@ -19,7 +19,7 @@ use crate::support::{
 const SENDERS: u64 = 4;
 const PAUSE: Duration = Duration::from_millis(40);
 /// Longer than a node takes to give up on a service. Only a frozen one keeps a client this long.
-const PATIENCE: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// A `stats` frame comes every second, or every third while a service is away.
 const SILENCE: Duration = Duration::from_secs(4);
 
@@ -85,8 +85,9 @@ async fn send(nodes: Vec<Client>, mut random: fastrand::Rng, stop: CancellationT
         let (first_try, mut tries) = (Instant::now(), 0);
         loop {
             tries += 1;
-            let request =
-                nodes[random.usize(..nodes.len())].request(method.clone(), &path).timeout(PATIENCE);
+            let request = nodes[random.usize(..nodes.len())]
+                .request(method.clone(), &path)
+                .timeout(REQUEST_TIMEOUT);
             let status =
                 Reply::try_of(request.body(body.to_string())).await.map(|reply| reply.status);
             sleep(PAUSE).await;

@@ -1,4 +1,4 @@
-//! The proof of the promise: the real binary under load and under faults, and then a reckoning.
+//! The proof of the promise: the real binary under load and under faults, and then a reconciliation.
 
 mod history;
 mod inflict;

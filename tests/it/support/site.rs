@@ -8,7 +8,7 @@ use std::{
 
 use reqwest::Method;
 use tempfile::TempDir;
-use throughline::{app::Backend, config::Config};
+use throughline::app::{Backend, Setup};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::{
@@ -150,13 +150,13 @@ impl Site {
         Node::start(self.command(), self).await
     }
 
-    pub fn config(&self) -> Config {
-        Config::load(Some(&self.path("throughline.toml")), &self.environment).unwrap()
+    pub fn setup(&self) -> Setup {
+        Setup::load(Some(&self.path("throughline.toml")), &self.environment).unwrap()
     }
 
     /// The store and the broker, in this process.
     pub async fn backend(&self) -> Backend {
-        Backend::open(&self.config()).await.unwrap()
+        Backend::open(&self.setup()).await.unwrap()
     }
 
     pub async fn mongo(&self) -> mongodb::Database {

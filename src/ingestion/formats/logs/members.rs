@@ -6,29 +6,30 @@ use crate::event::{
     json::JsonRef,
     level::{Scale, scale::*},
 };
-use Holds::{Body, BodyIfText, Level, Time};
+use Role::{Body, BodyIfText, Level, Time};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Holds {
+pub(super) enum Role {
     Time,
-    /// A name, or a number on one of these scales.
+    /// A level name, or a number on one of these scales.
     Level(&'static [Scale]),
     Body,
-    /// Other loggers group members under this name, so any other value of it is the last choice.
+    /// The body if it is a string. Some loggers nest an object under the same name, so any other
+    /// value is used only as a last resort.
     BodyIfText,
 }
 
-/// These hold the moment of logging or of shipping, also where another member is the event's time.
+/// These hold the time of logging or shipping, even when another member supplies the event's time.
 pub(super) const USUAL_TIMES: &[&str] = &["timestamp", "date", "time"];
-/// Their ranges do not meet.
+/// The ranges of these scales do not overlap.
 const USUAL_SCALES: &[Scale] = &[SYSLOG, PINO, MONOLOG, LOGBACK];
 const ALWAYS: Option<&str> = None;
 
-/// What the members hold, their names in order of preference, and the member that must stand
-/// beside a name which means something else elsewhere. A name in lower case matches in any case.
-/// A dot stands for itself, or for a step into an object.
+/// Each row gives a role, the member names in order of preference, and, for names that mean
+/// something else in other loggers, a member that must also be present. A lower-case name matches
+/// case-insensitively. A dot matches either a literal dot or a step into a nested object.
 #[rustfmt::skip]
-const MEMBERS: &[(Holds, &[&str], Option<&str>)] = &[
+const MEMBERS: &[(Role, &[&str], Option<&str>)] = &[
     (Time, USUAL_TIMES, ALWAYS),
     (Time, &["@timestamp", "ts", "@t", "datetime", "_time", "time_stamp", "eventtime", "event_time"], ALWAYS),
     (Time, &["instant", "timemillis"], ALWAYS),                                 // Log4j
@@ -75,18 +76,18 @@ const MEMBERS: &[(Holds, &[&str], Option<&str>)] = &[
 /// Eight times the facility, plus the severity.
 pub(super) const SYSLOG_PRIORITY: &str = "pri";
 
-/// The members that a sender names, in place of the usual ones.
+/// Member paths that the sender specifies, which replace the default ones.
 #[derive(Clone, Default, PartialEq, serde::Serialize)]
-pub struct Named {
+pub struct MemberOverrides {
     pub time: Option<String>,
     pub level: Option<String>,
     pub body: Option<String>,
 }
 
 pub(super) struct Member {
-    pub holds: Holds,
+    pub role: Role,
     pub path: Cow<'static, str>,
-    beside: Option<&'static str>,
+    required_member: Option<&'static str>,
 }
 
 pub(super) struct Members(Vec<Member>);
@@ -95,24 +96,29 @@ pub(super) struct Members(Vec<Member>);
 pub(super) type Found<'a> = (&'a Member, JsonRef<'a>);
 
 impl Members {
-    pub fn new(named: &Named) -> Self {
-        let own = [(Time, &named.time), (Level(USUAL_SCALES), &named.level), (Body, &named.body)];
-        let own = own.into_iter().filter_map(|(holds, path)| {
-            Some(Member { holds, path: path.clone()?.into(), beside: ALWAYS })
+    pub fn new(overrides: &MemberOverrides) -> Self {
+        let custom = [
+            (Time, &overrides.time),
+            (Level(USUAL_SCALES), &overrides.level),
+            (Body, &overrides.body),
+        ];
+        let custom = custom.into_iter().filter_map(|(role, path)| {
+            Some(Member { role, path: path.clone()?.into(), required_member: ALWAYS })
         });
-        let usual = MEMBERS.iter().filter(|(holds, ..)| match holds {
-            Time => named.time.is_none(),
-            Level(_) => named.level.is_none(),
-            Body | BodyIfText => named.body.is_none(),
+        let usual = MEMBERS.iter().filter(|(role, ..)| match role {
+            Time => overrides.time.is_none(),
+            Level(_) => overrides.level.is_none(),
+            Body | BodyIfText => overrides.body.is_none(),
         });
-        let usual = usual.flat_map(|&(holds, paths, beside)| {
-            paths.iter().map(move |path| Member { holds, path: (*path).into(), beside })
+        let usual = usual.flat_map(|&(role, paths, required_member)| {
+            paths.iter().map(move |path| Member { role, path: (*path).into(), required_member })
         });
-        Self(own.chain(usual).collect())
+        Self(custom.chain(usual).collect())
     }
 
-    /// In order of preference, but all that are spelt as in the table first. Of a name that is
-    /// repeated, as when a program's member has the name of its logger's, the last and the first.
+    /// Returns the matching members in order of preference, with all exact-case matches first. If a
+    /// name is repeated, as when a program's field has the same name as one of its logger's, the
+    /// last occurrence is returned, followed by the first.
     pub fn find<'a>(&'a self, record: JsonRef<'a>) -> Vec<Found<'a>> {
         let mut found: Vec<((bool, usize, bool), JsonRef<'a>)> = Vec::new();
         for (name, value) in record.members() {
@@ -129,7 +135,9 @@ impl Members {
         found.sort_unstable_by_key(|(order, _)| *order);
         let found = found.into_iter().map(|((_, rank, _), value)| (&self.0[rank], value));
         found
-            .filter(|(member, _)| member.beside.is_none_or(|path| at(path, record).is_some()))
+            .filter(|(member, _)| {
+                member.required_member.is_none_or(|path| at(path, record).is_some())
+            })
             .collect()
     }
 }
@@ -138,7 +146,7 @@ fn at<'a>(path: &str, object: JsonRef<'a>) -> Option<JsonRef<'a>> {
     object.members().filter_map(|(name, value)| follow(path, &name.decode(), value)).last()
 }
 
-/// The value at `path`, if the way there leads through this member.
+/// The value at `path`, if the path starts with this member's name.
 #[inline]
 fn follow<'a>(path: &str, name: &str, value: JsonRef<'a>) -> Option<JsonRef<'a>> {
     let (first, rest) = path.as_bytes().split_at_checked(name.len())?;

@@ -7,28 +7,29 @@ mod times;
 
 use jiff::{Timestamp, Unit};
 
-use super::{
-    Format, Intake, Stop,
-    log_record::{LogRecord, Part, Reading},
-};
+use super::{Format, Intake, Stop, log_record::LogRecord};
 use crate::{
     event::{
         Refusal,
         json::{self, JsonRef, ObjectWriter},
         level::{Level, Scale},
     },
-    ingestion::ids,
+    ingestion::{
+        ids,
+        log_fields::{Field, LogFields},
+    },
 };
-pub use members::Named;
-use members::{Found, Holds, Members, SYSLOG_PRIORITY, USUAL_TIMES};
+pub use members::MemberOverrides;
+use members::{Found, Members, Role, SYSLOG_PRIORITY, USUAL_TIMES};
 
-/// More than an event adds to its record, its body and its source.
+/// An upper bound on the bytes that an event needs beyond its record, body and source.
 const ENVELOPE_BYTES: usize = 256;
 
 pub struct Logs {
     source: String,
     members: Members,
-    /// Equal requests that are read differently are different requests.
+    /// The serialised member overrides. Identical bodies with different overrides must get
+    /// different fingerprints.
     mapping: String,
 }
 
@@ -46,12 +47,15 @@ impl Format for Logs {
 }
 
 impl Logs {
-    pub fn new(source: Option<String>, named: &Named) -> Self {
-        let mapping =
-            if *named == Named::default() { String::new() } else { json::to_string(named) };
+    pub fn new(source: Option<String>, overrides: &MemberOverrides) -> Self {
+        let mapping = if *overrides == MemberOverrides::default() {
+            String::new()
+        } else {
+            json::to_string(overrides)
+        };
         Self {
             source: source.unwrap_or_else(|| "logs".into()),
-            members: Members::new(named),
+            members: Members::new(overrides),
             mapping,
         }
     }
@@ -66,15 +70,15 @@ impl Logs {
         }
         let found = self.members.find(record);
         let ((time, finest_time), (level, severity)) = (time(&found), level(&found));
-        let body = found.iter().find(|(member, value)| match member.holds {
-            Holds::BodyIfText => value.is_text(),
-            holds => holds == Holds::Body,
+        let body = found.iter().find(|(member, value)| match member.role {
+            Role::BodyIfText => value.is_text(),
+            role => role == Role::Body,
         });
         let body =
-            body.or_else(|| found.iter().find(|(member, _)| member.holds == Holds::BodyIfText));
+            body.or_else(|| found.iter().find(|(member, _)| member.role == Role::BodyIfText));
 
-        // The payload is the record, with `body` and `severity` added. A message that is too long
-        // to be there twice is only the body.
+        // The payload is the record with `body` and `severity` added. If keeping the message twice
+        // would exceed the size limit, it is removed from its original member.
         let size = ENVELOPE_BYTES + self.source.len() + record.get().len();
         let moved = body
             .map(|(_, body)| *body)
@@ -86,7 +90,7 @@ impl Logs {
         };
         match (severity, &level) {
             (Some(severity), _) => payload.json("severity", severity),
-            (None, Part::Read(_, level)) => payload.text("severity", level.name()),
+            (None, Field::Read(_, level)) => payload.text("severity", level.name()),
             (None, _) => &mut payload,
         };
         for (name, value) in record.members() {
@@ -98,7 +102,7 @@ impl Logs {
                     continue;
                 }
             };
-            // The record's own member of that name is not lost.
+            // The record's own `body` or `severity` becomes an attribute if ours differs from it.
             if taken_by.is_none_or(|taken_by| taken_by.get() != value.get()) {
                 attributes.copy_without(name, value, moved);
             }
@@ -107,7 +111,7 @@ impl Logs {
         let (payload, attributes) = (payload.finish(), attributes.finish());
         LogRecord {
             source: &self.source,
-            reading: Reading { time, level, body: body.map(|(member, _)| &*member.path) },
+            fields: LogFields { time, level, body: body.map(|(member, _)| &*member.path) },
             finest_time,
             payload: payload.view(),
             attributes: attributes.view(),
@@ -118,7 +122,10 @@ impl Logs {
 
 fn refusal(record: JsonRef<'_>) -> Option<Refusal> {
     if !record.is_object() {
-        return Some(Refusal::invalid("", format!("must be an object, not {}", record.sort())));
+        return Some(Refusal::invalid(
+            "",
+            format!("must be an object, not {}", record.type_name()),
+        ));
     }
     let names = [
         "resourceLogs",
@@ -133,11 +140,11 @@ fn refusal(record: JsonRef<'_>) -> Option<Refusal> {
     is_otlp.then(|| Refusal::invalid("", "is an OTLP document: send OTLP logs to /v1/logs"))
 }
 
-/// The event's time, and the finest of the record's.
-fn time<'a>(found: &[Found<'a>]) -> (Part<'a, Timestamp>, Option<Timestamp>) {
-    let (mut part, mut finest) = (Part::Missing, None);
-    for (member, value) in found.iter().filter(|(member, _)| member.holds == Holds::Time) {
-        let (path, is_read) = (&*member.path, matches!(part, Part::Read(..)));
+/// Returns the event's time, and the most precise time in the record.
+fn time<'a>(found: &[Found<'a>]) -> (Field<'a, Timestamp>, Option<Timestamp>) {
+    let (mut field, mut finest) = (Field::Missing, None);
+    for (member, value) in found.iter().filter(|(member, _)| member.role == Role::Time) {
+        let (path, is_read) = (&*member.path, matches!(field, Field::Read(..)));
         if is_read && !USUAL_TIMES.contains(&path) {
             continue;
         }
@@ -146,33 +153,38 @@ fn time<'a>(found: &[Found<'a>]) -> (Part<'a, Timestamp>, Option<Timestamp>) {
         let is_float = !value.is_text() && value.get().contains('.');
         let rounded = time.filter(|_| is_float).and_then(|time| time.round(Unit::Microsecond).ok());
         finest = ids::finest(finest, rounded.or(time));
-        match (time, &part) {
-            (Some(time), _) if !is_read => part = Part::Read(path, time),
-            (None, Part::Missing) => part = Part::Unreadable(value.get(), times::fault(*value)),
+        match (time, &field) {
+            (Some(time), _) if !is_read => field = Field::Read(path, time),
+            (None, Field::Missing) => {
+                field = Field::Unreadable(value.get(), times::parse_error(*value))
+            }
             _ => {}
         }
     }
-    (part, finest)
+    (field, finest)
 }
 
-/// The level, and the text that the record gives for it. A name beats a number.
-fn level<'a>(found: &[Found<'a>]) -> (Part<'a, Level>, Option<JsonRef<'a>>) {
-    let mut candidates = found.iter().filter_map(|(member, value)| match member.holds {
-        Holds::Level(scales) => Some((&*member.path, scales, *value)),
+/// Returns the level, and the record's own text for it. A name takes precedence over a number.
+fn level<'a>(found: &[Found<'a>]) -> (Field<'a, Level>, Option<JsonRef<'a>>) {
+    let mut candidates = found.iter().filter_map(|(member, value)| match member.role {
+        Role::Level(scales) => Some((&*member.path, scales, *value)),
         _ => None,
     });
-    let named = candidates.clone().find_map(|(path, _, value)| {
-        Some((Part::Read(path, Level::named(&value.as_str()?)?), Some(value)))
+    let by_name = candidates.clone().find_map(|(path, _, value)| {
+        Some((Field::Read(path, Level::from_name(&value.as_str()?)?), Some(value)))
     });
     let numbered = || {
         candidates.clone().find_map(|(path, scales, value)| {
-            Some((Part::Read(path, by_number(path, scales, value)?), None))
+            Some((Field::Read(path, by_number(path, scales, value)?), None))
         })
     };
-    named.or_else(numbered).unwrap_or_else(|| {
+    by_name.or_else(numbered).unwrap_or_else(|| {
         let text = candidates.clone().map(|(.., value)| value).find(|value| value.is_text());
         let first = candidates.next().map(|(.., value)| value.get());
-        (first.map_or(Part::Missing, |value| Part::Unreadable(value, "is not a known level")), text)
+        (
+            first.map_or(Field::Missing, |value| Field::Unreadable(value, "is not a known level")),
+            text,
+        )
     })
 }
 
@@ -181,7 +193,7 @@ fn by_number(path: &str, scales: &[Scale], value: JsonRef<'_>) -> Option<Level> 
     let number: u32 = digits.strip_suffix(".0").unwrap_or(digits).parse().ok()?;
     match path {
         SYSLOG_PRIORITY if number >= 24 * 8 => None,
-        SYSLOG_PRIORITY => Level::numbered(number % 8, scales),
-        _ => Level::numbered(number, scales),
+        SYSLOG_PRIORITY => Level::from_number(number % 8, scales),
+        _ => Level::from_number(number, scales),
     }
 }

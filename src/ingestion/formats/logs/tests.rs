@@ -9,9 +9,9 @@ use crate::{
 const T: &str = "2026-03-04T05:06:07.123Z";
 const SECOND: &str = "2026-03-04T05:06:07Z";
 
-fn read_with(named: &Named, record: &str) -> Entry {
+fn read_with(overrides: &MemberOverrides, record: &str) -> Entry {
     let catalog = Catalog::new(EventLimits { bytes: 1000, depth: 64 });
-    let logs = Logs::new(None, named);
+    let logs = Logs::new(None, overrides);
     preview(&catalog, Some(&logs), serde_json::from_str(record).unwrap()).unwrap().entry
 }
 
@@ -31,7 +31,7 @@ fn dated(record: &str) -> String {
 }
 
 fn read(record: &str) -> (String, &'static str, Value) {
-    summary(&read_with(&Named::default(), &dated(record)))
+    summary(&read_with(&MemberOverrides::default(), &dated(record)))
 }
 
 #[test]
@@ -128,20 +128,22 @@ fn levels() {
 #[test]
 fn a_sender_can_name_the_members() {
     let [time, level, body] = ["meta.at", "Rank", "a.b.c"].map(|path| Some(path.into()));
-    let named = Named { time, level, body };
+    let overrides = MemberOverrides { time, level, body };
     let entry = read_with(
-        &named,
+        &overrides,
         &dated(r#"{"meta":{"at":$T},"Rank":40,"a":{"b.c":"m"},"level":50,"msg":"no"}"#),
     );
     assert_eq!(summary(&entry), (T.into(), "warning", json!("m")));
-    let entry = read_with(&named, &dated(r#"{"time":$T,"level":3,"msg":"no"}"#));
+    let entry = read_with(&overrides, &dated(r#"{"time":$T,"level":3,"msg":"no"}"#));
     assert_eq!(summary(&entry), ("arrival".into(), "normal", json!("")));
 }
 
 #[test]
 fn a_message_is_kept_in_its_own_member_too_unless_it_would_not_fit() {
-    let (read, long) =
-        (|record: Value| read_with(&Named::default(), &record.to_string()), "x".repeat(600));
+    let (read, long) = (
+        |record: Value| read_with(&MemberOverrides::default(), &record.to_string()),
+        "x".repeat(600),
+    );
     assert_eq!(
         payload(&read(json!({ "level": 50, "msg": "m" }))),
         json!({ "body": "m", "severity": "error", "level": 50, "msg": "m" })
@@ -163,7 +165,10 @@ fn fuzz_any_record_is_an_event() {
     crate::fuzz::mutations(&seeds, |text| {
         let raw = json::read(text).ok().and_then(|raw| json::Compact::new(raw, 20).ok());
         if let Some(record) = raw.filter(|record| record.view().is_object()) {
-            assert_eq!(read_with(&Named::default(), record.view().get()).raw.type_name, "log");
+            assert_eq!(
+                read_with(&MemberOverrides::default(), record.view().get()).raw.type_name,
+                "log"
+            );
         }
     });
 }

@@ -1,4 +1,4 @@
-//! Instants as loggers write them.
+//! Parses the timestamp formats that loggers write.
 
 use std::ops::Range;
 
@@ -6,11 +6,11 @@ use jiff::{Timestamp, civil, fmt::rfc2822};
 
 use crate::event::{json::JsonRef, time};
 
-/// The years 2000 to 2099, in seconds. Any other number is more likely a duration or a day. The
-/// range is so narrow that a number's size tells its unit.
+/// The years 2000 to 2099, in Unix seconds. Any other number is more likely a duration or a
+/// calendar date. The range is narrow enough that a number's magnitude determines its unit.
 const PLAUSIBLE: Range<i64> = 946_684_800..4_102_444_800;
 
-/// Those of web servers, of Go, of `date`, and of JavaScript's `Date`.
+/// The formats of web servers, Go, `date`, and JavaScript's `Date`.
 const FORMATS: [&str; 4] = [
     "%d/%b/%Y:%H:%M:%S%.f %z",
     "%Y/%m/%d %H:%M:%S%.f %z",
@@ -27,15 +27,17 @@ const PAIRS: [[&str; 2]; 3] = [
 
 pub(super) fn read(path: &str, value: JsonRef<'_>) -> Option<Timestamp> {
     match value.as_str() {
-        Some(text) if path == "date" && is_fluent_bits(&text) => time::parse(&format!("{text}Z")),
+        Some(text) if path == "date" && is_fluent_bit_timestamp(&text) => {
+            time::parse(&format!("{text}Z"))
+        }
         Some(text) => from_number(text.trim()).or_else(|| from_text(text.trim())),
         None if value.is_object() => from_object(value),
         None => from_number(value.get()),
     }
 }
 
-/// Why [`read`] gave nothing.
-pub(super) fn fault(value: JsonRef<'_>) -> &'static str {
+/// The error message for a value that [`read`] rejects.
+pub(super) fn parse_error(value: JsonRef<'_>) -> &'static str {
     match value.as_str().map(|text| text.parse::<civil::DateTime>()) {
         Some(Ok(_))
             if value.as_str().is_some_and(|text| from_text(&format!("{text}Z")).is_some()) =>
@@ -47,8 +49,8 @@ pub(super) fn fault(value: JsonRef<'_>) -> &'static str {
     }
 }
 
-/// Its `java_sql_timestamp`, which is in UTC.
-fn is_fluent_bits(text: &str) -> bool {
+/// Matches Fluent Bit's `java_sql_timestamp` format, which is in UTC.
+fn is_fluent_bit_timestamp(text: &str) -> bool {
     let shape = text.bytes().map(|byte| if byte.is_ascii_digit() { b'0' } else { byte });
     shape.eq(*b"0000-00-00 00:00:00.000000")
 }
@@ -65,13 +67,13 @@ fn from_text(text: &str) -> Option<Timestamp> {
         let text = text.trim_matches(['[', ']']).split(" (").next()?.replace(" UTC", " +0000");
         FORMATS.iter().find_map(|format| Timestamp::strptime(format, &text).ok())
     };
-    let mailed = || rfc2822::DateTimeParser::new().parse_timestamp(text).ok();
-    let time = time::parse(text).or_else(with_spaced_zone).or_else(formatted).or_else(mailed);
+    let as_rfc2822 = || rfc2822::DateTimeParser::new().parse_timestamp(text).ok();
+    let time = time::parse(text).or_else(with_spaced_zone).or_else(formatted).or_else(as_rfc2822);
     // A time that was never set is written as 1970, or by Go as the year 1.
     time.filter(|time| *time > Timestamp::UNIX_EPOCH)
 }
 
-/// Works on the digits, since a float would invent some.
+/// Parses the decimal digits directly, since a float would add rounding errors.
 fn from_number(number: &str) -> Option<Timestamp> {
     let (mantissa, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));

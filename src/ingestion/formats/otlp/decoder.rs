@@ -1,5 +1,5 @@
-//! Reads an OTLP message field by field, in either encoding. Decoded into structures, a message of
-//! tiny values would take many times its size.
+//! Reads an OTLP message field by field, in either encoding. Decoding it into structs instead would
+//! let a message of tiny values use many times its size in memory.
 
 use std::borrow::Cow;
 
@@ -15,23 +15,24 @@ use crate::event::json::{JsonRef, Token, Tokens};
 pub(super) type Fields = &'static [(u32, &'static str)];
 const REPEATED: [&str; 2] = ["attributes", "values"];
 
-/// What is wrong with a message.
-pub(super) struct Wrong {
-    /// The innermost field that it is wrong in.
+/// Why a message could not be decoded.
+pub(super) struct DecodeError {
+    /// The innermost field that contains the error.
     pub field: Option<&'static str>,
-    pub fault: &'static str,
+    pub cause: &'static str,
 }
 
-pub(super) type Result<T> = std::result::Result<T, Wrong>;
+pub(super) type Result<T> = std::result::Result<T, DecodeError>;
 
-pub(super) fn wrong(fault: &'static str) -> Wrong {
-    Wrong { field: None, fault }
+pub(super) fn invalid(cause: &'static str) -> DecodeError {
+    DecodeError { field: None, cause }
 }
 
-/// OTLP has us pass over unknown fields, but a message of nothing else would be lost whole.
+/// OTLP requires unknown fields to be ignored, but a message with only unknown fields would then be
+/// lost silently, so that is an error.
 pub(super) const ALL_UNKNOWN: &str = "has none of the members that OTLP defines";
 
-/// Stands at one value.
+/// A cursor positioned at one value.
 pub(super) trait Decoder {
     /// Visits each known field of a message, and a repeated one once for each element. `visit`
     /// must read or skip the value.
@@ -46,12 +47,12 @@ pub(super) trait Decoder {
     fn integer(&mut self) -> Result<i128>;
     fn double(&mut self) -> Result<f64>;
     fn bytes(&mut self) -> Result<Cow<'_, [u8]>>;
-    /// The bytes of a trace's or a span's id, which should be `length` of them.
+    /// The bytes of a trace id or span id, which is expected to be `length` bytes long.
     fn id(&mut self, length: usize) -> Result<Cow<'_, [u8]>>;
 }
 
-fn within(field: &'static str) -> impl Fn(Wrong) -> Wrong {
-    move |wrong| Wrong { field: wrong.field.or(Some(field)), ..wrong }
+fn within(field: &'static str) -> impl Fn(DecodeError) -> DecodeError {
+    move |error| DecodeError { field: error.field.or(Some(field)), ..error }
 }
 
 #[derive(Clone, Copy)]
@@ -82,13 +83,13 @@ impl<'a> Protobuf<'a> {
             };
             Some((number, value))
         };
-        read().ok_or(wrong("is cut short, or is not protobuf"))
+        read().ok_or(invalid("is cut short, or is not protobuf"))
     }
 
     fn delimited(self) -> Result<&'a [u8]> {
         match self {
             Self::Bytes(bytes) => Ok(bytes),
-            _ => Err(wrong(OTHER_SIGNAL)),
+            _ => Err(invalid(OTHER_SIGNAL)),
         }
     }
 }
@@ -112,13 +113,13 @@ impl Decoder for Protobuf<'_> {
                 visit(&mut value, name).map_err(within(name))?;
             }
         }
-        if is_understood { Ok(()) } else { Err(wrong(ALL_UNKNOWN)) }
+        if is_understood { Ok(()) } else { Err(invalid(ALL_UNKNOWN)) }
     }
 
     fn skip(&mut self) {}
 
     fn text(&mut self) -> Result<Cow<'_, str>> {
-        str::from_utf8(self.delimited()?).map(Into::into).map_err(|_| wrong("is not valid UTF-8"))
+        str::from_utf8(self.delimited()?).map(Into::into).map_err(|_| invalid("is not valid UTF-8"))
     }
 
     fn boolean(&mut self) -> Result<bool> {
@@ -129,14 +130,14 @@ impl Decoder for Protobuf<'_> {
         match *self {
             Self::Varint(bits) => Ok(bits.cast_signed().into()),
             Self::Fixed(bits) => Ok(bits.into()),
-            Self::Bytes(_) => Err(wrong(OTHER_SIGNAL)),
+            Self::Bytes(_) => Err(invalid(OTHER_SIGNAL)),
         }
     }
 
     fn double(&mut self) -> Result<f64> {
         match *self {
             Self::Fixed(bits) => Ok(f64::from_bits(bits)),
-            _ => Err(wrong(OTHER_SIGNAL)),
+            _ => Err(invalid(OTHER_SIGNAL)),
         }
     }
 
@@ -149,27 +150,27 @@ impl Decoder for Protobuf<'_> {
     }
 }
 
-/// Takes what OTLP's own writers emit, and what protobuf's do.
+/// Accepts both OTLP's JSON encoding and protobuf's standard JSON mapping.
 pub(super) struct Json<'a> {
-    at_hand: Token<'a>,
+    current: Token<'a>,
     tokens: Tokens<'a>,
 }
 
 impl<'a> Json<'a> {
     pub fn new(json: JsonRef<'a>) -> Self {
         let mut tokens = json.tokens();
-        Self { at_hand: tokens.next().unwrap_or(Token::Null), tokens }
+        Self { current: tokens.next().unwrap_or(Token::Null), tokens }
     }
 
     /// False at the end of an object or an array.
     fn advance(&mut self) -> bool {
-        self.at_hand = self.tokens.next().unwrap_or(Token::End);
-        !matches!(self.at_hand, Token::End)
+        self.current = self.tokens.next().unwrap_or(Token::End);
+        !matches!(self.current, Token::End)
     }
 
     /// A number may be in quotes.
     fn numeral(&self) -> Option<Cow<'a, str>> {
-        match self.at_hand {
+        match self.current {
             Token::Number(number) => Some(number.into()),
             Token::Text(text) => Some(text.decode()),
             _ => None,
@@ -189,20 +190,20 @@ impl Decoder for Json<'_> {
         fields: Fields,
         mut visit: impl FnMut(&mut Self, &str) -> Result<()>,
     ) -> Result<()> {
-        match self.at_hand {
+        match self.current {
             Token::Null => return Ok(()),
             Token::Object => {}
-            _ => return Err(wrong("must be an object")),
+            _ => return Err(invalid("must be an object")),
         }
         let (mut has_known, mut has_unknown) = (false, false);
         while self.advance()
-            && let Token::Text(member) = self.at_hand
+            && let Token::Text(member) = self.current
         {
             let member = member.decode();
             let field = fields.iter().find(|(_, field)| is_field(member.as_bytes(), field));
             has_known |= field.is_some();
             self.advance();
-            match (field.map(|(_, name)| *name), self.at_hand) {
+            match (field.map(|(_, name)| *name), self.current) {
                 (_, Token::Null) => {}
                 (None, _) => {
                     has_unknown = true;
@@ -214,35 +215,36 @@ impl Decoder for Json<'_> {
                     }
                 }
                 (Some(name), _) if REPEATED.contains(&name) => {
-                    Err(within(name)(wrong("must be an array")))?
+                    Err(within(name)(invalid("must be an array")))?
                 }
                 (Some(name), _) => visit(self, name).map_err(within(name))?,
             }
         }
-        if has_unknown && !has_known { Err(wrong(ALL_UNKNOWN)) } else { Ok(()) }
+        if has_unknown && !has_known { Err(invalid(ALL_UNKNOWN)) } else { Ok(()) }
     }
 
     fn skip(&mut self) {
-        let mut depth = usize::from(matches!(self.at_hand, Token::Object | Token::Array));
+        let mut depth = usize::from(matches!(self.current, Token::Object | Token::Array));
         while depth > 0 {
-            match self.advance() {
-                true => depth += usize::from(matches!(self.at_hand, Token::Object | Token::Array)),
-                false => depth -= 1,
+            if self.advance() {
+                depth += usize::from(matches!(self.current, Token::Object | Token::Array));
+            } else {
+                depth -= 1;
             }
         }
     }
 
     fn text(&mut self) -> Result<Cow<'_, str>> {
-        match self.at_hand {
+        match self.current {
             Token::Text(text) => Ok(text.decode()),
-            _ => Err(wrong("must be a string")),
+            _ => Err(invalid("must be a string")),
         }
     }
 
     fn boolean(&mut self) -> Result<bool> {
-        match self.at_hand {
+        match self.current {
             Token::Bool(value) => Ok(value),
-            _ => Err(wrong("must be true or false")),
+            _ => Err(invalid("must be true or false")),
         }
     }
 
@@ -250,11 +252,11 @@ impl Decoder for Json<'_> {
         let number = self.numeral().unwrap_or_default();
         let as_double = || number.parse().ok().filter(|n: &f64| n.fract() == 0.0 && n.abs() < 2e19);
         let integer = number.parse().ok().or_else(|| Some(as_double()? as i128));
-        integer.ok_or(wrong("must be a whole number"))
+        integer.ok_or(invalid("must be a whole number"))
     }
 
     fn double(&mut self) -> Result<f64> {
-        self.numeral().and_then(|number| number.parse().ok()).ok_or(wrong("must be a number"))
+        self.numeral().and_then(|number| number.parse().ok()).ok_or(invalid("must be a number"))
     }
 
     fn bytes(&mut self) -> Result<Cow<'_, [u8]>> {
@@ -262,25 +264,20 @@ impl Decoder for Json<'_> {
             GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
         let standard = self.text()?.replace('-', "+").replace('_', "/");
         let decoded = GeneralPurpose::new(&alphabet::STANDARD, padding).decode(standard);
-        decoded.map(Into::into).map_err(|_| wrong("must be base64"))
+        decoded.map(Into::into).map_err(|_| invalid("must be base64"))
     }
 
     fn id(&mut self, length: usize) -> Result<Cow<'_, [u8]>> {
         let text = self.text()?.into_owned();
         let digits =
             text.strip_prefix("0x").filter(|rest| rest.len() == 2 * length).unwrap_or(&text);
-        let digit = |byte: &u8| char::from(*byte).to_digit(16);
-        let pairs = digits
-            .as_bytes()
-            .chunks(2)
-            .map(|pair| Some((digit(pair.first()?)? * 16 + digit(pair.get(1)?)?) as u8));
-        match pairs.collect::<Option<Vec<u8>>>() {
-            Some(id) => Ok(id.into()),
-            None => self
+        match hex::decode(digits) {
+            Ok(id) => Ok(id.into()),
+            Err(_) => self
                 .bytes()
                 .ok()
                 .filter(|id| id.len() == length)
-                .ok_or(wrong("must be hex or base64")),
+                .ok_or(invalid("must be hex or base64")),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! OTLP/HTTP logs, in protobuf and in JSON. Each is answered in kind.
+//! OTLP/HTTP logs, in protobuf and in JSON. The response uses the request's encoding.
 
 mod decoder;
 mod parts;
@@ -15,8 +15,12 @@ use prost::Message;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Format, Intake, Stop, body};
-use crate::{event::excerpt, http::Problem, ingestion::Taken};
+use super::{Format, Intake, Stop};
+use crate::{
+    event::excerpt,
+    http::{Problem, media_type},
+    ingestion::ParsedBatch,
+};
 use walk::{InJson, InProtobuf};
 
 #[derive(Clone, Copy)]
@@ -53,12 +57,12 @@ const PROTOBUF: &str = "application/x-protobuf";
 
 impl Otlp {
     pub fn of(request: &HttpRequest) -> Self {
-        if body::media_type(request).ends_with("protobuf") { Self::Protobuf } else { Self::Json }
+        if media_type(request).ends_with("protobuf") { Self::Protobuf } else { Self::Json }
     }
 
-    pub fn success(self, taken: &Taken) -> HttpResponse {
-        let partial_success = taken.rejected.first().map(|first| ExportLogsPartialSuccess {
-            rejected_log_records: taken.rejected.len() as i64,
+    pub fn success(self, batch: &ParsedBatch) -> HttpResponse {
+        let partial_success = batch.rejected.first().map(|first| ExportLogsPartialSuccess {
+            rejected_log_records: batch.rejected.len() as i64,
             error_message: format!(
                 "kept as dead letters. In record {}, {}",
                 first.index,
@@ -78,7 +82,7 @@ impl Otlp {
         }
     }
 
-    /// OTLP has 400 for all bad data, and its clients do not repeat a request after a 408.
+    /// OTLP uses 400 for all bad data, and its clients do not retry a 408, so that becomes a 503.
     pub fn failure(self, mut problem: Problem) -> HttpResponse {
         let has_stalled = problem.status == 408;
         problem.status = match problem.status {

@@ -3,18 +3,19 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 
-use super::decoder::{ALL_UNKNOWN, Decoder, Fields, Result, Wrong, wrong};
-use crate::{event::json::to_string, ingestion::intake::MOST_PARKED_BYTES};
+use super::decoder::{ALL_UNKNOWN, DecodeError, Decoder, Fields, Result, invalid};
+use crate::{event::json::to_string, ingestion::intake::MAX_PARKED_BYTES};
 
-/// More than `limits.depth` can be, and few enough for the stack.
-const MOST_DEPTH: usize = 100;
-/// Each stands for four severity numbers, from 1 on.
+/// Above the maximum of `limits.depth`, and low enough not to overflow the stack.
+const MAX_DEPTH: usize = 100;
+/// Each name covers four severity numbers, starting from 1.
 const SEVERITIES: [&str; 6] = ["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "FATAL"];
 
 pub(super) trait Part: Default {
     const NAME: &str;
     const FIELDS: Fields;
-    /// Then fields that we do not know are no reason to reject the records under it.
+    /// True for a resource or a scope. If one has only unknown fields, the records under it are
+    /// still accepted.
     const IS_HEADER: bool = true;
 
     fn set(&mut self, field: &str, value: &mut impl Decoder) -> Result<()>;
@@ -22,7 +23,7 @@ pub(super) trait Part: Default {
     fn read(message: &mut impl Decoder) -> Result<Self> {
         let mut part = Self::default();
         match message.message(Self::FIELDS, |value, field| part.set(field, value)) {
-            Err(Wrong { field: None, fault: ALL_UNKNOWN }) if Self::IS_HEADER => Ok(part),
+            Err(DecodeError { field: None, cause: ALL_UNKNOWN }) if Self::IS_HEADER => Ok(part),
             outcome => outcome.map(|()| part),
         }
     }
@@ -120,8 +121,8 @@ impl Part for Record {
             }
             "attributes" => pair(value, &mut self.attributes, 0)?,
             "flags" => self.flags = value.integer()?,
-            "traceId" => self.trace_id = hex(&value.id(16)?),
-            "spanId" => self.span_id = hex(&value.id(8)?),
+            "traceId" => self.trace_id = hex::encode(value.id(16)?),
+            "spanId" => self.span_id = hex::encode(value.id(8)?),
             "eventName" => self.event_name = value.text()?.into(),
             _ => value.skip(),
         }
@@ -131,11 +132,11 @@ impl Part for Record {
 
 fn instant(value: &mut impl Decoder) -> Result<Option<Timestamp>> {
     let nanos =
-        u64::try_from(value.integer()?).map_err(|_| wrong("must be nanoseconds since 1970"))?;
+        u64::try_from(value.integer()?).map_err(|_| invalid("must be nanoseconds since 1970"))?;
     Ok(Timestamp::from_nanosecond(nanos.into()).ok().filter(|_| nanos != 0))
 }
 
-/// Protobuf's JSON writers give its name, such as `SEVERITY_NUMBER_WARN2`.
+/// Also accepts the enum name, such as `SEVERITY_NUMBER_WARN2`, which protobuf's JSON writers emit.
 fn severity_number(value: &mut impl Decoder) -> Result<i128> {
     value.integer().or_else(|not_a_number| {
         let text = value.text().unwrap_or_default();
@@ -145,11 +146,6 @@ fn severity_number(value: &mut impl Decoder) -> Result<i128> {
         });
         Ok(number.unwrap_or(0))
     })
-}
-
-fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
 }
 
 fn separate(out: &mut String) {
@@ -187,8 +183,8 @@ fn any(message: &mut impl Decoder, out: &mut String, depth: usize) -> Result<()>
         (7, "bytesValue"),
         (8, "stringValueStrindex"),
     ];
-    if depth > MOST_DEPTH {
-        return Err(wrong("is nested deeper than limits.depth can be"));
+    if depth > MAX_DEPTH {
+        return Err(invalid("is nested deeper than limits.depth can be"));
     }
     let start = out.len();
     message.message(KINDS, |value, kind| {
@@ -220,16 +216,17 @@ fn any(message: &mut impl Decoder, out: &mut String, depth: usize) -> Result<()>
     if out.len() == start {
         out.push_str("null");
     }
-    if out.len() > MOST_PARKED_BYTES {
-        Err(wrong("is larger than limits.event_bytes can be"))
+    if out.len() > MAX_PARKED_BYTES {
+        Err(invalid("is larger than limits.event_bytes can be"))
     } else {
         Ok(())
     }
 }
 
 fn double(number: f64) -> String {
-    match number.is_finite() {
-        true => to_string(&number),
-        false => to_string(&number.to_string().replace("inf", "Infinity")),
+    if number.is_finite() {
+        to_string(&number)
+    } else {
+        to_string(&number.to_string().replace("inf", "Infinity"))
     }
 }

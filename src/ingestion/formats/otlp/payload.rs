@@ -10,8 +10,9 @@ use crate::{
         level::{Level, scale::OPEN_TELEMETRY},
     },
     ingestion::{
-        formats::log_record::{LogRecord, Part, Reading},
+        formats::log_record::LogRecord,
         ids::finest,
+        log_fields::{Field, LogFields},
     },
 };
 
@@ -22,14 +23,14 @@ pub(super) fn offer(
     intake: &mut Intake<'_>,
 ) -> Result<(), Stop> {
     let number = u32::try_from(record.severity_number).ok();
-    let by_number = number.and_then(|number| Level::numbered(number, &[OPEN_TELEMETRY]));
-    let level = match by_number.or_else(|| Level::named(&record.severity_text)) {
-        Some(level) => Part::Read("its severity", level),
-        None if record.severity_text.is_empty() => Part::Missing,
-        None => Part::Unreadable(&record.severity_text, "is not a known level"),
+    let by_number = number.and_then(|number| Level::from_number(number, &[OPEN_TELEMETRY]));
+    let level = match by_number.or_else(|| Level::from_name(&record.severity_text)) {
+        Some(level) => Field::Read("its severity", level),
+        None if record.severity_text.is_empty() => Field::Missing,
+        None => Field::Unreadable(&record.severity_text, "is not a known level"),
     };
     let time = record.time.or(record.observed_time);
-    let time = time.map_or(Part::Missing, |time| Part::Read("its time", time));
+    let time = time.map_or(Field::Missing, |time| Field::Read("its time", time));
 
     let payload = write(
         resource,
@@ -39,12 +40,12 @@ pub(super) fn offer(
     );
     let raw = match json::read(payload.as_bytes()) {
         Ok(raw) => raw,
-        Err(fault) => return intake.reject_text(payload.as_bytes(), fault),
+        Err(error) => return intake.reject_text(payload.as_bytes(), error),
     };
     intake.with_compact(raw, |intake, payload| {
         LogRecord {
             source: resource.service.as_deref().unwrap_or("unknown_service"),
-            reading: Reading { time, level, body: Some("its body") },
+            fields: LogFields { time, level, body: Some("its body") },
             finest_time: finest(record.time, record.observed_time),
             payload,
             attributes: JsonRef::EMPTY_OBJECT,

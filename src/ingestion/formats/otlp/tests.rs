@@ -5,28 +5,28 @@ use super::*;
 use crate::{
     event::{Arrival, Catalog, EventLimits},
     fuzz,
-    ingestion::intake::{Keep, Terms},
+    ingestion::intake::{IntakeOptions, Keep},
 };
 
-fn take(format: Otlp, body: &[u8]) -> Result<Taken, Stop> {
-    let terms = Terms {
+fn take(format: Otlp, body: &[u8]) -> Result<ParsedBatch, Stop> {
+    let options = IntakeOptions {
         catalog: &Catalog::new(EventLimits { bytes: 1 << 20, depth: 64 }),
         arrival: &Arrival::now(None),
         idempotency_key: None,
         fingerprint: None,
         keep: Keep::Drafts,
-        most_events: 1000,
-        most_bytes: 1 << 24,
+        max_events: 1000,
+        max_bytes: 1 << 24,
     };
-    format.take(body, terms)
+    format.parse(body, options)
 }
 
-/// The payloads of the accepted, and the causes of the rejected.
+/// Returns the payloads of the accepted records, and the errors of the rejected ones.
 fn read(format: Otlp, body: impl AsRef<[u8]>) -> (Vec<Value>, Vec<String>) {
-    let Ok(taken) = take(format, body.as_ref()) else { panic!("refused whole") };
+    let Ok(batch) = take(format, body.as_ref()) else { panic!("refused whole") };
     let payloads =
-        taken.drafts.iter().map(|(_, draft)| draft.entry.raw.payload.view().get().parse().unwrap());
-    (payloads.collect(), taken.rejected.iter().map(ToString::to_string).collect())
+        batch.drafts.iter().map(|(_, draft)| draft.entry.raw.payload.view().get().parse().unwrap());
+    (payloads.collect(), batch.rejected.iter().map(ToString::to_string).collect())
 }
 
 fn request(records: &str) -> String {
@@ -121,14 +121,14 @@ fn count(request: &ExportLogsServiceRequest) -> usize {
     scopes.map(|scope| scope.log_records.len()).sum()
 }
 
-/// OpenTelemetry's own decoder is the judge of how many records a request holds.
+/// OpenTelemetry's own decoder is the reference for how many records a request holds.
 #[test]
 fn fuzz_each_record_of_a_request_is_accepted_or_something_is_rejected() {
     let check = |format, body: &[u8], decoded: Option<ExportLogsServiceRequest>| {
-        if let (Ok(taken), Some(decoded)) = (take(format, body), decoded) {
-            assert!(taken.accepted() >= count(&decoded) || !taken.rejected.is_empty());
+        if let (Ok(batch), Some(decoded)) = (take(format, body), decoded) {
+            assert!(batch.accepted() >= count(&decoded) || !batch.rejected.is_empty());
             assert!(
-                taken
+                batch
                     .rejected
                     .iter()
                     .all(|rejected| !rejected.to_string().contains("cannot be read"))

@@ -1,16 +1,16 @@
-//! Walks an export request, and decodes one record at a time. Whatever cannot be read is rejected
-//! alone, be it a record or a whole document.
+//! Walks an export request, decoding one record at a time. An unreadable record or document is
+//! rejected on its own, without affecting the others.
 
 use super::{
     Intake, Stop,
-    decoder::{self, Protobuf, Wrong, is_field},
+    decoder::{self, DecodeError, Protobuf, is_field},
     parts::{Part, Record, Resource, Scope},
     payload,
 };
 use crate::{
     event::{
         Refusal, excerpt,
-        json::{Compact, Syntax},
+        json::{Compact, SyntaxError},
     },
     ingestion::split::{Piece, Splitter},
 };
@@ -30,21 +30,21 @@ const BY_SCOPE: Level = Level { header: Some((1, "scope")), list: (2, "logRecord
 const SCHEMA_URL: (u32, &str) = (3, "schemaUrl");
 const OTHER_SIGNALS: [&str; 3] = ["resourceSpans", "resourceMetrics", "resourceProfiles"];
 
-pub(super) enum Fault {
-    Syntax(Syntax),
+pub(super) enum ReadError {
+    Syntax(SyntaxError),
     Other(Refusal),
 }
 
-fn not_otlp(what: &str, cause: impl std::fmt::Display) -> Fault {
-    Fault::Other(Refusal::invalid("", format!("is not an OTLP {what}: {cause}")))
+fn not_otlp(what: &str, cause: impl std::fmt::Display) -> ReadError {
+    ReadError::Other(Refusal::invalid("", format!("is not an OTLP {what}: {cause}")))
 }
 
-fn not_a_request(cause: impl std::fmt::Display) -> Fault {
+fn not_a_request(cause: impl std::fmt::Display) -> ReadError {
     not_otlp("logs request", cause)
 }
 
-fn not_a<T: Part>(Wrong { field, fault }: Wrong) -> Fault {
-    not_otlp(T::NAME, format_args!("{} {fault}", field.unwrap_or("it")))
+fn not_a<T: Part>(DecodeError { field, cause }: DecodeError) -> ReadError {
+    not_otlp(T::NAME, format_args!("{} {cause}", field.unwrap_or("it")))
 }
 
 pub(super) fn records<E: Encoding>(
@@ -56,7 +56,7 @@ pub(super) fn records<E: Encoding>(
             descend::<E, Scope>(by_scope, &BY_SCOPE, intake, |scope, encoded, intake| {
                 match E::decode::<Record>(encoded) {
                     Ok(record) => payload::offer(resource, scope, &record, intake),
-                    Err(fault) => reject::<E>(encoded, fault, intake),
+                    Err(error) => reject::<E>(encoded, error, intake),
                 }
             })
         })
@@ -75,7 +75,7 @@ fn descend<E: Encoding, H: Part>(
     });
     let (header, list) = match opened {
         Ok(opened) => opened,
-        Err(fault) => return reject::<E>(message, fault, intake),
+        Err(error) => return reject::<E>(message, error, intake),
     };
     list.map_or(Ok(()), |list| {
         E::each(list, level, &mut |inner| {
@@ -87,26 +87,27 @@ fn descend<E: Encoding, H: Part>(
 
 fn reject<E: Encoding>(
     message: E::Message<'_>,
-    fault: Fault,
+    error: ReadError,
     intake: &mut Intake<'_>,
 ) -> Result<(), Stop> {
-    match fault {
-        Fault::Syntax(fault) => intake.reject_text(E::bytes(message), fault),
-        Fault::Other(refusal) => intake.reject(E::bytes(message), refusal),
+    match error {
+        ReadError::Syntax(error) => intake.reject_text(E::bytes(message), error),
+        ReadError::Other(refusal) => intake.reject(E::bytes(message), refusal),
     }
 }
 
-/// A message's header, and what holds its list.
+/// A message's header, and the value that contains its list.
 type Opened<M> = (Option<M>, Option<M>);
 
 pub(super) trait Encoding: 'static {
     type Message<'a>: Copy;
 
-    /// Fails for a message that has something other than a list of the next level.
+    /// Finds a message's header and list. Fails if the message is malformed, or has other content
+    /// in place of the next level's list.
     fn open<'a>(
         message: Self::Message<'a>,
         level: &Level,
-    ) -> Result<Opened<Self::Message<'a>>, Fault>;
+    ) -> Result<Opened<Self::Message<'a>>, ReadError>;
 
     fn each(
         list: Self::Message<'_>,
@@ -114,7 +115,7 @@ pub(super) trait Encoding: 'static {
         visit: &mut dyn FnMut(Self::Message<'_>) -> Result<(), Stop>,
     ) -> Result<(), Stop>;
 
-    fn decode<T: Part>(message: Self::Message<'_>) -> Result<T, Fault>;
+    fn decode<T: Part>(message: Self::Message<'_>) -> Result<T, ReadError>;
 
     fn bytes<'a>(message: Self::Message<'a>) -> &'a [u8];
 
@@ -129,11 +130,11 @@ impl Encoding for InProtobuf {
     fn open<'a>(
         message: Self::Message<'a>,
         level: &Level,
-    ) -> Result<Opened<Self::Message<'a>>, Fault> {
+    ) -> Result<Opened<Self::Message<'a>>, ReadError> {
         let (mut rest, mut header, mut list, mut unknown) = (message, None, None, None);
         while !rest.is_empty() {
             let field = Protobuf::field(&mut rest);
-            match field.map_err(|wrong| not_a_request(format_args!("it {}", wrong.fault)))? {
+            match field.map_err(|error| not_a_request(format_args!("it {}", error.cause)))? {
                 (number, Protobuf::Bytes(_)) if number == level.list.0 => list = Some(message),
                 (number, Protobuf::Bytes(bytes))
                     if level.header.is_some_and(|(n, _)| n == number) =>
@@ -166,7 +167,7 @@ impl Encoding for InProtobuf {
         Ok(())
     }
 
-    fn decode<T: Part>(message: &[u8]) -> Result<T, Fault> {
+    fn decode<T: Part>(message: &[u8]) -> Result<T, ReadError> {
         T::read(&mut Protobuf::Bytes(message)).map_err(not_a::<T>)
     }
 
@@ -187,31 +188,31 @@ impl Encoding for InJson {
     fn open<'a>(
         message: Self::Message<'a>,
         level: &Level,
-    ) -> Result<Opened<Self::Message<'a>>, Fault> {
-        let (mut header, mut list, mut unknown, mut fault) = (None, None, None, None);
-        let is_whole = message.each_member(|name, value| {
+    ) -> Result<Opened<Self::Message<'a>>, ReadError> {
+        let (mut header, mut list, mut unknown, mut error) = (None, None, None, None);
+        let is_well_formed = message.each_member(|name, value| {
             let name = name.bytes.get(1..name.bytes.len() - 1).unwrap_or_default();
             if matches!(value.bytes, b"null" | b"[]") || is_field(name, SCHEMA_URL.1) {
             } else if is_field(name, level.list.1) {
                 if list.replace(value).is_some() || !value.bytes.starts_with(b"[") {
-                    fault = Some(format!("{} must be one array", level.list.1));
+                    error = Some(format!("{} must be one array", level.list.1));
                 }
             } else if level.header.is_some_and(|(_, field)| is_field(name, field)) {
                 header = Some(value);
             } else if OTHER_SIGNALS.iter().any(|field| is_field(name, field)) {
-                fault =
+                error =
                     Some("traces and metrics are not taken, and /v1/logs is for logs only".into());
             } else {
                 unknown.get_or_insert(name);
             }
         });
-        if !is_whole {
+        if !is_well_formed {
             return Err(message
                 .json()
-                .map_or_else(Fault::Syntax, |_| not_a_request("it must be an object")));
+                .map_or_else(ReadError::Syntax, |_| not_a_request("it must be an object")));
         }
-        match (fault, list, unknown.map(String::from_utf8_lossy)) {
-            (Some(fault), ..) => Err(not_a_request(fault)),
+        match (error, list, unknown.map(String::from_utf8_lossy)) {
+            (Some(error), ..) => Err(not_a_request(error)),
             (_, None, Some(name)) => Err(not_a_request(format_args!(
                 "it has {:?}, and no {}. Send other log records to /logs, and events to /events",
                 excerpt(&name, 40),
@@ -233,9 +234,9 @@ impl Encoding for InJson {
         Ok(())
     }
 
-    fn decode<T: Part>(message: Piece<'_>) -> Result<T, Fault> {
-        let raw = message.json().map_err(Fault::Syntax)?;
-        let json = Compact::new(raw, usize::MAX).map_err(|unfit| Fault::Other(unfit.into()))?;
+    fn decode<T: Part>(message: Piece<'_>) -> Result<T, ReadError> {
+        let raw = message.json().map_err(ReadError::Syntax)?;
+        let json = Compact::new(raw, usize::MAX).map_err(|error| ReadError::Other(error.into()))?;
         T::read(&mut decoder::Json::new(json.view())).map_err(not_a::<T>)
     }
 

@@ -1,7 +1,7 @@
 // The HTTP side of the server. URLs are relative to the page, so a proxy may add a path prefix.
 
 const KEY_ITEM = 'throughline.key';
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 
 export class Refusal extends Error {
   /**
@@ -50,7 +50,7 @@ export class Api {
   }
 
   /**
-   * Answers with the body's text, since parsing it would round its numbers.
+   * Returns the body's text, since parsing it would round its numbers.
    * @param {string} method
    * @param {string} path
    * @param {{query?: URLSearchParams, key?: string | null}} [options]
@@ -60,8 +60,8 @@ export class Api {
       method,
       headers: key === null ? {} : { authorization: `Bearer ${key}` },
       cache: 'no-store',
-      // A replay of many letters takes as long as it takes.
-      signal: method === 'GET' ? AbortSignal.timeout(PATIENCE_MS) : null,
+      // Only reads time out: a replay of many letters can take a long time.
+      signal: method === 'GET' ? AbortSignal.timeout(TIMEOUT_MS) : null,
     }).catch((cause) => {
       throw new Error('the server did not answer', { cause });
     });

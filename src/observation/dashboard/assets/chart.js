@@ -1,4 +1,4 @@
-// A stacked area chart over time. An unknown figure is a break in the line, never a zero.
+// A stacked area chart over time. An unknown value is a break in the line, never a zero.
 
 /** @import { Figure } from './format.js' */
 /** @import { Measure, Sample } from './samples.js' */
@@ -8,7 +8,7 @@ import { UNKNOWN, duration } from './format.js';
 /** @typedef {{measure: Measure, tone: string, label?: string}} Series */
 
 const SIZE = 100;
-/** The chart widens from this as samples gather, so a page just opened is not all blank. */
+/** The time axis grows from this as samples arrive, so a new page is not mostly blank. */
 const SHORTEST_SPAN_MS = 30_000;
 
 /** @param {number} value */
@@ -55,7 +55,7 @@ export class Chart {
   /**
    * @param {HTMLElement} parent
    * @param {{series: Series[], format: (value: Figure) => string, lowestTop: number}} options
-   *   The first series lies at the bottom.
+   *   The first series is at the bottom.
    */
   constructor(parent, { series, format, lowestTop }) {
     this.#format = format;

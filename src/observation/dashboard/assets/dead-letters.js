@@ -1,4 +1,4 @@
-// One page of dead letters at a time, and the means to replay or discard them.
+// One page of dead letters at a time, and the controls to replay or discard them.
 
 /** @import { Api } from './api.js' */
 /** @import { Letter } from './letter-item.js' */
@@ -159,7 +159,7 @@ export class DeadLetters {
     });
   }
 
-  /** @param {() => Promise<string>} action Answers with what to tell the user. */
+  /** @param {() => Promise<string>} action Resolves to the message for the user. */
   async #act(action) {
     if (this.#busy) return;
     this.#busy = true;

@@ -2,7 +2,7 @@
 import { byId, find, setText } from './dom.js';
 import { reason } from './format.js';
 
-/** What both a header and a WebSocket subprotocol can carry. */
+/** The characters that are valid in both a header and a WebSocket subprotocol. */
 const TOKEN = /^[\w!#$%&'*+.^`|~-]+$/;
 
 /**
@@ -23,7 +23,7 @@ export function confirmed({ title, detail, action }) {
   });
 }
 
-/** Asks for a key, and keeps it only once the server has taken it. */
+/** Asks for a key, and stores it only once the server has accepted it. */
 export class KeyPrompt {
   #api;
   #onchange;
@@ -48,7 +48,7 @@ export class KeyPrompt {
     byId('key-button').hidden = api.key === null;
   }
 
-  /** @param {string} [refusal] What the server said of the key in use. */
+  /** @param {string} [refusal] Why the server refused the current key. */
   open(refusal) {
     const hasKey = this.#api.key !== null;
     this.#complain(hasKey ? refusal : undefined);

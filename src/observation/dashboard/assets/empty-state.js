@@ -3,7 +3,7 @@ import { byId, copyButton, setText } from './dom.js';
 
 const EXAMPLE = '{"source":"shell","type":"app","payload":{"action":"hello"}}';
 
-/** What stands in for a list without rows. */
+/** The placeholder for a list without rows. */
 export class EmptyState {
   #api;
 

@@ -84,7 +84,7 @@ export class EventList {
     this.draw();
   }
 
-  /** Lets go of everything that holds the list still. */
+  /** Clears everything that keeps the list from following the feed. */
   toLive() {
     this.#setPaused(false);
     this.#detail.close();

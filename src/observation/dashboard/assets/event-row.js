@@ -4,12 +4,12 @@ import { clock } from './format.js';
 import { children, member } from './json-text.js';
 import { describeGap } from './rows.js';
 
-const MOST_MEMBERS = 6;
-const MOST_CELL_CHARS = 160;
+const MAX_MEMBERS = 6;
+const MAX_CELL_CHARS = 160;
 
 /** @param {string} text */
 function clipped(text) {
-  return text.length > MOST_CELL_CHARS ? `${text.slice(0, MOST_CELL_CHARS)}…` : text;
+  return text.length > MAX_CELL_CHARS ? `${text.slice(0, MAX_CELL_CHARS)}…` : text;
 }
 
 /**
@@ -25,7 +25,7 @@ function summary(text, subject) {
     const label = el('span', { class: 'name' }, `${clipped(name)}=`);
     if (name === 'body') parts.unshift(el('span', {}, `${clipped(value)} `));
     else parts.push(el('span', {}, label, `${clipped(value)} `));
-    if (parts.length === MOST_MEMBERS) break;
+    if (parts.length === MAX_MEMBERS) break;
   }
   return parts;
 }

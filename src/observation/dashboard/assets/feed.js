@@ -19,7 +19,7 @@ import { member } from './json-text.js';
  */
 
 const FIRST_DELAY_MS = 250;
-const LONGEST_DELAY_MS = 5_000;
+const MAX_DELAY_MS = 5_000;
 /** Stats frames never stop, so silence means a dead connection that nobody has closed. */
 const SILENCE_MS = 15_000;
 /** One failure can be a server that was just starting. */
@@ -49,7 +49,7 @@ export class Feed {
   }
 
   /**
-   * Starts afresh at the head of the log.
+   * Starts again at the head of the log.
    * @param {URLSearchParams} filter
    */
   follow(filter) {
@@ -126,7 +126,7 @@ export class Feed {
     if (refusedWith(error, 401, 403)) return this.#listener.state('locked', reason(error));
     if (refusedWith(error, 400)) return this.#listener.state('refused', reason(error));
 
-    const delay = Math.min(FIRST_DELAY_MS * 2 ** this.#failures++, LONGEST_DELAY_MS);
+    const delay = Math.min(FIRST_DELAY_MS * 2 ** this.#failures++, MAX_DELAY_MS);
     const blocked = !error && this.#failures >= FAILURES_BEFORE_HINT;
     const hint = 'HTTP works and the WebSocket does not: a proxy must pass on Upgrade and Host.';
     this.#listener.state('reconnecting', blocked ? hint : undefined);
@@ -134,7 +134,7 @@ export class Feed {
   }
 
   /**
-   * A browser hides why an upgrade failed. An empty page of history meets the same checks.
+   * A browser hides why an upgrade failed. An empty history request runs the same checks.
    * @returns {Promise<unknown>} The error, or null.
    */
   #diagnose() {

@@ -5,7 +5,7 @@ import { isTime } from './filter.js';
 
 const LEVELS = ['normal', 'warning', 'critical'];
 const ROWS_TO_SUGGEST_FROM = 200;
-const MOST_SUGGESTIONS = 30;
+const MAX_SUGGESTIONS = 30;
 
 /**
  * @param {Row} row
@@ -80,7 +80,7 @@ export class FilterBar {
   #suggest() {
     const rows = this.#recentRows().slice(0, ROWS_TO_SUGGEST_FROM);
     const values = [...new Set(rows.flatMap((row) => valuesOf(row, this.#field.value)))];
-    const options = values.slice(0, MOST_SUGGESTIONS).sort();
+    const options = values.slice(0, MAX_SUGGESTIONS).sort();
     byId('filter-suggestions').replaceChildren(...options.map((value) => el('option', { value })));
   }
 

@@ -17,7 +17,7 @@ export function isTime(field) {
   return field === 'since' || field === 'until';
 }
 
-/** Sends `change` whenever its conditions do. */
+/** Emits `change` whenever its conditions change. */
 export class Filter extends EventTarget {
   #query = Filter.#fromUrl();
 

@@ -61,7 +61,7 @@ export function subscriberState({ failing, backlog }) {
 }
 
 /**
- * The worst thing that is known.
+ * The verdict for the most severe known problem.
  * @param {Stats | null} stats
  * @param {number | null} relayRate
  * @returns {Verdict}

@@ -2,14 +2,14 @@ import { copyButton, el } from './dom.js';
 import { indented } from './json-text.js';
 
 // A large payload loses its colours, then its indentation, and never any of its text.
-const MOST_COLOURED_CHARS = 8_000;
-const MOST_INDENTED_CHARS = 100_000;
+const MAX_COLOURED_CHARS = 8_000;
+const MAX_INDENTED_CHARS = 100_000;
 
 /** @param {string} text */
 function pieces(text) {
-  if (text.length > MOST_INDENTED_CHARS) return [text];
+  if (text.length > MAX_INDENTED_CHARS) return [text];
   const tokens = [...indented(text)];
-  if (text.length > MOST_COLOURED_CHARS) return [tokens.map(([, token]) => token).join('')];
+  if (text.length > MAX_COLOURED_CHARS) return [tokens.map(([, token]) => token).join('')];
   return tokens.map(([kind, token]) =>
     kind === 'mark' ? token : el('span', { class: `json-${kind}` }, token),
   );

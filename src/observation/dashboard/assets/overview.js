@@ -9,7 +9,7 @@ import { subscriberState } from './health.js';
 import { drawPipeline } from './pipeline.js';
 import { Samples } from './samples.js';
 
-const MOST_TYPES = 8;
+const MAX_TYPES = 8;
 
 /** @param {[string, Subscriber]} subscriber */
 function subscriberItem([name, subscriber]) {
@@ -65,7 +65,7 @@ export class Overview {
     this.#draw();
   }
 
-  /** @param {Stats | null} stats Null while none arrive: an old figure must not pass for a new one. */
+  /** @param {Stats | null} stats Null while none arrive, so that stale values are not shown. */
   update(stats) {
     this.#stats = stats;
     this.#samples.add(stats, performance.now());
@@ -73,7 +73,7 @@ export class Overview {
   }
 
   #draw() {
-    // The verdict is in the tab's title, which shows while the page does not.
+    // The verdict is in the tab's title, which is visible even when the page is hidden.
     drawPipeline(this.#stats, this.#samples.relayRate);
     if (document.hidden) return;
     for (const chart of this.#charts) chart.draw(this.#samples.all);
@@ -91,7 +91,7 @@ export class Overview {
   /** @param {Record<string, number> | null} totals */
   #drawTypes(totals) {
     const ranked = Object.entries(totals ?? {}).sort(([, a], [, b]) => b - a);
-    const shown = ranked.slice(0, MOST_TYPES);
+    const shown = ranked.slice(0, MAX_TYPES);
     const names = shown.map(([name]) => name);
     const nodes = this.#types.show(names, (name) =>
       button(
@@ -107,7 +107,7 @@ export class Overview {
       node.style.setProperty('--share', String(total / (shown[0]?.[1] || 1)));
       setText(node.lastChild ?? node, count(total));
     }
-    const rest = ranked.slice(MOST_TYPES).reduce((sum, [, total]) => sum + total, 0);
+    const rest = ranked.slice(MAX_TYPES).reduce((sum, [, total]) => sum + total, 0);
     const note =
       ranked.length === 0 ? 'Nothing yet.' : rest > 0 ? `${count(rest)} of other types` : '';
     setText(byId('types-note'), totals ? note : UNKNOWN);

@@ -1,4 +1,4 @@
-// The picture of the stages, and the verdict above it.
+// The diagram of the stages, and the verdict above it.
 
 /** @import { Figure } from './format.js' */
 /** @import { Stats } from './samples.js' */

@@ -1,4 +1,4 @@
-// What the event list is made of, and the bounded stretch of the log that holds it.
+// The rows of the event list, and the bounded window of the log that holds them.
 
 /**
  * @typedef {'normal' | 'warning' | 'critical'} Classification
@@ -19,11 +19,11 @@
 
 import { count } from './format.js';
 
-export const MOST_ROWS = 2_000;
-export const MOST_CHARS = 8_000_000;
+export const MAX_ROWS = 2_000;
+export const MAX_CHARS = 8_000_000;
 export const PAGE_ROWS = 50;
 /** A tall screen and a page of history, so that large events cannot evict the rows in view. */
-const FEWEST_ROWS = 100 + PAGE_ROWS;
+const MIN_ROWS = 100 + PAGE_ROWS;
 
 /**
  * @param {Gap} gap
@@ -48,12 +48,12 @@ export function describeGap({ from, to, reason }) {
  */
 function room(rows) {
   let chars = 0;
-  const over = rows.findIndex((row) => (chars += row.text.length) > MOST_CHARS);
-  return over < 0 ? MOST_ROWS : Math.min(MOST_ROWS, Math.max(over, FEWEST_ROWS));
+  const over = rows.findIndex((row) => (chars += row.text.length) > MAX_CHARS);
+  return over < 0 ? MAX_ROWS : Math.min(MAX_ROWS, Math.max(over, MIN_ROWS));
 }
 
-/** Consecutive rows, newest first. What is evicted at one end leaves a cursor to read it back. */
-export class Stretch {
+/** Consecutive rows, newest first. Eviction at either end leaves a cursor to reload the rows. */
+export class RowWindow {
   /** @type {Row[]} Replaced on each change, so copies can share it. */
   rows = [];
   /** @type {number | null} The `before` of the page under the last row. */
@@ -62,7 +62,7 @@ export class Stretch {
   newer = null;
 
   copy() {
-    return Object.assign(new Stretch(), this);
+    return Object.assign(new RowWindow(), this);
   }
 
   /** @param {Row[]} rows Oldest first. */

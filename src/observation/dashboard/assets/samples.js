@@ -33,9 +33,9 @@
  */
 
 const KEPT_MS = 300_000;
-/** Frames that were held up arrive together, and a rate over so short a time would be a spike. */
+/** Delayed frames arrive together, and a rate over so short a time would be a spike. */
 const SHORTEST_INTERVAL_MS = 500;
-/** The server's own rates are means over about as long. */
+/** The server averages its own rates over about the same period. */
 const SAMPLES_PER_MEAN = 3;
 
 /** @param {Stats} stats */

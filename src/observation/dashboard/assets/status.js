@@ -42,7 +42,7 @@ export class Status {
   }
 
   /**
-   * A busy feed carries a gap's row out of view at once, so this stays until it is dismissed.
+   * A busy feed scrolls a gap's row out of view at once, so this notice stays until dismissed.
    * @param {Gap} gap
    */
   gap(gap) {

@@ -1,26 +1,26 @@
-// Joins the feed and the history into one list. The live stretch always follows the feed; while
-// the reader holds the list still, they are shown a copy that only history can extend.
+// Joins the feed and the history into one list. The live `RowWindow` always follows the feed. While
+// the list is held (paused), the user sees a copy that only history can extend.
 
 /** @import { Api } from './api.js' */
 /** @import { Gap, Row } from './rows.js' */
 import { reason } from './format.js';
 import { pageItems } from './json-text.js';
-import { MOST_CHARS, MOST_ROWS, PAGE_ROWS, Stretch, gapRow } from './rows.js';
+import { MAX_CHARS, MAX_ROWS, PAGE_ROWS, RowWindow, gapRow } from './rows.js';
 
 export class Timeline {
   /** Entries that have arrived since the list was held. */
   unseen = 0;
   started = false;
   loading = false;
-  /** @type {string | null} Why history could not be read. Nothing more is read until it is cleared. */
+  /** @type {string | null} Why history could not be read. No more is read until it is cleared. */
   error = null;
   onchange = () => {};
 
   #api;
   #filter = new URLSearchParams();
   #log = '';
-  #live = new Stretch();
-  /** @type {Stretch | null} */
+  #live = new RowWindow();
+  /** @type {RowWindow | null} */
   #held = null;
   /** @type {Row[]} */
   #arrivals = [];
@@ -54,7 +54,7 @@ export class Timeline {
   reset(filter) {
     this.#filter = filter;
     this.#generation++;
-    this.#live = new Stretch();
+    this.#live = new RowWindow();
     this.#held = null;
     this.#arrivals = [];
     this.#arrivedChars = this.unseen = 0;
@@ -80,7 +80,7 @@ export class Timeline {
     this.#arrivedChars += row.text.length;
     if (this.#held && !row.gap) this.unseen++;
     // A hidden tab draws nothing, so the bound cannot wait for the next frame.
-    if (this.#arrivals.length >= MOST_ROWS || this.#arrivedChars >= MOST_CHARS) this.#settle();
+    if (this.#arrivals.length >= MAX_ROWS || this.#arrivedChars >= MAX_CHARS) this.#settle();
     this.onchange();
   }
 
@@ -122,14 +122,14 @@ export class Timeline {
       return;
     }
 
-    // The page only fits where the end has not moved meanwhile.
+    // The page only applies if that end has not moved during the request.
     const stretch = this.shown;
     if (stretch[end] !== cursor) return;
     stretch[end] = page.next;
     if (end === 'newer') stretch.addNewer([...page.gaps, ...page.rows].sort((a, b) => a.seq - b.seq));
     else if (this.#held) stretch.addOlder([...page.rows, ...page.gaps]);
     else {
-      // The live stretch must keep its newest rows, so what does not fit goes from its old end.
+      // The live `RowWindow` must keep its newest rows, so any excess is dropped from its old end.
       const rows = [...stretch.rows, ...page.rows, ...page.gaps].reverse();
       stretch.rows = [];
       stretch.addNewer(rows);

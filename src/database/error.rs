@@ -1,0 +1,40 @@
+//! How SQLite fails, by whether trying again can help.
+
+use rusqlite::ErrorCode;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DatabaseError {
+    /// Trying again may help.
+    #[error("SQLite: {0}")]
+    Unavailable(String),
+    /// What is in the file is not what was written to it.
+    #[error("SQLite: {0}")]
+    Damaged(String),
+    /// The file's permissions or its schema have been changed externally.
+    #[error("SQLite: {0}")]
+    Denied(String),
+}
+
+impl From<rusqlite::Error> for DatabaseError {
+    fn from(error: rusqlite::Error) -> Self {
+        use {ErrorCode::*, rusqlite::Error::*};
+        let kind = match (error.sqlite_error_code(), &error) {
+            (Some(DatabaseCorrupt | NotADatabase), _) => Self::Damaged,
+            (_, FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..)) => {
+                Self::Damaged
+            }
+            (Some(ReadOnly | PermissionDenied | Unknown), _) => Self::Denied,
+            _ => Self::Unavailable,
+        };
+        kind(error.to_string())
+    }
+}
+
+/// The error for a value that SQLite read successfully, but that is not what was written.
+pub fn damaged(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {
+    rusqlite::types::FromSqlError::Other(Box::new(error)).into()
+}
+
+pub(super) fn closed<E>(_: E) -> DatabaseError {
+    DatabaseError::Unavailable("the database is closed".into())
+}

@@ -1,0 +1,80 @@
+//! The stored form of a message that could not be handled, and the store trait for it.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::storage::{Order, Result};
+
+/// Its serialized form is a line of a backup.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeadLetter<Body = Bytes> {
+    /// Time-ordered, and new for each parking, so that a replay that fails makes a new letter.
+    pub id: Uuid,
+    pub queue: String,
+    pub reason: String,
+    pub error: String,
+    pub attempts: u32,
+    pub parked_at: Timestamp,
+    /// The headers that a replay restores on the message.
+    pub headers: BTreeMap<String, String>,
+    pub body: Body,
+}
+
+impl<Body> DeadLetter<Body> {
+    pub fn with_body<Other>(self, body: Other) -> DeadLetter<Other> {
+        let Self { id, queue, reason, error, attempts, parked_at, headers, .. } = self;
+        DeadLetter { id, queue, reason, error, attempts, parked_at, headers, body }
+    }
+}
+
+impl DeadLetter {
+    pub fn size(&self) -> usize {
+        256 + self.error.len() + self.body.len()
+    }
+}
+
+/// Selects the letters that meet every condition given.
+#[derive(Clone, Debug, Default)]
+pub struct LetterQuery {
+    pub id: Option<Uuid>,
+    pub queue: Option<String>,
+    pub reason: Option<String>,
+    pub after: Option<Uuid>,
+    pub before: Option<Uuid>,
+}
+
+#[async_trait]
+pub trait DeadLetterStore: Send + Sync {
+    /// Skips the ids that are already stored.
+    async fn add_letters(&self, letters: Vec<DeadLetter>) -> Result<()>;
+
+    async fn letters(
+        &self,
+        query: &LetterQuery,
+        order: Order,
+        limit: usize,
+    ) -> Result<Vec<DeadLetter>>;
+
+    /// The first ids of the letters that `query` selects, oldest first.
+    async fn letter_ids(&self, query: &LetterQuery, limit: usize) -> Result<Vec<Uuid>>;
+
+    /// Returns how many letters were removed.
+    async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64>;
+
+    async fn count_letters(&self) -> Result<u64>;
+}
+
+impl dyn DeadLetterStore + '_ {
+    /// Removes one page of the letters that `query` selects. Returns how many it removed, or `None`
+    /// if none is left.
+    pub async fn remove_letter_page(&self, query: &LetterQuery) -> Result<Option<u64>> {
+        let ids = self.letter_ids(query, 500).await?;
+        if ids.is_empty() { Ok(None) } else { self.remove_letters(ids).await.map(Some) }
+    }
+}

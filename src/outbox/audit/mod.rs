@@ -1,0 +1,17 @@
+//! The audit: each fact is kept once, under its seq, past the log's retention.
+
+mod handler;
+mod retention;
+mod routes;
+
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use crate::storage::AuditStore;
+pub use retention::AuditRetention;
+
+pub struct Audit {
+    pub store: Arc<dyn AuditStore>,
+    pub log: Uuid,
+}

@@ -1,0 +1,119 @@
+//! Feeds one subscriber's queue to its handler. Each subscriber has its own task, queue and retry
+//! budget, so none can delay another.
+
+mod attempt;
+mod backoff;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{Handler, error_reporter::ErrorReporter};
+use crate::{
+    broker::{Broker, Consumer, Delivery, topology::subscriber_queue},
+    config::SubscriberSpec,
+    metrics::Metrics,
+    outage::TaskError,
+    storage::StateStore,
+};
+use backoff::Backoff;
+
+/// Enough that a handler never waits for the broker.
+const PREFETCH: u16 = 32;
+/// The pause after a batch that was not full. It lets the next batch fill up, so that a trickle of
+/// facts does not cost a sync and an ack each.
+const BATCH_PAUSE: Duration = Duration::from_millis(25);
+/// The deliveries in flight at once, when order does not matter.
+const CONCURRENCY: usize = 16;
+
+/// What all subscribers share.
+#[derive(Clone)]
+pub struct SubscriberContext {
+    pub broker: Arc<dyn Broker>,
+    pub store: Arc<dyn StateStore>,
+    pub metrics: Arc<Metrics>,
+    /// Deliveries are requeued after this long, well before the broker's ack timeout.
+    pub max_hold: Duration,
+    /// Cancelled at the drain deadline.
+    pub overdue: CancellationToken,
+}
+
+pub struct Subscriber {
+    spec: SubscriberSpec,
+    queue: String,
+    handler: Arc<dyn Handler>,
+    context: SubscriberContext,
+    backoff: Mutex<Backoff>,
+    reporter: ErrorReporter,
+}
+
+impl Subscriber {
+    pub fn new(
+        spec: SubscriberSpec,
+        handler: Arc<dyn Handler>,
+        context: SubscriberContext,
+    ) -> Self {
+        let queue = subscriber_queue(&spec.name);
+        let reporter = ErrorReporter::new(context.store.clone(), &queue);
+        let backoff =
+            Mutex::new(Backoff::new(spec.retry, spec.ordered, handler.options().max_pause));
+        Self { spec, queue, handler, context, backoff, reporter }
+    }
+
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
+        while let Some(consumer) =
+            stop.run_until_cancelled(self.context.broker.consume(&self.queue, PREFETCH)).await
+        {
+            self.reporter.reset().await;
+            // No attempt starts once `release` is cancelled. Unsettled deliveries are then
+            // requeued.
+            let release = stop.child_token();
+            let timer = async {
+                tokio::time::sleep(self.context.max_hold).await;
+                release.cancel();
+                std::future::pending().await
+            };
+            tokio::select! {
+                ended = self.drain(consumer?, &release) => ended?,
+                () = timer => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn drain(
+        &self,
+        mut consumer: Consumer,
+        release: &CancellationToken,
+    ) -> Result<(), TaskError> {
+        let (batch, concurrency) =
+            if self.spec.ordered { (self.handler.options().batch, 1) } else { (1, CONCURRENCY) };
+        let mut in_flight = FuturesUnordered::new();
+        // Dropping one of these would end the consumer while other attempts are still in flight.
+        let mut unsettled: Vec<Delivery> = Vec::new();
+        loop {
+            let has_room = in_flight.len() < concurrency && !release.is_cancelled();
+            tokio::select! {
+                Some(next) = release.run_until_cancelled(consumer.next_batch(batch)), if has_room => {
+                    let deliveries = next?;
+                    in_flight.push(async move {
+                        let has_room = deliveries.len() < batch;
+                        let left = self.deliver(deliveries, release).await;
+                        if has_room {
+                            release.run_until_cancelled(tokio::time::sleep(BATCH_PAUSE)).await;
+                        }
+                        left
+                    });
+                }
+                Some(left) = in_flight.next() => unsettled.extend(left?),
+                else => break,
+            }
+        }
+        if !unsettled.is_empty() {
+            tracing::debug!(queue = self.queue, "a subscriber gave its deliveries back");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! Lists the records of a kind.
+
+use super::Records;
+use crate::{
+    event::{Entry, Seq},
+    storage::{Order, PageLimit, Result, Select},
+};
+
+impl Records {
+    /// A page of the newest entries that are not tombstones, and whether another follows.
+    pub(super) async fn live_records(
+        &self,
+        kind: &str,
+        mut after: String,
+        through: Seq,
+        limit: usize,
+    ) -> Result<(Vec<Entry>, bool)> {
+        let (mut page, mut page_limit) = (Vec::new(), PageLimit::new(limit));
+        loop {
+            let mut newest =
+                self.store.record_versions(kind, &after, through, limit.max(200) + 1).await?;
+            newest.dedup_by(|older, newer| older.0 == newer.0);
+            let Some((last, _)) = newest.last() else { return Ok((page, false)) };
+            after.clone_from(last);
+
+            let mut rest: Vec<Seq> = newest.into_iter().map(|(_, seq)| seq).collect();
+            let mut batch_size = page_limit.items_left() + 1;
+            while !rest.is_empty() {
+                let seqs = &rest[..rest.len().min(batch_size.max(1))];
+                let mut entries = self
+                    .store
+                    .read(Select::Seqs(seqs.into()), Order::OldestFirst, seqs.len())
+                    .await?;
+                // A read returns entries in seq order, so one that hit the byte limit may lack the
+                // record that comes first by id. Retry with fewer.
+                if entries.len() < seqs.len()
+                    && PageLimit::reached(seqs.len(), entries.iter().map(Entry::size))
+                {
+                    batch_size = entries.len();
+                    continue;
+                }
+                entries.sort_by_cached_key(|entry| seqs.iter().position(|seq| *seq == entry.seq()));
+                rest.drain(..seqs.len());
+                for entry in entries
+                    .into_iter()
+                    .filter(|e| e.record_change().is_some_and(|c| c.value.is_some()))
+                {
+                    if page_limit.is_full() {
+                        return Ok((page, true));
+                    }
+                    page_limit.count(entry.size());
+                    page.push(entry);
+                }
+            }
+        }
+    }
+}

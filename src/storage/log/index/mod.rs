@@ -1,0 +1,142 @@
+//! The search index and the running totals, which both follow the log.
+//!
+//! A database index on each filtered field would slow down every append. This index is written once
+//! per [`Segment`] of the log, off the commit path, with one key for each distinct value in the
+//! segment. The newest segments live in memory.
+
+mod search;
+mod segment;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::{sync::watch, time::timeout};
+
+use super::{Tail, TailRead};
+use crate::{
+    event::Seq,
+    outage::TaskError,
+    storage::{
+        Result, Store, StoreError,
+        state::{self, Totals},
+    },
+};
+pub use search::Found;
+use segment::Unstored;
+pub use segment::{Keys, Segment};
+
+/// Whatever was indexed and counted since the last save is processed again after a restart.
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
+/// This many full segments trigger a save before the interval is over. In a long log, each key of a
+/// segment is on a different page of the store's index, so saving segments together shares the page
+/// writes.
+const SAVE_THRESHOLD: usize = 32;
+
+pub struct Index {
+    store: Arc<dyn Store>,
+    tail: Arc<Tail>,
+    unstored: watch::Sender<Unstored>,
+    totals: watch::Sender<Totals>,
+    /// Once set, no more segments are stored, and searches scan the log instead of using the stored
+    /// ones.
+    is_damaged: AtomicBool,
+}
+
+impl Index {
+    pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>) -> Self {
+        let unstored = watch::Sender::new(Unstored::after(0));
+        Self { store, tail, unstored, totals: watch::Sender::default(), is_damaged: false.into() }
+    }
+
+    /// Waits until the totals have reached `seq`.
+    pub async fn totals_through(&self, seq: Seq) -> Option<Totals> {
+        let mut totals = self.totals.subscribe();
+        totals.wait_for(|totals| totals.seq >= seq).await.ok().map(|totals| totals.clone())
+    }
+
+    pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
+        let store = &*self.store;
+        let totals = state::TOTALS.load(store).await?;
+        let indexed = match self.unless_damaged(store.last_segment().await)? {
+            Some(last) => last.map_or(0, |last| *Segment::seqs(last).end()),
+            None => totals.seq,
+        };
+        let start = Segment::seqs(Segment::holding(indexed.min(totals.seq) + 1));
+        let saved = totals.seq;
+        self.unstored.send_replace(Unstored::after(start.start() - 1));
+        self.totals.send_replace(totals);
+        tokio::try_join!(self.follow(), self.save(saved)).map(drop)
+    }
+
+    /// The log works without its index, so damage there must not stop the totals or retention.
+    fn unless_damaged<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
+        let Err(StoreError::Damaged(cause)) = outcome else { return outcome.map(Some) };
+        if !self.is_damaged.swap(true, Relaxed) {
+            tracing::error!(
+                cause,
+                "the search index is damaged, so searches scan: export and import"
+            );
+        }
+        Ok(None)
+    }
+
+    async fn follow(&self) -> Result<(), TaskError> {
+        let mut unstored = self.unstored.subscribe();
+        loop {
+            let _ = unstored.wait_for(|segments| segments.full.len() < 2 * SAVE_THRESHOLD).await;
+            let cursor = unstored.borrow().through();
+            match self.tail.next(cursor, usize::MAX).await? {
+                TailRead::Entries(entries) => {
+                    self.totals.send_modify(|totals| {
+                        let counted = totals.seq;
+                        entries.iter().filter(|e| e.seq() > counted).for_each(|e| totals.count(e));
+                    });
+                    self.unstored
+                        .send_modify(|segments| entries.iter().for_each(|e| segments.add(e)));
+                }
+                TailRead::Damaged(through) => {
+                    self.totals.send_modify(|totals| {
+                        totals.damaged.add(&(cursor + 1..=through));
+                        totals.seq = totals.seq.max(through);
+                    });
+                    self.unstored.send_modify(|segments| segments.skip_through(through));
+                }
+                // Another node has counted further than this one, and its totals are in the store.
+                TailRead::Trimmed(through) if through > self.totals.borrow().seq => {
+                    return Err(TaskError::Restart);
+                }
+                TailRead::Trimmed(through) => {
+                    _ = self.unstored.send_replace(Unstored::after(through))
+                }
+            }
+        }
+    }
+
+    async fn save(&self, mut saved: Seq) -> Result<(), TaskError> {
+        let mut unstored = self.unstored.subscribe();
+        loop {
+            let _ = timeout(
+                SAVE_INTERVAL,
+                unstored.wait_for(|segments| segments.full.len() >= SAVE_THRESHOLD),
+            )
+            .await;
+            let (totals, full) = (self.totals.borrow().clone(), unstored.borrow().full.clone());
+            if let Some(last) = full.last().map(|last| last.number) {
+                if !self.is_damaged.load(Relaxed) {
+                    self.unless_damaged(self.store.add_segments(full).await)?;
+                }
+                self.unstored
+                    .send_modify(|segments| segments.full.retain(|full| full.number > last));
+            }
+            if totals.seq > saved {
+                state::TOTALS.save(&*self.store, totals.seq, &totals).await?;
+                saved = totals.seq;
+            }
+        }
+    }
+}

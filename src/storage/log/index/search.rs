@@ -1,0 +1,261 @@
+//! Finds a page of the entries that match a filter.
+
+use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
+
+use super::{Index, Keys, Segment};
+use crate::{
+    event::{Entry, Filter, Seq},
+    storage::{
+        Order, PageLimit, Result, Select, Store, StoreError,
+        log::damage::{Salvaged, read_consecutive},
+        state,
+    },
+};
+
+/// The maximum number of segment numbers per query.
+const MAX_SEGMENTS: usize = 32;
+/// The minimum number of candidates per read, since some may turn out not to match.
+const MIN_READ_ENTRIES: usize = 32;
+
+#[derive(Debug, Default)]
+pub struct Found {
+    pub entries: Vec<Entry>,
+    /// Another match may follow the last of these.
+    pub more: bool,
+    /// The search ended at these seqs, which cannot be read.
+    pub damaged: Option<RangeInclusive<Seq>>,
+}
+
+/// The parts of the log, by how they are indexed.
+enum Part {
+    Stored(RangeInclusive<Seq>),
+    Unstored(Vec<Seq>),
+    Unindexed(RangeInclusive<Seq>),
+}
+
+impl Index {
+    pub async fn search(
+        &self,
+        filter: &Filter,
+        mut range: RangeInclusive<Seq>,
+        order: Order,
+        limit: usize,
+    ) -> Result<Found> {
+        let conditions = Keys::of(filter);
+        range = *range.start()..=self.tail.committed().min(*range.end());
+        // The index has no keys for entries that were already damaged when it reached them.
+        let skipped = self.totals.borrow().damaged.first_within(&range, order);
+        let skipped = skipped.filter(|_| !conditions.is_empty());
+        if let Some(skipped) = &skipped {
+            range = order.before(&range, order.first(skipped));
+        }
+        let (first, last) = (*range.start(), *range.end());
+        let parts = if conditions.is_empty() {
+            vec![Part::Unindexed(range.clone())]
+        } else {
+            let unstored = self.unstored.borrow();
+            vec![
+                Part::Stored(first..=last.min(unstored.stored_through())),
+                Part::Unstored(unstored.candidates(&conditions)),
+                Part::Unindexed(first.max(unstored.through() + 1)..=last),
+            ]
+        };
+        let (found, limit) = (Found::default(), PageLimit::new(limit));
+        let mut search = Search { store: &*self.store, filter, range, order, limit, found };
+        for part in order.arrange(parts) {
+            match part {
+                Part::Stored(range) => {
+                    if !self.is_damaged.load(Relaxed) {
+                        self.unless_damaged(search.look_up(&conditions, range.clone()).await)?;
+                    }
+                    if self.is_damaged.load(Relaxed) {
+                        let last = search.found.entries.last().map(Entry::seq);
+                        let last = last.filter(|last| range.contains(last));
+                        let rest = last.map(|last| order.rest(&range, last));
+                        search.scan(rest.unwrap_or(range)).await?;
+                    }
+                }
+                Part::Unstored(seqs) => search.fetch(seqs).await?,
+                Part::Unindexed(range) => search.scan(range).await?,
+            }
+        }
+        if let Some(skipped) = skipped.filter(|_| !search.found.more) {
+            search.end_at(skipped);
+        }
+        search.found.damaged.iter().for_each(|damaged| self.tail.record_damage(damaged));
+        Ok(search.found)
+    }
+}
+
+struct Search<'a> {
+    store: &'a dyn Store,
+    filter: &'a Filter,
+    range: RangeInclusive<Seq>,
+    order: Order,
+    limit: PageLimit,
+    found: Found,
+}
+
+impl Search<'_> {
+    /// Intersects the conditions' stored segments with a leapfrog join, so that the most selective
+    /// condition determines the cost.
+    async fn look_up(&mut self, conditions: &[Keys], range: RangeInclusive<Seq>) -> Result<()> {
+        let mut numbers = Segment::holding(*range.start())..=Segment::holding(*range.end());
+        while !range.is_empty() && !numbers.is_empty() && !self.found.more {
+            let mut lists = Vec::new();
+            for keys in conditions {
+                let list =
+                    self.store.segments_with(keys, numbers.clone(), self.order, MAX_SEGMENTS);
+                lists.push(list.await?);
+            }
+            let shared;
+            (shared, numbers) = leapfrog(&lists, &numbers, self.order);
+            self.visit(conditions, &shared).await?;
+        }
+        Ok(())
+    }
+
+    /// Loads segments in growing batches: a common value fills the page from one segment, while a
+    /// rare one needs many.
+    async fn visit(&mut self, conditions: &[Keys], mut numbers: &[u64]) -> Result<()> {
+        let mut batch_size = 1;
+        while !numbers.is_empty() && !self.found.more {
+            let batch;
+            (batch, numbers) = numbers.split_at(numbers.len().min(batch_size));
+            let segments = self.store.segments(batch.to_vec()).await?;
+            self.fetch(segments.iter().flat_map(|s| s.candidates(conditions)).collect()).await?;
+            batch_size *= 4;
+        }
+        Ok(())
+    }
+
+    /// Reads the candidates, which are given oldest first, and keeps those that match.
+    async fn fetch(&mut self, mut seqs: Vec<Seq>) -> Result<()> {
+        seqs.retain(|seq| self.range.contains(seq));
+        let seqs = self.order.arrange(seqs);
+        let (mut rest, mut read_size) = (seqs.as_slice(), MIN_READ_ENTRIES);
+        while !rest.is_empty() && !self.found.more {
+            let batch = &rest[..rest.len().min(read_size.max(self.limit.items_left() + 1))];
+            let done = match self.read_intact(batch).await? {
+                Some(page) => self.keep_matches(page),
+                None => {
+                    for seq in batch {
+                        self.scan(*seq..=*seq).await?;
+                    }
+                    batch.len()
+                }
+            };
+            (rest, read_size) = (&rest[done..], (read_size * 2).min(1024));
+        }
+        Ok(())
+    }
+
+    /// Reads one page from the start of `seqs`. Returns `None` if an entry is damaged or missing.
+    async fn read_intact(&self, seqs: &[Seq]) -> Result<Option<Vec<Entry>>> {
+        let page = match self.store.read(Select::Seqs(seqs.into()), self.order, seqs.len()).await {
+            Err(StoreError::Damaged(_)) => return Ok(None),
+            page => page?,
+        };
+        let is_complete = PageLimit::reached(seqs.len(), page.iter().map(Entry::size))
+            && page.iter().zip(seqs).all(|(entry, seq)| entry.seq() == *seq);
+        Ok(is_complete.then_some(page))
+    }
+
+    async fn scan(&mut self, mut range: RangeInclusive<Seq>) -> Result<()> {
+        let mut count = self.limit.items_left() + 1;
+        loop {
+            range = *range.start().max(self.range.start())..=*range.end();
+            if range.is_empty() || self.found.more {
+                return Ok(());
+            }
+            match read_consecutive(self.store, range.clone(), self.order, count).await? {
+                Salvaged::Intact(page) => {
+                    let last = page.last().map_or(self.order.last(&range), Entry::seq);
+                    self.keep_matches(page);
+                    (range, count) = (self.order.rest(&range, last), 1024);
+                }
+                Salvaged::Damaged(damaged) => {
+                    match state::TRIMMED.load(self.store).await?.through {
+                        trimmed if trimmed < *damaged.start() => self.end_at(damaged),
+                        trimmed => self.range = trimmed + 1..=*self.range.end(),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns how many entries it was given.
+    fn keep_matches(&mut self, page: Vec<Entry>) -> usize {
+        let count = page.len();
+        for entry in page.into_iter().filter(|entry| self.filter.matches(entry)) {
+            if self.limit.is_full() {
+                self.found.more = true;
+                break;
+            }
+            self.limit.count(entry.size());
+            self.found.entries.push(entry);
+        }
+        count
+    }
+
+    fn end_at(&mut self, damaged: RangeInclusive<Seq>) {
+        (self.found.more, self.found.damaged) = (true, Some(damaged));
+    }
+}
+
+/// `lists` holds each condition's next segment numbers within `numbers`. Returns the numbers that
+/// are in every list, and the range that remains to be searched.
+fn leapfrog(
+    lists: &[Vec<u64>],
+    numbers: &RangeInclusive<u64>,
+    order: Order,
+) -> (Vec<u64>, RangeInclusive<u64>) {
+    let mut shared = lists.first().cloned().unwrap_or_default();
+    shared.retain(|number| lists.iter().all(|list| list.contains(number)));
+    // A list that hit the limit may continue past its end, but no list has a match before its
+    // start.
+    let ends =
+        lists.iter().filter(|list| list.len() == MAX_SEGMENTS).filter_map(|list| list.last());
+    let starts = lists.iter().filter_map(|list| list.first().copied());
+    let rest = match (order, ends.clone().min(), ends.max()) {
+        _ if lists.iter().any(Vec::is_empty) => None,
+        (Order::OldestFirst, Some(end), _) => Some(starts.fold(end + 1, u64::max)..=*numbers.end()),
+        (Order::NewestFirst, _, Some(end @ 1..)) => {
+            Some(*numbers.start()..=starts.fold(end - 1, u64::min))
+        }
+        _ => None,
+    };
+    (shared, rest.unwrap_or(RangeInclusive::new(1, 0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{
+        collection::{btree_set, vec},
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config { cases: 200, rng_seed: RngSeed::Fixed(1), ..Config::default() })]
+
+        #[test]
+        fn leapfrogging_meets_each_shared_segment_once(
+            sets in vec(btree_set(0..300_u64, 0..200), 1..4),
+            order in prop::sample::select(&[Order::OldestFirst, Order::NewestFirst][..]),
+        ) {
+            let (mut numbers, mut visited) = (0..=299, Vec::new());
+            while !numbers.is_empty() {
+                let within = sets.iter().map(|set| order.arrange(set.range(numbers.clone()).copied().collect()));
+                let lists: Vec<Vec<_>> = within.map(|all| all.into_iter().take(MAX_SEGMENTS).collect()).collect();
+                let (shared, rest) = leapfrog(&lists, &numbers, order);
+                visited.extend(shared);
+                numbers = rest;
+            }
+            let in_all = (0..300).filter(|number| sets.iter().all(|set| set.contains(number)));
+            prop_assert_eq!(visited, order.arrange(in_all.collect()));
+        }
+    }
+}

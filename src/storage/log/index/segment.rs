@@ -1,0 +1,209 @@
+//! One segment of the inverted index: a fixed range of seqs, and for each key, the entries in that
+//! range that have it.
+//!
+//! The keys and the layout of `postings` are part of the stored format.
+
+use std::ops::RangeInclusive;
+
+use jiff::Timestamp;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::event::{Entry, Filter, Seq};
+
+const ENTRIES: u64 = 4096;
+
+#[derive(Clone, Copy)]
+enum Field {
+    Type = 1,
+    Source = 2,
+    Subject = 3,
+    Classification = 4,
+    Tag = 5,
+}
+
+impl Field {
+    /// Never negative. Hash collisions are harmless, since the results are filtered again.
+    fn key(self, value: &str) -> i64 {
+        (xxh3_64_with_seed(value.as_bytes(), self as u64) >> 1) as i64
+    }
+}
+
+/// One key per second. These keys are always negative, and sort in time order.
+fn time_key(instant: Timestamp) -> i64 {
+    instant.as_second() - (1 << 40)
+}
+
+/// One condition of a filter, as the keys that may match it.
+#[derive(Clone, Debug)]
+pub enum Keys {
+    AnyOf(Vec<i64>),
+    Between(RangeInclusive<i64>),
+}
+
+impl Keys {
+    pub(super) fn of(filter: &Filter) -> Vec<Self> {
+        let classifications = filter.classifications.iter().map(|wanted| wanted.as_str().into());
+        let lists = [
+            (Field::Subject, &filter.subjects),
+            (Field::Source, &filter.sources),
+            (Field::Tag, &filter.tags),
+            (Field::Type, &filter.types),
+            (Field::Classification, &classifications.collect()),
+        ];
+        let lists = lists.into_iter().filter(|(_, values)| !values.is_empty());
+        let time = (filter.since.is_some() || filter.until.is_some()).then(|| {
+            let since = time_key(filter.since.unwrap_or(Timestamp::MIN));
+            Self::Between(since..=time_key(filter.until.unwrap_or(Timestamp::MAX)))
+        });
+        lists
+            .map(|(field, values)| Self::AnyOf(values.iter().map(|v| field.key(v)).collect()))
+            .chain(time)
+            .collect()
+    }
+
+    fn contains(&self, key: i64) -> bool {
+        match self {
+            Self::AnyOf(keys) => keys.contains(&key),
+            Self::Between(range) => range.contains(&key),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    pub number: u64,
+    /// For each key in ascending order, little-endian: the key (i64), a count (u16), and that many
+    /// offsets from the segment's first seq (u16).
+    pub postings: Vec<u8>,
+}
+
+impl Segment {
+    /// The number of the segment that holds `seq`.
+    pub fn holding(seq: Seq) -> u64 {
+        seq.saturating_sub(1) / ENTRIES
+    }
+
+    pub(super) fn seqs(number: u64) -> RangeInclusive<Seq> {
+        number * ENTRIES + 1..=(number + 1) * ENTRIES
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = i64> {
+        self.lists().map(|(key, _)| key)
+    }
+
+    fn lists(&self) -> impl Iterator<Item = (i64, &[[u8; 2]])> {
+        let mut rest = self.postings.as_slice();
+        std::iter::from_fn(move || {
+            let (key, after) = rest.split_first_chunk()?;
+            let (count, after) = after.split_first_chunk()?;
+            let offsets;
+            (offsets, rest) =
+                after.split_at_checked(2 * usize::from(u16::from_le_bytes(*count)))?;
+            Some((i64::from_le_bytes(*key), offsets.as_chunks().0))
+        })
+    }
+
+    /// The seqs that may match all of the conditions, oldest first.
+    pub(super) fn candidates(&self, conditions: &[Keys]) -> Vec<Seq> {
+        matching_all(self.number, conditions, |keys| {
+            let lists = self.lists().filter(|(key, _)| keys.contains(*key));
+            lists.flat_map(|(_, offsets)| offsets).map(|offset| u16::from_le_bytes(*offset))
+        })
+    }
+}
+
+fn matching_all<'k, I: Iterator<Item = u16>>(
+    number: u64,
+    conditions: &'k [Keys],
+    offsets_with: impl Fn(&'k Keys) -> I,
+) -> Vec<Seq> {
+    let mut matched = [0_u8; ENTRIES as usize];
+    for (index, keys) in conditions.iter().enumerate() {
+        for offset in offsets_with(keys) {
+            if let Some(count) = matched.get_mut(usize::from(offset)) {
+                *count += u8::from(usize::from(*count) == index);
+            }
+        }
+    }
+    let counted = Segment::seqs(number).zip(matched);
+    counted
+        .filter(|(_, matched)| usize::from(*matched) == conditions.len())
+        .map(|(seq, _)| seq)
+        .collect()
+}
+
+/// The newest segments, which are in memory and not yet known to be in the store.
+pub(super) struct Unstored {
+    pub full: Vec<Segment>,
+    /// The postings of the segment that is being filled.
+    postings: Vec<(i64, u16)>,
+    through: Seq,
+}
+
+impl Unstored {
+    pub fn after(seq: Seq) -> Self {
+        Self { full: Vec::new(), postings: Vec::new(), through: seq }
+    }
+
+    fn filling(&self) -> u64 {
+        Segment::holding(self.through + 1)
+    }
+
+    /// The last seq that the stored segments cover.
+    pub fn stored_through(&self) -> Seq {
+        self.full.first().map_or(self.filling(), |first| first.number) * ENTRIES
+    }
+
+    pub fn through(&self) -> Seq {
+        self.through
+    }
+
+    /// Adds the log's next entry.
+    pub fn add(&mut self, entry: &Entry) {
+        let (raw, processed) = (&entry.raw, &entry.processed);
+        let offset = ((entry.seq() - 1) % ENTRIES) as u16;
+        let always = [
+            time_key(raw.timestamp),
+            Field::Type.key(&raw.type_name),
+            Field::Source.key(&raw.source),
+            Field::Classification.key(processed.classification.as_str()),
+        ];
+        let subject = processed.subject.iter().map(|subject| Field::Subject.key(subject));
+        let tags = processed.tags.iter().map(|tag| Field::Tag.key(tag));
+        self.postings.extend(always.into_iter().chain(subject).chain(tags).map(|k| (k, offset)));
+        self.through = entry.seq();
+        if self.through.is_multiple_of(ENTRIES) {
+            self.seal();
+        }
+    }
+
+    /// Skips entries that cannot be read.
+    pub fn skip_through(&mut self, seq: Seq) {
+        let last = *Segment::seqs(self.filling()).end();
+        if seq >= last {
+            self.through = last;
+            self.seal();
+        }
+        self.through = seq;
+    }
+
+    fn seal(&mut self) {
+        self.postings.sort_unstable();
+        self.postings.dedup();
+        let mut postings = Vec::new();
+        for list in self.postings.chunk_by(|a, b| a.0 == b.0) {
+            postings.extend(list[0].0.to_le_bytes());
+            postings.extend((list.len() as u16).to_le_bytes());
+            postings.extend(list.iter().flat_map(|(_, offset)| offset.to_le_bytes()));
+        }
+        self.full.push(Segment { number: Segment::holding(self.through), postings });
+        self.postings.clear();
+    }
+
+    pub fn candidates(&self, conditions: &[Keys]) -> Vec<Seq> {
+        let filling = matching_all(self.filling(), conditions, |keys| {
+            self.postings.iter().filter(|(key, _)| keys.contains(*key)).map(|(_, offset)| *offset)
+        });
+        self.full.iter().flat_map(|full| full.candidates(conditions)).chain(filling).collect()
+    }
+}

@@ -1,0 +1,17 @@
+//! The log's engine: numbering, duplicates, the tail, followers, search and retention, written once
+//! above the store's traits.
+
+mod appender;
+pub mod damage;
+mod follower;
+mod head;
+pub mod index;
+mod retention;
+mod tail;
+mod watchdog;
+
+pub use appender::{AppendLock, Appender, Batch, Head, Outcome, SingleAppend};
+pub use follower::{Follower, FollowerJob};
+pub use retention::{Age, Retention, RetentionPolicy};
+pub use tail::{Tail, TailRead};
+pub use watchdog::Watchdog;

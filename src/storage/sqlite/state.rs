@@ -1,0 +1,111 @@
+//! The `state` table, and leases.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rusqlite::{OptionalExtension, Row};
+use uuid::Uuid;
+
+use super::SqliteStore;
+use crate::{
+    database::Growth,
+    storage::{LeaseStore, Result, StateStore, StateValue},
+};
+
+fn state_value(row: &Row<'_>) -> rusqlite::Result<StateValue> {
+    Ok(StateValue { key: row.get("key")?, version: row.get("version")?, value: row.get("value")? })
+}
+
+#[async_trait]
+impl StateStore for SqliteStore {
+    async fn state(&self, prefix: &str) -> Result<Vec<StateValue>> {
+        let prefix = prefix.to_owned();
+        let read = self.database.read(move |connection| {
+            let sql = "SELECT * FROM state WHERE substr(key, 1, length(?1)) = ?1";
+            connection.prepare_cached(sql)?.query_map([prefix], state_value)?.collect()
+        });
+        Ok(read.await?)
+    }
+
+    async fn state_value(&self, key: &str) -> Result<Option<StateValue>> {
+        let key = key.to_owned();
+        let read = self.database.read(move |connection| {
+            let sql = "SELECT * FROM state WHERE key = ?";
+            connection.prepare_cached(sql)?.query_row([key], state_value).optional()
+        });
+        Ok(read.await?)
+    }
+
+    async fn advance_state(&self, state: StateValue) -> Result<()> {
+        let write = self.database.write(Growth::None, move |connection| {
+            let sql = "INSERT INTO state VALUES (?1, ?2, ?3)
+                       ON CONFLICT DO UPDATE SET version = ?2, value = ?3 WHERE version < ?2";
+            connection.prepare_cached(sql)?.execute((&state.key, state.version, &state.value))
+        });
+        Ok(write.await.map(drop)?)
+    }
+
+    async fn compare_and_set_state(
+        &self,
+        expected: Option<u64>,
+        state: StateValue,
+    ) -> Result<bool> {
+        let write = self.database.write(Growth::None, move |connection| {
+            let StateValue { key, version, value } = &state;
+            match expected {
+                None => connection
+                    .prepare_cached("INSERT OR IGNORE INTO state VALUES (?, ?, ?)")?
+                    .execute((key, version, value)),
+                Some(expected) => {
+                    let sql =
+                        "UPDATE state SET version = ?, value = ? WHERE key = ? AND version = ?";
+                    connection.prepare_cached(sql)?.execute((version, value, key, expected))
+                }
+            }
+        });
+        Ok(write.await? == 1)
+    }
+
+    async fn delete_state(&self, key: &str) -> Result<()> {
+        let key = key.to_owned();
+        let write = self.database.write(Growth::None, move |connection| {
+            connection.prepare_cached("DELETE FROM state WHERE key = ?")?.execute([&key])
+        });
+        Ok(write.await.map(drop)?)
+    }
+
+    async fn delete_state_below(&self, prefix: &str, version: u64) -> Result<()> {
+        let prefix = prefix.to_owned();
+        let write = self.database.write(Growth::None, move |connection| {
+            let sql = "DELETE FROM state WHERE substr(key, 1, length(?1)) = ?1 AND version < ?2";
+            connection.prepare_cached(sql)?.execute((&prefix, version))
+        });
+        Ok(write.await.map(drop)?)
+    }
+}
+
+/// Each lease's holder and expiry. The lock on the data folder makes this the only node, so leases
+/// are kept in memory, and a restart never waits for one to expire.
+pub(super) type Leases = Mutex<HashMap<String, (Uuid, Instant)>>;
+
+#[async_trait]
+impl LeaseStore for SqliteStore {
+    async fn lease(&self, name: &str, holder: Uuid, term: Duration) -> Result<bool> {
+        let (mut leases, now) = (self.leases.lock(), Instant::now());
+        let is_free =
+            leases.get(name).is_none_or(|(current, expiry)| *current == holder || *expiry <= now);
+        if is_free {
+            leases.insert(name.into(), (holder, now + term));
+        }
+        Ok(is_free)
+    }
+
+    async fn delete_lease(&self, name: &str) -> Result<()> {
+        self.leases.lock().remove(name);
+        Ok(())
+    }
+}

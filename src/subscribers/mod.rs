@@ -1,0 +1,5 @@
+//! Delivers facts to users' own programs.
+
+mod webhook;
+
+pub use webhook::Webhook;
