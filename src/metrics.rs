@@ -137,6 +137,14 @@ impl Metrics {
         self.deliveries.get_or_create(&labels).inc_by(facts as u64);
     }
 
+    pub fn forget_subscriber(&self, subscriber: &str) {
+        for outcome in ["handled", "away", "failed"] {
+            self.deliveries
+                .remove(&[("subscriber", subscriber.into()), ("outcome", outcome.into())]);
+        }
+        self.restarts.remove(&[("task", format!("subscriber {subscriber}"))]);
+    }
+
     pub fn restarts(&self, task: &str) -> Counter {
         self.restarts.get_or_create(&[("task", task.into())]).clone()
     }

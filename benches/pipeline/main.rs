@@ -10,6 +10,7 @@ mod latency;
 mod readers;
 mod report;
 mod rules;
+mod subscribers;
 #[path = "../../tests/it/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use more of it")]
 mod support;
@@ -23,7 +24,7 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 14] = [
+const MEASURES: [&str; 19] = [
     "batches",
     "singles",
     "declared",
@@ -34,6 +35,11 @@ const MEASURES: [&str; 14] = [
     "clients",
     "idle",
     "resume",
+    "down",
+    "many",
+    "subjects",
+    "backfill",
+    "webhook",
     "history",
     "scaling",
     "retention",
@@ -83,6 +89,11 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "clients" => readers::a_thousand_clients(kind, report).await,
         "idle" => readers::idle_clients(kind, report).await,
         "resume" => readers::resume(kind, report).await,
+        "down" => subscribers::twenty_that_are_down(kind, report).await,
+        "many" => subscribers::a_thousand_narrow_ones(kind, report).await,
+        "subjects" => subscribers::by_subject(kind, report).await,
+        "backfill" => subscribers::backfill(kind, report).await,
+        "webhook" => subscribers::latency(kind, report).await,
         "history" => growth::history(kind, report).await,
         "scaling" => growth::scaling(kind, report).await,
         "retention" => growth::retention(kind, report).await,

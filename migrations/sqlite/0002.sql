@@ -1,2 +1,14 @@
 -- When the line was added, in milliseconds since 1970. Null in a line of format 1.
 ALTER TABLE audit ADD COLUMN added_at INTEGER;
+
+-- What subscribers keep beside the log: facts that it no longer has, facts to send again, and attempts.
+CREATE TABLE subscriber_lists (
+    list       TEXT NOT NULL,
+    subscriber BLOB NOT NULL,
+    position   INTEGER NOT NULL,
+    lane       INTEGER, -- a hash of a kept fact's subject
+    body       TEXT NOT NULL,
+    UNIQUE (list, subscriber, position)
+) STRICT;
+CREATE INDEX subscriber_lists_by_lane ON subscriber_lists (subscriber, lane, position)
+    WHERE lane IS NOT NULL;

@@ -14,7 +14,7 @@ use crate::{
         rabbitmq::{Addresses, Owner, RabbitBroker},
         topology::{Bindings, Queue, Topology},
     },
-    config::Config,
+    config::{Config, DeliveryOrder},
     database::Database,
     event::Fact,
     outage::{OpenError, Outage, TaskError},
@@ -25,6 +25,7 @@ use crate::{
         sqlite::SqliteStore,
         state,
     },
+    subscribers::Subscribers,
 };
 
 /// How long the store, and then the broker, are given to close.
@@ -99,7 +100,9 @@ impl Backend {
         let broker = open_broker(config, queues, topology.clone(), Some(owner)).await?;
         let mut bindings = declared.clone();
         bindings.extend(
-            config.subscribers.iter().map(|spec| (spec.name.clone(), spec.bindings.clone())),
+            config
+                .queue_subscribers()
+                .map(|spec| (spec.name.clone(), spec.selection.bindings.clone())),
         );
         if bindings != declared {
             retry_while_starting(config, || async {
@@ -107,6 +110,8 @@ impl Backend {
             })
             .await?;
         }
+        retry_while_starting(config, || async { Ok(Subscribers::declare(&store, config).await?) })
+            .await?;
         Ok(Self { store, tail: Arc::new(tail), broker, topology })
     }
 
@@ -155,13 +160,16 @@ pub(super) async fn open_broker(
 /// `declared` holds the bindings that each subscriber had before.
 pub(super) fn topology(config: &Config, declared: &Bindings) -> Topology {
     let mut topology = Topology::new(config.settings.worker.retry.delays());
-    topology.queues.extend(config.subscribers.iter().map(|spec| {
-        let earlier = declared.get(&spec.name).into_iter().flatten();
+    topology.queues.extend(config.queue_subscribers().map(|spec| {
+        let (earlier, bindings) =
+            (declared.get(&spec.name).into_iter().flatten(), &spec.selection.bindings);
+        // One that keeps its order waits in place, and needs no delay queues.
+        let is_ordered = spec.order() == DeliveryOrder::Log;
         Queue {
-            stale_bindings: earlier.filter(|key| !spec.bindings.contains(key)).cloned().collect(),
-            retry_delays: spec.retry_delays(),
+            stale_bindings: earlier.filter(|key| !bindings.contains(key)).cloned().collect(),
+            retry_delays: if is_ordered { Vec::new() } else { spec.retry().delays() },
             is_new: !declared.contains_key(&spec.name),
-            ..Queue::subscriber(&spec.name, spec.bindings.clone())
+            ..Queue::subscriber(&spec.name, bindings.clone())
         }
     }));
     topology.branches.extend(config.settings.records.iter().filter_map(|(kind, declared)| {

@@ -139,8 +139,9 @@ pub async fn import(
         }
     }
     let broker = backend::open_broker(config, queues, topology.clone(), None).await?;
+    let (topology, subscribers) = (&topology, &config.subscribers);
     let import =
-        backup::Import { store: &*store, broker: &*broker, topology: &topology, header, log };
+        backup::Import { store: &store, broker: &*broker, topology, subscribers, header, log };
     let outcome = import.run(input).await;
     store.close().await;
     broker.close().await;

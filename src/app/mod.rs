@@ -72,7 +72,7 @@ impl App {
             health,
             metrics,
         };
-        let stream = Arc::new(Stream::start(&context, handlers)?);
+        let stream = Arc::new(Stream::start(&context, handlers).await?);
 
         let served = stream.clone();
         let add_routes = Box::new(move |routes: &mut Routes<'_>| {

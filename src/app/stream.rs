@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use super::Backend;
 use crate::{
-    config::{Config, HandlerSpec, SubscriberSpec},
+    config::{Config, HandlerSpec},
     dead_letters::{DeadLetters, LetterRetention},
     health::Health,
     http::{RequestBudget, ResponseBudget, Routes},
@@ -20,11 +20,11 @@ use crate::{
     processing::{RollCall, Worker},
     records::{RecordWriter, Records},
     storage::log::{Appender, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
-    subscribers::Webhook,
+    subscribers::{self, AttemptLog, Clients, Subscribers},
     supervisor::{Phase, Spawner},
 };
 
-/// Handlers that replace the configured ones, by subscriber name.
+/// Handlers that replace those of `log` and `audit` subscribers, by subscriber name.
 pub type Handlers = HashMap<String, Arc<dyn Handler>>;
 
 /// What a stream is built from.
@@ -45,26 +45,29 @@ pub(super) struct Stream {
     ingestion: Arc<Ingestion>,
     records: Arc<Records>,
     observation: Arc<Observation>,
+    subscribers: Arc<Subscribers>,
     dead_letters: Arc<DeadLetters>,
     audit: Arc<Audit>,
 }
 
 impl Stream {
-    pub fn start(context: &StreamContext<'_>, handlers: Handlers) -> Result<Self, OpenError> {
+    pub async fn start(context: &StreamContext<'_>, handlers: Handlers) -> Result<Self, OpenError> {
         let Backend { store, tail, .. } = &context.backend;
         let appender = Arc::new(Appender::new(store.clone(), tail.clone()));
         let audit = Arc::new(Audit { store: store.clone(), log: tail.log() });
         let index = context.start_log(appender.clone());
         context.start_relay();
         context.start_worker(appender.clone());
-        context.start_subscribers(handlers, &audit)?;
-        context.start_retention();
+        context.start_queue_subscribers(handlers, &audit);
+        let subscribers = context.start_subscribers(index.clone()).await?;
+        context.start_retention(subscribers.clone());
         Ok(Self {
             backend: context.backend.clone(),
             ingestion: context.start_ingestion(),
             records: context.records(appender),
-            observation: context.start_observation(index),
-            dead_letters: context.start_dead_letters(),
+            observation: context.start_observation(index, subscribers.clone()),
+            dead_letters: context.start_dead_letters(subscribers.clone()),
+            subscribers,
             audit,
         })
     }
@@ -74,6 +77,7 @@ impl Stream {
         self.ingestion.add_routes(routes);
         self.records.add_routes(routes);
         self.observation.add_routes(routes);
+        self.subscribers.add_routes(routes);
         self.dead_letters.add_routes(routes);
         self.audit.add_routes(routes);
     }
@@ -99,7 +103,7 @@ impl StreamContext<'_> {
         index
     }
 
-    fn start_retention(&self) {
+    fn start_retention(&self, subscribers: Arc<Subscribers>) {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let settings = &self.config.settings.retention;
         if let Some(max_age) = settings.audit_max_age {
@@ -114,7 +118,8 @@ impl StreamContext<'_> {
         if settings.max_age.is_some() || max_bytes.is_some() {
             let policy =
                 RetentionPolicy { max_age: settings.max_age, max_bytes, min_age: settings.min_age };
-            let retention = Retention::new(store.clone(), tail.clone(), policy);
+            let retention =
+                Retention::new(store.clone(), tail.clone(), policy).notifying(subscribers);
             self.tasks.spawn(Phase::Intake, "retention", Arc::new(retention), Retention::run);
             let roll_call = RollCall { store, tail, broker };
             self.tasks.spawn(Phase::Intake, "roll call", Arc::new(roll_call), RollCall::run);
@@ -143,11 +148,7 @@ impl StreamContext<'_> {
         self.tasks.spawn_draining(Phase::Consumers, "worker", Arc::new(worker), Worker::run);
     }
 
-    fn start_subscribers(
-        &self,
-        mut handlers: Handlers,
-        audit: &Arc<Audit>,
-    ) -> Result<(), OpenError> {
+    fn start_queue_subscribers(&self, mut handlers: Handlers, audit: &Arc<Audit>) {
         let context = SubscriberContext {
             broker: self.backend.broker.clone(),
             store: self.backend.store.clone(),
@@ -155,13 +156,46 @@ impl StreamContext<'_> {
             max_hold: self.config.settings.broker.max_hold,
             overdue: self.tasks.overdue(),
         };
-        for spec in &self.config.subscribers {
-            let handler = handlers.remove(&spec.name).map_or_else(|| handler(spec, audit), Ok)?;
+        for spec in self.config.queue_subscribers() {
+            let handler = handlers.remove(&spec.name).unwrap_or_else(|| match spec.handler {
+                HandlerSpec::Audit => audit.clone(),
+                _ => Arc::new(LogHandler { subscriber: spec.name.clone() }),
+            });
             let subscriber = Arc::new(Subscriber::new(spec.clone(), handler, context.clone()));
             let name = format!("subscriber {}", spec.name);
             self.tasks.spawn_draining(Phase::Consumers, &name, subscriber, Subscriber::run);
         }
-        Ok(())
+    }
+
+    async fn start_subscribers(&self, index: Arc<Index>) -> Result<Arc<Subscribers>, OpenError> {
+        let Backend { store, tail, broker, .. } = self.backend.clone();
+        let clients = Clients::new(self.config).map_err(|error| {
+            OpenError::Refused(format!("cannot make an HTTPS client: {error:?}"))
+        })?;
+        let attempts = Arc::new(AttemptLog::new(store.clone()));
+        self.tasks.spawn_draining(Phase::Log, "delivery log", attempts.clone(), AttemptLog::run);
+        let (metrics, overdue) = (self.metrics.clone(), self.tasks.overdue());
+        let context = subscribers::Context {
+            store,
+            tail,
+            index,
+            broker,
+            metrics,
+            attempts,
+            clients,
+            overdue,
+        };
+        let subscribers = Arc::new(Subscribers::new(context, self.config, self.tasks.clone()));
+        // If it fails, so does the task below, which reports it.
+        let _ = subscribers.refresh().await;
+        self.tasks.spawn(Phase::Intake, "subscribers", subscribers.clone(), Subscribers::run);
+        self.tasks.spawn(
+            Phase::Intake,
+            "subscriber lists",
+            subscribers.clone(),
+            Subscribers::maintain,
+        );
+        Ok(subscribers)
     }
 
     fn start_ingestion(&self) -> Arc<Ingestion> {
@@ -196,7 +230,11 @@ impl StreamContext<'_> {
         })
     }
 
-    fn start_observation(&self, index: Arc<Index>) -> Arc<Observation> {
+    fn start_observation(
+        &self,
+        index: Arc<Index>,
+        subscribers: Arc<Subscribers>,
+    ) -> Arc<Observation> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let observation = Arc::new(Observation {
             store,
@@ -204,7 +242,7 @@ impl StreamContext<'_> {
             index,
             broker,
             metrics: self.metrics.clone(),
-            subscribers: self.config.subscribers.iter().map(|spec| spec.name.clone()).collect(),
+            subscribers,
             backlog_limit: self.config.settings.limits.backlog_limit(),
             health: self.health.clone(),
             responses: self.responses.clone(),
@@ -215,11 +253,12 @@ impl StreamContext<'_> {
         observation
     }
 
-    fn start_dead_letters(&self) -> Arc<DeadLetters> {
+    fn start_dead_letters(&self, subscribers: Arc<Subscribers>) -> Arc<DeadLetters> {
         let Backend { store, broker, topology, .. } = self.backend.clone();
         let letters = Arc::new(DeadLetters {
             broker,
             store,
+            subscribers,
             metrics: self.metrics.clone(),
             queues: topology.queues.into_iter().map(|queue| queue.name).collect(),
             backlog_limit: self.config.settings.limits.backlog_limit(),
@@ -233,19 +272,4 @@ impl StreamContext<'_> {
         );
         letters
     }
-}
-
-fn handler(spec: &SubscriberSpec, audit: &Arc<Audit>) -> Result<Arc<dyn Handler>, OpenError> {
-    Ok(match &spec.handler {
-        HandlerSpec::Log => Arc::new(LogHandler { subscriber: spec.name.clone() }),
-        HandlerSpec::Audit => audit.clone(),
-        HandlerSpec::Webhook(webhook) => {
-            Arc::new(Webhook::new(webhook.clone()).map_err(|error| {
-                OpenError::Refused(format!(
-                    "cannot make an HTTPS client for {}: {error:?}",
-                    spec.name
-                ))
-            })?)
-        }
-    })
 }

@@ -16,6 +16,7 @@ use crate::{
         log::damage::{Salvaged, read_consecutive, salvage},
         state::{self, Totals, Trimmed},
     },
+    subscribers::{ALL_POSITIONS, ListItem, ListKind, definition::Saved},
 };
 
 const PAGE: usize = 2000;
@@ -39,6 +40,11 @@ pub async fn export(
         stored => Some(stored?),
     };
     let has_state = stored.is_some();
+    // Before the head, so that no cursor is past it.
+    let subscribers = match Saved::load_all(store).await {
+        Err(StoreError::Damaged(_)) => None,
+        saved => Some(saved?),
+    };
     let header = header(store, stored).await?;
     let (trimmed, head) = (header.trimmed.through, header.head);
     progress.set_length(head - trimmed);
@@ -52,6 +58,14 @@ pub async fn export(
         writer.record_loss(format!("the entries after {head}"));
     }
     writer.write(&Line::Header(header))?;
+    if subscribers.is_none() {
+        writer.record_loss("the subscribers and their cursors".into());
+    }
+    let mut lists = Vec::new();
+    for saved in subscribers.into_iter().flatten() {
+        lists.extend(ListKind::ALL.map(|kind| kind.of(saved.definition.id)));
+        writer.write(&Line::Subscriber(saved))?;
+    }
     // The log goes first, oldest entries first, to stay ahead of retention.
     writer.log(trimmed + 1..=head).await?;
     let records = |range, limit| store.read(Select::Range(range), Order::OldestFirst, limit);
@@ -67,6 +81,12 @@ pub async fn export(
     writer
         .write_range("the audit of seqs", 1..=head, audit, |line| Ok((line.seq, Line::Audit(line))))
         .await?;
+    for list in lists {
+        let items =
+            |positions, limit| store.items(list, positions, None, Order::OldestFirst, limit);
+        let line = |item: ListItem| Ok((item.position, Line::Item(item)));
+        writer.write_range("a subscriber's items", ALL_POSITIONS, items, line).await?;
+    }
     writer.dead_letters().await?;
     if let Some(queues) = queues {
         writer.messages(queues).await?;

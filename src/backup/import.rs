@@ -1,6 +1,6 @@
 //! Reads a backup into an empty store, which refuses to serve until the import is complete.
 
-use std::{io::BufRead, mem::take, time::Duration};
+use std::{collections::BTreeMap, io::BufRead, mem::take, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde::Deserialize;
@@ -10,12 +10,14 @@ use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
     broker::{
         Broker, Destination, Message, QueueContents,
-        topology::{Topology, WORK_QUEUE},
+        topology::{Topology, WORK_QUEUE, subscriber_queue},
     },
+    config::SubscriberSpec,
     dead_letters::{DeadLetter, Parking, Reason},
     event::Entry,
     outage::OpenError,
     storage::{AuditLine, Order, Store, state},
+    subscribers::{Admission, ListItem, migration::Adoption},
 };
 
 const BATCH_BYTES: usize = 1 << 20;
@@ -67,9 +69,11 @@ pub async fn check_empty(
 }
 
 pub struct Import<'a> {
-    pub store: &'a dyn Store,
+    pub store: &'a Arc<dyn Store>,
     pub broker: &'a dyn Broker,
     pub topology: &'a Topology,
+    /// Those of the file.
+    pub subscribers: &'a [Arc<SubscriberSpec>],
     pub header: Header,
     /// The id of the imported log: the header's, or a new one.
     pub log: Uuid,
@@ -81,13 +85,16 @@ struct Batch {
     audit: Vec<AuditLine>,
     letters: Vec<DeadLetter>,
     messages: Vec<Message>,
+    items: Vec<ListItem>,
+    /// The facts of the queues that webhooks had in format 1, by queue.
+    webhook_facts: BTreeMap<String, Vec<Bytes>>,
     bytes: usize,
 }
 
 impl Import<'_> {
     /// Call [`check_empty`] first.
     pub async fn run(&self, input: &mut dyn BufRead) -> Result<(), BackupError> {
-        let (store, header) = (self.store, &self.header);
+        let (store, header) = (&**self.store, &self.header);
         state::IMPORTING.save(store, 1, &true).await?;
         self.copy(input).await.map_err(|error| {
             format!(
@@ -123,10 +130,23 @@ impl Import<'_> {
                 Line::Damaged { .. } => {
                     return Err(at_line(&format!("should be entry {}", reached + 1)).into());
                 }
+                Line::Subscriber(mut saved) => {
+                    saved.progress.limit_to(self.header.head);
+                    saved.restore(&**self.store).await?;
+                }
+                // A kept entry names no log, and its payload must stay as it is.
+                Line::Item(item) if item.is_ready_fact() => {
+                    batch.items.push(ListItem { body: self.with_new_log_id(&item.body), ..item });
+                }
+                Line::Item(item) => batch.items.push(item),
                 Line::Audit(line) => batch.audit.push(line),
                 Line::DeadLetter(letter) => {
                     let body = self.body(&letter.queue, &letter.body)?;
                     batch.letters.push(letter.with_body(body));
+                }
+                Line::Message { queue, body, .. } if self.webhook_of(&queue).is_some() => {
+                    let body = self.body(&queue, &body)?;
+                    batch.webhook_facts.entry(queue).or_default().push(body);
                 }
                 Line::Message { queue, properties, body } => {
                     let body = self.body(&queue, &body)?;
@@ -146,7 +166,8 @@ impl Import<'_> {
                     if lines.any(|(rest, _)| !rest.is_ok_and(|rest| rest.trim().is_empty())) {
                         return Err(at_line(&"ends the backup, but more follows").into());
                     }
-                    return self.write(batch).await;
+                    self.write(batch).await?;
+                    return self.add_missing_webhooks().await;
                 }
                 Line::End { .. } => return Err("lines of the backup are missing".into()),
                 Line::Header(_) => return Err(at_line(&"begins another backup").into()),
@@ -161,13 +182,38 @@ impl Import<'_> {
 
     /// Decodes a message body. In an undelivered fact, the old log id is replaced by the new one.
     fn body(&self, queue: &str, body: &Body) -> Result<Bytes, BackupError> {
-        let log_member = |log: Uuid| format!(r#""log":"{log}""#);
         match body {
-            Body::Text(fact) if queue != WORK_QUEUE => {
-                Ok(fact.replacen(&log_member(self.header.log), &log_member(self.log), 1).into())
-            }
+            Body::Text(fact) if queue != WORK_QUEUE => Ok(self.with_new_log_id(fact).into()),
             body => body.to_bytes(),
         }
+    }
+
+    fn with_new_log_id(&self, fact: &str) -> String {
+        let log_member = |log: Uuid| format!(r#""log":"{log}""#);
+        fact.replacen(&log_member(self.header.log), &log_member(self.log), 1)
+    }
+
+    fn webhooks(&self) -> impl Iterator<Item = &SubscriberSpec> {
+        self.subscribers
+            .iter()
+            .map(|spec| &**spec)
+            .filter(|spec| spec.is_webhook() && spec.is_enabled())
+    }
+
+    fn webhook_of(&self, queue: &str) -> Option<&SubscriberSpec> {
+        self.webhooks().find(|spec| subscriber_queue(&spec.name) == queue)
+    }
+
+    async fn adoption(&self, webhook: &SubscriberSpec) -> Result<Adoption, BackupError> {
+        Ok(Adoption::for_import(self.store.clone(), webhook, self.log, self.header.relayed).await?)
+    }
+
+    /// A backup of format 1 has no subscribers. Its webhooks were owed all that was not relayed yet.
+    async fn add_missing_webhooks(&self) -> Result<(), BackupError> {
+        for webhook in self.webhooks().filter(|_| self.header.format == 1) {
+            self.adoption(webhook).await?;
+        }
+        Ok(())
     }
 
     async fn write(&self, batch: Batch) -> Result<(), BackupError> {
@@ -184,6 +230,12 @@ impl Import<'_> {
         }
         self.store.add_audit(batch.audit).await?;
         self.store.add_letters(batch.letters).await?;
+        self.store.add_items(batch.items, Admission::IfRoom).await?;
+        for (queue, facts) in batch.webhook_facts {
+            if let Some(webhook) = self.webhook_of(&queue) {
+                self.adoption(webhook).await?.adopt(facts).await?;
+            }
+        }
         Ok(self.broker.publish(&batch.messages).await?)
     }
 }

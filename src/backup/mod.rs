@@ -18,6 +18,7 @@ use crate::{
         AuditLine,
         state::{Totals, Trimmed},
     },
+    subscribers::{ListItem, definition::Saved},
 };
 pub use export::{Exported, export};
 pub use import::{Import, check_empty, read_header};
@@ -31,6 +32,8 @@ pub type BackupError = Box<dyn std::error::Error + Send + Sync>;
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 enum Line {
     Header(Header),
+    /// These come first, so that the facts further on find their subscriber.
+    Subscriber(Saved),
     /// The entries above `trimmed` come first, in order, then the record values retained up to it.
     Entry(Entry),
     /// Stands in for a range of entries that could not be read.
@@ -40,6 +43,8 @@ enum Line {
     },
     Audit(AuditLine),
     DeadLetter(DeadLetter<Body>),
+    /// A fact that a subscriber has set aside, or a part of its delivery log.
+    Item(ListItem),
     /// A message that is waiting in an embedded queue.
     Message {
         queue: String,

@@ -1,5 +1,6 @@
 //! Consumers and their deliveries.
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{
     FutureExt, StreamExt,
@@ -9,6 +10,7 @@ use futures_util::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{BrokerError, Properties};
+use crate::outage::TaskError;
 
 /// A batch ends with the delivery that brings its size up to this limit.
 const BATCH_BYTES: usize = 2 << 20;
@@ -103,4 +105,11 @@ impl Delivery {
             traceparent = properties.header(Properties::TRACEPARENT),
         )
     }
+}
+
+/// Takes the messages of a queue that is being retired.
+#[async_trait]
+pub trait Keeper: Send + Sync {
+    /// They leave the queue once this has succeeded. It may be given them again.
+    async fn keep(&self, bodies: Vec<Bytes>) -> Result<(), TaskError>;
 }

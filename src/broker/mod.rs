@@ -11,12 +11,13 @@ pub mod topology;
 
 use async_trait::async_trait;
 
-pub use consumer::{Consumer, Delivery};
+use crate::outage::TaskError;
+pub use consumer::{Consumer, Delivery, Keeper};
 pub use contents::{QueueContents, QueuedMessage};
 pub use depth::{BacklogLimit, Depth};
 pub use error::{BrokerError, Unconfirmed};
 pub use message::{Destination, Message, Properties};
-use topology::{DEAD_QUEUE, WORK_QUEUE};
+use topology::{DEAD_QUEUE, Queue, WORK_QUEUE};
 
 /// Deliveries that were committed together.
 #[derive(Clone, Copy)]
@@ -57,6 +58,10 @@ pub trait Broker: Send + Sync {
     /// `declared` gives it different bindings, since that means a node with a newer configuration
     /// has started.
     async fn restore_topology(&self, declared: &topology::Bindings) -> Result<(), BrokerError>;
+
+    /// Gives `keeper` what waits in a queue that is no longer in the topology, or in its delay
+    /// queues, and then deletes them. What is routed to the queue meanwhile may be dropped.
+    async fn retire_queue(&self, queue: &Queue, keeper: &dyn Keeper) -> Result<(), TaskError>;
 
     async fn close(&self);
 }

@@ -79,7 +79,7 @@ impl Topology {
 }
 
 /// AMQP's topic match: `*` is one word, and `#` is any number of them.
-pub(super) fn matches(binding: &str, key: &str) -> bool {
+pub fn matches(binding: &str, key: &str) -> bool {
     let (mut patterns, mut words) = (binding.split('.'), key.split('.'));
     // The backtracking point, in case the last `#` must match one more word.
     let mut fallback = None;

@@ -50,7 +50,7 @@ struct Choice {
     /// Those that failed in this queue, such as events.work or subscriber.NAME
     #[arg(long)]
     queue: Option<String>,
-    /// Those with this reason: invalid, id_conflict, retries_exhausted, damaged or defect
+    /// Those with this reason: invalid, id_conflict, retries_exhausted, skipped, damaged or defect
     #[arg(long)]
     reason: Option<String>,
 }

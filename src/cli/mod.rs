@@ -6,10 +6,12 @@ mod client;
 mod dead_letters;
 mod demo;
 mod exit;
+mod filter;
 mod input;
 mod output;
 mod send;
 mod serve;
+mod subscribers;
 mod tail;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
@@ -41,6 +43,8 @@ enum Command {
     Tail(tail::Tail),
     /// Send sample traffic
     Demo(demo::Demo),
+    /// Make, inspect and steer webhooks and pulled subscribers
+    Subscribers(Box<subscribers::Subscribers>),
     /// List, replay or discard dead letters
     DeadLetters(dead_letters::DeadLetters),
     /// Write a backup of everything to standard output
@@ -75,6 +79,7 @@ async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failu
         Some(Command::Send(send)) => send.run().await,
         Some(Command::Tail(tail)) => tail.run().await,
         Some(Command::Demo(demo)) => demo.run().await,
+        Some(Command::Subscribers(subscribers)) => subscribers.run().await,
         Some(Command::DeadLetters(letters)) => letters.run().await,
         Some(Command::Health(remote)) => remote.connect()?.check_ready().await,
     }

@@ -11,6 +11,7 @@ use sse_stream::{Sse, SseByteStream};
 use super::{
     Failure, Remote,
     client::{parse, refusal},
+    filter::FilterArgs,
     output::{self, printable},
 };
 use crate::event::{Classification, Entry, excerpt};
@@ -24,27 +25,8 @@ pub(super) struct Tail {
     /// Start after this seq; 0 for the whole log [default: from now on]
     #[arg(long, value_name = "SEQ")]
     after: Option<u64>,
-    /// Only events of this type. Repeat any filter for "any of"
-    #[arg(long = "type", value_name = "TYPE")]
-    types: Vec<String>,
-    /// Only events from this source
-    #[arg(long)]
-    source: Vec<String>,
-    /// Only events about this subject
-    #[arg(long)]
-    subject: Vec<String>,
-    /// Only normal, warning or critical events
-    #[arg(long)]
-    classification: Vec<String>,
-    /// Only events with this tag
-    #[arg(long)]
-    tag: Vec<String>,
-    /// Only events of this RFC 3339 time or later
-    #[arg(long, value_name = "TIME")]
-    since: Option<String>,
-    /// Only events from before this time
-    #[arg(long, value_name = "TIME")]
-    until: Option<String>,
+    #[command(flatten)]
+    filter: FilterArgs,
     #[command(flatten)]
     remote: Remote,
 }
@@ -60,20 +42,11 @@ struct Frame<'a> {
 impl Tail {
     pub async fn run(self) -> Result<(), Failure> {
         let client = self.remote.connect_with_timeout(MAX_SILENCE)?;
-        let given = [
-            ("after", Vec::from_iter(self.after.map(|seq| seq.to_string()))),
-            ("type", self.types),
-            ("source", self.source),
-            ("subject", self.subject),
-            ("classification", self.classification),
-            ("tag", self.tag),
-            ("since", Vec::from_iter(self.since)),
-            ("until", Vec::from_iter(self.until)),
-        ];
-        let query: Vec<_> = given
-            .into_iter()
-            .flat_map(|(name, values)| values.into_iter().map(move |v| (name, v)))
-            .collect();
+        let mut query: Vec<_> =
+            self.after.map(|seq| ("after", seq.to_string())).into_iter().collect();
+        for (name, values) in self.filter.conditions() {
+            query.extend(values.into_iter().map(|value| (name, value)));
+        }
 
         let (mut last_id, mut reached) = (String::new(), false);
         loop {

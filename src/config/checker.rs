@@ -5,12 +5,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use figment::{Figment, error::Kind, value::Value};
-use garde::Validate;
+use figment::Figment;
 use secrecy::{ExposeSecret, SecretString};
-use serde::de::DeserializeOwned;
 
-use super::sources::{self, Environment, Source};
+use super::{
+    Settings,
+    extract::extract,
+    sources::{self, Environment, Source},
+};
 
 /// All configuration errors, one line each.
 #[derive(Debug, thiserror::Error)]
@@ -44,30 +46,8 @@ impl<'a> Checker<'a> {
         })
     }
 
-    /// Serde stops at its first error, so each invalid setting is recorded and removed, and the
-    /// rest is deserialised again.
-    pub(super) fn extract<T>(&mut self) -> Option<T>
-    where
-        T: DeserializeOwned + Validate<Context = ()>,
-    {
-        let mut sources = self.sources.clone();
-        let settings: T = loop {
-            let error = match sources::merge(&sources).extract_lossy() {
-                Ok(settings) => break settings,
-                Err(error) => error,
-            };
-            let path: Vec<&str> = error.path.iter().map(String::as_str).collect();
-            self.report(&path, explain(&error.kind));
-            sources
-                .iter_mut()
-                .skip(1)
-                .rev()
-                .find_map(|source| remove(&mut source.settings, &path))?;
-        };
-        for (path, error) in settings.validate().err().iter().flat_map(garde::Report::iter) {
-            self.report(&path.to_string().split('.').collect::<Vec<_>>(), error);
-        }
-        Some(settings)
+    pub(super) fn extract(&mut self) -> Option<Settings> {
+        extract(self.sources.clone(), |path, detail| self.report(path, detail))
     }
 
     /// Records an error. Only a setting's first error is kept, since later ones follow from it.
@@ -128,6 +108,16 @@ impl<'a> Checker<'a> {
         Some((by_variable, value.into()))
     }
 
+    /// Runs checks whose errors do not count. Returns `None` if there were any.
+    pub(super) fn without_reporting<T>(
+        &mut self,
+        checks: impl FnOnce(&mut Self) -> T,
+    ) -> Option<T> {
+        let earlier = std::mem::take(&mut self.errors);
+        let result = checks(self);
+        std::mem::replace(&mut self.errors, earlier).is_empty().then_some(result)
+    }
+
     pub(super) fn finish<T>(self, checked: Option<T>) -> Result<T, ConfigError> {
         checked.filter(|_| self.errors.is_empty()).ok_or_else(|| {
             ConfigError(
@@ -137,36 +127,5 @@ impl<'a> Checker<'a> {
                     .collect(),
             )
         })
-    }
-}
-
-/// Never includes the value in the message, because it may be a secret.
-fn explain(kind: &Kind) -> String {
-    match kind {
-        Kind::InvalidType(_, expected) | Kind::InvalidValue(_, expected) => {
-            format!("must be {expected}")
-        }
-        Kind::UnknownField(_, known) => {
-            format!("is not a setting. Known here: {}", known.join(", "))
-        }
-        Kind::UnknownVariant(_, known) => format!("must be one of {}", known.join(", ")),
-        other => other.to_string(),
-    }
-}
-
-/// Removes the setting at `path`. For a list item it removes the whole list, so that no index
-/// shifts.
-fn remove(value: &mut Value, path: &[&str]) -> Option<Value> {
-    let (key, rest) = path.split_first()?;
-    match value {
-        Value::Dict(_, table) => {
-            let child = table.get_mut(*key)?;
-            match (rest, &*child) {
-                ([], _) | ([_], Value::Array(..)) => table.remove(*key),
-                _ => remove(child, rest),
-            }
-        }
-        Value::Array(_, items) => remove(items.get_mut(key.parse::<usize>().ok()?)?, rest),
-        _ => None,
     }
 }

@@ -3,6 +3,8 @@
 mod access;
 mod checker;
 mod events;
+mod extract;
+mod retry;
 mod settings;
 mod sources;
 mod subscribers;
@@ -10,12 +12,19 @@ mod values;
 
 use std::{path::Path, sync::Arc};
 
+use url::Url;
+
 use crate::event::{Catalog, Classifier};
 pub use access::ApiKey;
 pub use checker::{Checker, ConfigError};
-pub use settings::{BackendName, Limits, RetryPolicy, Scope, Settings};
+pub use retry::RetryPolicy;
+pub use settings::{BackendName, Limits, Scope, Settings};
 pub use sources::Environment;
-pub use subscribers::{AMBIGUOUS_FAILURE_DELAYS, HandlerSpec, SubscriberSpec, WebhookSpec};
+pub use subscribers::{
+    DeliveryOrder, HandlerName, HandlerSpec, Selection, SubscriberSettings, SubscriberSpec,
+    WebhookSpec, signing_key,
+};
+pub use values::plain_name;
 
 /// A validated configuration.
 pub struct Config {
@@ -23,10 +32,16 @@ pub struct Config {
     pub keys: Vec<ApiKey>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
-    pub subscribers: Vec<SubscriberSpec>,
+    pub subscribers: Vec<Arc<SubscriberSpec>>,
+    pub webhook_proxy: Option<Url>,
 }
 
 impl Config {
+    /// The subscribers that the relay feeds.
+    pub fn queue_subscribers(&self) -> impl Iterator<Item = &Arc<SubscriberSpec>> {
+        self.subscribers.iter().filter(|spec| spec.has_queue())
+    }
+
     /// Loads the defaults, then `file`, then the environment. `check_more` runs the caller's own
     /// checks, so that their errors are reported together with all the others.
     pub fn load<T>(
@@ -37,11 +52,14 @@ impl Config {
         let mut check = Checker::new(file, environment)?;
         let checked = check.extract().map(|settings| {
             let more = check_more(&settings, &mut check);
+            let catalog = events::catalog(&settings, &mut check);
+            let proxy = settings.webhooks.proxy.as_ref().map(subscribers::http_url).transpose();
             let config = Self {
+                webhook_proxy: check.ok_or_report(&["webhooks", "proxy"], proxy).flatten(),
                 keys: access::keys(&settings, &mut check),
-                catalog: Arc::new(events::catalog(&settings, &mut check)),
                 classifier: Arc::new(events::classifier(&settings, &mut check)),
-                subscribers: subscribers::specs(&settings, &mut check),
+                subscribers: subscribers::specs(&settings, &catalog, &mut check),
+                catalog: Arc::new(catalog),
                 settings,
             };
             (config, more)

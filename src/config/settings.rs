@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use garde::Validate;
+use ipnet::IpNet;
 use secrecy::SecretString;
 use serde::Deserialize;
 
 use super::values::{
-    duration, duration_within, exchange_name, level, non_empty_scopes, origins, size_within,
-    whole_number,
+    duration, duration_within, exchange_name, level, networks, non_empty_scopes, origins,
+    size_within, whole_number,
 };
+use super::{RetryPolicy, SubscriberSettings};
 use crate::{broker::BacklogLimit, event::Classification};
 
 #[derive(Debug, Deserialize, Validate)]
@@ -43,7 +45,7 @@ pub struct Settings {
     #[garde(dive)]
     pub records: BTreeMap<String, Kind>,
     #[garde(dive)]
-    pub subscribers: BTreeMap<String, Subscriber>,
+    pub subscribers: BTreeMap<String, SubscriberSettings>,
 }
 
 #[derive(Debug, Deserialize, Validate)]
@@ -86,39 +88,6 @@ pub struct Worker {
     pub prefetch: Option<u16>,
     #[garde(dive)]
     pub retry: RetryPolicy,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, Validate)]
-#[serde(expecting = "a table", deny_unknown_fields, default)]
-pub struct RetryPolicy {
-    #[garde(range(max = 1000))]
-    #[serde(deserialize_with = "whole_number")]
-    pub max_retries: u32,
-    #[serde(deserialize_with = "duration")]
-    #[garde(custom(duration_within("1ms", "1h")))]
-    pub initial_delay: Duration,
-}
-
-impl Default for RetryPolicy {
-    fn default() -> Self {
-        Self { max_retries: 3, initial_delay: Duration::from_secs(1) }
-    }
-}
-
-impl RetryPolicy {
-    /// The delay after this many failed attempts, or `None` when the retries are exhausted.
-    pub fn delay_after(self, attempts: u32) -> Option<Duration> {
-        let doubled =
-            self.initial_delay.saturating_mul(2_u32.saturating_pow(attempts.saturating_sub(1)));
-        (attempts <= self.max_retries).then_some(doubled.min(Duration::from_hours(1)))
-    }
-
-    /// Each distinct delay.
-    pub fn delays(self) -> Vec<Duration> {
-        let mut delays: Vec<_> = (1..).map_while(|attempts| self.delay_after(attempts)).collect();
-        delays.dedup();
-        delays
-    }
 }
 
 #[derive(Debug, Deserialize, Validate)]
@@ -210,6 +179,8 @@ pub struct Log {
 #[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Webhooks {
     pub proxy: Option<SecretString>,
+    #[serde(deserialize_with = "networks")]
+    pub allowed_networks: Vec<IpNet>,
 }
 
 #[derive(Debug, Default, Deserialize, Validate)]
@@ -245,55 +216,28 @@ pub struct Kind {
     pub exchange: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize, Validate)]
-#[serde(expecting = "a table", deny_unknown_fields, default)]
-#[garde(allow_unvalidated)]
-pub struct Subscriber {
-    pub enabled: Option<bool>,
-    pub handler: Option<HandlerName>,
-    pub bindings: Vec<String>,
-    pub ordered: Option<bool>,
-    #[garde(dive)]
-    pub retry: Option<RetryPolicy>,
-    pub url: Option<SecretString>,
-    pub url_env: Option<String>,
-    pub secret: Option<SecretString>,
-    pub secret_env: Option<String>,
-    pub body: Option<String>,
-    #[serde(deserialize_with = "duration")]
-    #[garde(inner(custom(duration_within("10ms", "5m"))))]
-    pub timeout: Option<Duration>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scope {
     Ingest,
     Records,
     Read,
+    /// Pulling facts from a subscriber.
+    Consume,
     /// Includes all other scopes, plus access to dead letters and the audit.
     Admin,
 }
 
 impl Scope {
-    pub const ALL: [Self; 4] = [Self::Ingest, Self::Records, Self::Read, Self::Admin];
-
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Ingest => "ingest",
             Self::Records => "records",
             Self::Read => "read",
+            Self::Consume => "consume",
             Self::Admin => "admin",
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum HandlerName {
-    Log,
-    Audit,
-    Webhook,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

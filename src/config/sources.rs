@@ -36,6 +36,16 @@ pub(super) struct Source {
     pub settings: Value,
 }
 
+impl Source {
+    pub fn new(name: &str, settings: Value) -> Self {
+        Self { name: name.into(), settings }
+    }
+
+    pub fn is_defaults(&self) -> bool {
+        self.name == DEFAULTS_NAME
+    }
+}
+
 impl Provider for Source {
     fn metadata(&self) -> Metadata {
         Metadata::named(self.name.clone())

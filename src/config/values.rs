@@ -1,9 +1,10 @@
 //! How single values are read and checked. No error repeats a value that could be a secret.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use bytesize::ByteSize;
 use humantime_serde::Serde;
+use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de::Error};
 
 /// The pipeline's own exchanges cannot also be a record kind's.
@@ -22,6 +23,14 @@ where
 {
     let invalid = |_| D::Error::custom(r#"must be a duration, such as "500ms", "30s" or "7d""#);
     humantime_serde::deserialize(from).map_err(invalid)
+}
+
+/// A bare address is a network of one.
+pub(super) fn networks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
+    let wrong = || D::Error::custom(r#"must be a list such as ["10.0.0.0/8", "192.168.1.7"]"#);
+    let parse = |text: &String| text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    let texts = Vec::<String>::deserialize(from).map_err(|_| wrong())?;
+    texts.iter().map(|text| parse(text).map_err(|_| wrong())).collect()
 }
 
 pub(super) fn level<'de, D: Deserializer<'de>>(from: D) -> Result<tracing::Level, D::Error> {
@@ -47,7 +56,7 @@ pub(super) fn size_within(
 }
 
 pub(super) fn non_empty_scopes<T>(scopes: &[T], (): &()) -> garde::Result {
-    require(!scopes.is_empty(), "must list some of ingest, records, read and admin".into())
+    require(!scopes.is_empty(), "must list some of ingest, records, read, consume and admin".into())
 }
 
 pub(super) fn exchange_name(name: &str, (): &()) -> garde::Result {
@@ -71,7 +80,7 @@ pub(super) fn origins(origins: &[String], (): &()) -> garde::Result {
 }
 
 /// Validates the name of a key or a subscriber.
-pub(super) fn plain_name(name: &str) -> garde::Result {
+pub fn plain_name(name: &str) -> garde::Result {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
     let message = "must be named by 1 to 64 letters, digits, _ and -";
     require((1..=64).contains(&name.len()) && name.bytes().all(is_allowed), message.into())

@@ -38,7 +38,7 @@ impl Writer {
         let last_commit_failed = Arc::new(AtomicBool::new(false));
         let failed = last_commit_failed.clone();
         thread::Builder::new().name("sqlite-writer".into()).spawn(move || {
-            connection.set_prepared_statement_cache_capacity(32);
+            connection.set_prepared_statement_cache_capacity(48);
             let mut open = true;
             while open && let Ok(Some(first)) = inbox.recv() {
                 let waiting = inbox.try_iter().map_while(|job| {

@@ -15,6 +15,7 @@ use tokio::sync::Mutex;
 use crate::{
     broker::{BacklogLimit, Broker},
     metrics::Metrics,
+    subscribers::Subscribers,
 };
 pub use parking::{Parking, Reason};
 pub use retention::LetterRetention;
@@ -23,6 +24,7 @@ pub use store::{DeadLetter, DeadLetterStore, LetterQuery};
 pub struct DeadLetters {
     pub broker: Arc<dyn Broker>,
     pub store: Arc<dyn DeadLetterStore>,
+    pub subscribers: Arc<Subscribers>,
     pub metrics: Arc<Metrics>,
     /// The queues that a letter can go back to.
     pub queues: Vec<String>,

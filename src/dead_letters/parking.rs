@@ -4,7 +4,11 @@
 use bytes::Bytes;
 use uuid::Uuid;
 
-use crate::broker::{Destination, Message, Properties};
+use super::DeadLetter;
+use crate::{
+    broker::{Destination, Message, Properties},
+    event::{excerpt, time},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -17,11 +21,19 @@ pub enum Reason {
     Defect,
     /// Storing it, or comparing it with the stored event, hit damaged data.
     Damaged,
+    /// Someone has told its subscriber to go on without it.
+    Skipped,
 }
 
 impl Reason {
-    pub const ALL: [Self; 5] =
-        [Self::Invalid, Self::IdConflict, Self::RetriesExhausted, Self::Defect, Self::Damaged];
+    pub const ALL: [Self; 6] = [
+        Self::Invalid,
+        Self::IdConflict,
+        Self::RetriesExhausted,
+        Self::Defect,
+        Self::Damaged,
+        Self::Skipped,
+    ];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -30,6 +42,7 @@ impl Reason {
             Self::RetriesExhausted => "retries_exhausted",
             Self::Defect => "defect",
             Self::Damaged => "damaged",
+            Self::Skipped => "skipped",
         }
     }
 }
@@ -62,6 +75,20 @@ impl Parking {
             .with(Self::ATTEMPTS, Some(self.attempts))
             .with(Self::LETTER_ID, Some(Uuid::now_v7()));
         Message { destination: Destination::Dead(queue.into()), properties, body }
+    }
+
+    /// The letter itself, for whoever parks straight into the store.
+    pub fn letter(&self, queue: &str, body: Bytes) -> DeadLetter {
+        DeadLetter {
+            id: Uuid::now_v7(),
+            queue: queue.into(),
+            reason: self.reason.as_str().into(),
+            error: excerpt(&self.error, Self::MAX_ERROR_BYTES).into(),
+            attempts: self.attempts,
+            parked_at: time::now(),
+            headers: Default::default(),
+            body,
+        }
     }
 
     /// Logs the parking, within the caller's span.

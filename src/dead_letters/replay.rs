@@ -1,7 +1,7 @@
 //! Sends letters back to their own queues, with a fresh retry budget. A letter is only removed once
 //! the broker has it, so a replay that dies halfway repeats some and loses none.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -55,7 +55,7 @@ impl DeadLetters {
             let mut letters = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
             let Some(last) = letters.last().map(|last| last.id) else { return Ok(replayed) };
             query.after = Some(last);
-            letters.retain(|letter| self.queues.contains(&letter.queue));
+            letters.retain(|letter| self.can_replay(letter));
             replayed += letters.len();
             has_added_work = letters.iter().any(|letter| letter.queue == WORK_QUEUE);
             self.replay(letters).await?;
@@ -81,9 +81,22 @@ impl DeadLetters {
         false
     }
 
+    pub(super) fn can_replay(&self, letter: &DeadLetter) -> bool {
+        self.queues.contains(&letter.queue) || self.subscribers.takes_replays_for(&letter.queue)
+    }
+
     pub(super) async fn replay(&self, letters: Vec<DeadLetter>) -> Result<(), Problem> {
         let ids = letters.iter().map(|letter| letter.id).collect();
-        self.broker.publish(&messages(letters)).await?;
+        let (to_queues, to_followers): (Vec<_>, Vec<_>) =
+            letters.into_iter().partition(|letter| self.queues.contains(&letter.queue));
+        let mut by_queue = BTreeMap::<_, Vec<_>>::new();
+        for letter in to_followers {
+            by_queue.entry(letter.queue).or_default().push(letter.body);
+        }
+        for (queue, facts) in by_queue {
+            self.subscribers.replay(&queue, facts).await?;
+        }
+        self.broker.publish(&messages(to_queues)).await?;
         self.store.remove_letters(ids).await?;
         Ok(())
     }

@@ -17,9 +17,9 @@ use uuid::Uuid;
 
 use super::{DeadLetter, DeadLetters, LetterQuery};
 use crate::{
-    event::json::{Compact, Json},
+    event::json::{self, Compact},
     http::{
-        self, Answer, Caller, OptionalJson, PagePermit, PageSize, Problem, Query, Routes, Shutdown,
+        self, Answer, Caller, JsonBody, PagePermit, PageSize, Problem, Query, Routes, Shutdown,
         scope,
     },
     storage::Order,
@@ -106,7 +106,7 @@ struct Letter<'a> {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Body {
-    Json(Json),
+    JsonBody(json::Json),
     Text(String),
 }
 
@@ -116,7 +116,7 @@ impl<'a> From<&'a DeadLetter> for Letter<'a> {
         let json = serde_json::from_slice(body).ok().and_then(|raw| Compact::new(raw, 100).ok());
         let body_base64 = str::from_utf8(body).is_err().then(|| BASE64_STANDARD.encode(body));
         let body = match json {
-            Some(json) => Body::Json(json.view().to_owned()),
+            Some(json) => Body::JsonBody(json.view().to_owned()),
             None => Body::Text(String::from_utf8_lossy(body).into()),
         };
         Self {
@@ -188,7 +188,7 @@ async fn list_dead_letters(
 async fn replay_dead_letters(
     caller: Caller<scope::Admin>,
     Query(selection): Query<Selection>,
-    OptionalJson(body): OptionalJson<SelectionBody>,
+    JsonBody(body): JsonBody<Option<SelectionBody>>,
     letters: Data<DeadLetters>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
@@ -209,7 +209,7 @@ async fn replay_dead_letters(
 async fn discard_dead_letters(
     caller: Caller<scope::Admin>,
     Query(selection): Query<Selection>,
-    OptionalJson(body): OptionalJson<SelectionBody>,
+    JsonBody(body): JsonBody<Option<SelectionBody>>,
     letters: Data<DeadLetters>,
 ) -> Answer {
     // Letters that are parked from now on are kept, since nobody has seen them yet.
@@ -240,8 +240,11 @@ async fn replay_dead_letter(
     let _reading = letters.reading.lock().await;
     let found = letters.store.letters(&query, Order::OldestFirst, 1).await?;
     let letter = found.first().ok_or_else(no_letter)?;
-    if !letters.queues.contains(&letter.queue) {
-        let detail = format!("its queue, {}, is not in the configuration", letter.queue);
+    if !letters.can_replay(letter) {
+        let detail = format!(
+            "its queue, {}, is neither in the configuration nor a subscriber's",
+            letter.queue
+        );
         return Err(Problem::new(StatusCode::CONFLICT, detail));
     }
     letters.replay(found).await?;

@@ -59,6 +59,10 @@ impl Catalog {
         Ok(())
     }
 
+    pub fn kinds(&self) -> impl Iterator<Item = &str> {
+        self.kinds.keys().map(String::as_str)
+    }
+
     pub fn has_kind(&self, kind: &str) -> bool {
         self.kinds.contains_key(kind)
     }
@@ -107,6 +111,9 @@ impl Catalog {
         };
         let declared = self.types.get(name).or_else(by_prefix);
         let known = check_type_name(name).and_then(|()| match (reader, declared) {
+            _ if name.contains('*') => {
+                Err("must not contain *, which filters use for a prefix".into())
+            }
             (None, None) => Err(format!(
                 "{0} is not declared. Use pipeline, sensor, app or log, or add the line \
                  [types.{0}] to the configuration file",

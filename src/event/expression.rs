@@ -46,6 +46,10 @@ impl Expression {
         Ok(Self { tree, variable, root })
     }
 
+    pub(super) fn tree(&self) -> &IdedExpr {
+        &self.tree
+    }
+
     /// Binds the variable. Any expression of the same variable can be run in the scope.
     pub(super) fn scope<'v>(&'v self, value: Box<dyn Val + 'v>) -> Context<'v, 'v> {
         let mut scope = self.root.new_inner_scope();

@@ -26,6 +26,8 @@ pub struct Fact<'a> {
     /// The event's payload, or the record's value: null is a tombstone.
     #[schema(value_type = Value)]
     payload: Cow<'a, Json>,
+    #[schema(required)]
+    subject: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     source: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,6 +52,7 @@ impl<'a> Fact<'a> {
             id: raw.id.into(),
             occurred_at: raw.timestamp,
             payload: Cow::Borrowed(&raw.payload),
+            subject: processed.subject.as_deref(),
             source: Some(&raw.source),
             classification: Some(processed.classification),
             tags: Some(&processed.tags),
@@ -72,10 +75,12 @@ impl<'a> Fact<'a> {
         }
     }
 
-    pub fn routing_key(&self) -> String {
-        match self.classification {
-            Some(classification) => ["event", classification.as_str(), &self.kind].join("."),
-            None => Self::record_routing_key(&self.kind),
+    pub fn routing_key_of(entry: &Entry) -> String {
+        match entry.record_change() {
+            Some(change) => Self::record_routing_key(&change.key.kind),
+            None => {
+                ["event", entry.processed.classification.as_str(), &entry.raw.type_name].join(".")
+            }
         }
     }
 
@@ -95,6 +100,7 @@ pub struct FactHeader {
     pub seq: Seq,
     pub kind: String,
     pub id: String,
+    pub subject: Option<String>,
     pub classification: Option<Classification>,
     pub traceparent: Option<String>,
 }

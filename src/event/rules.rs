@@ -1,7 +1,9 @@
 //! Users' classification rules.
 
+use cel::common::value::Val;
+
 use super::{
-    Classification, Entry, Expression,
+    Classification, Entry, Event, Expression,
     expression::{from_json, object, text},
 };
 
@@ -29,15 +31,7 @@ impl Classifier {
     /// cause.
     pub fn apply(&self, entry: &mut Entry, mut on_error: impl FnMut(usize, String)) {
         let Some(first) = self.rules.first() else { return };
-        let (raw, processed) = (&entry.raw, &mut entry.processed);
-        let scope = first.when.scope(object([
-            ("id", text(String::from(raw.id))),
-            ("timestamp", text(raw.timestamp.to_string())),
-            ("source", text(&raw.source)),
-            ("type", text(&raw.type_name)),
-            ("payload", from_json(raw.payload.view())),
-            ("attributes", from_json(raw.attributes())),
-        ]));
+        let (scope, processed) = (first.when.scope(event_value(&entry.raw)), &mut entry.processed);
         for (index, rule) in self.rules.iter().enumerate() {
             match rule.when.evaluate_bool(&scope) {
                 Ok(true) => {
@@ -53,4 +47,16 @@ impl Classifier {
             }
         }
     }
+}
+
+/// The variable `event`.
+pub(super) fn event_value(event: &Event) -> Box<dyn Val + '_> {
+    object([
+        ("id", text(String::from(event.id))),
+        ("timestamp", text(event.timestamp.to_string())),
+        ("source", text(&event.source)),
+        ("type", text(&event.type_name)),
+        ("payload", from_json(event.payload.view())),
+        ("attributes", from_json(event.attributes())),
+    ])
 }

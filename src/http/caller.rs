@@ -22,6 +22,7 @@ pub mod scope {
     pub struct Ingest;
     pub struct Records;
     pub struct Read;
+    pub struct Consume;
     pub struct Admin;
 
     impl Required for Ingest {
@@ -34,6 +35,10 @@ pub mod scope {
 
     impl Required for Read {
         const SCOPE: Scope = Scope::Read;
+    }
+
+    impl Required for Consume {
+        const SCOPE: Scope = Scope::Consume;
     }
 
     impl Required for Admin {

@@ -1,18 +1,20 @@
-//! The extractor for a small JSON body that may be left out.
+//! The extractor for a small JSON body.
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload, web};
 use futures_util::{FutureExt, future::LocalBoxFuture};
 use serde::de::DeserializeOwned;
 
-use super::Problem;
+use super::{Problem, upload};
+use crate::event::{Refusal, Violation, excerpt, json};
 
-const MAX_BYTES: usize = 4096;
+const MAX_BYTES: usize = 64 << 10;
 
-/// `None` only for an empty body: actix's `Option<Json<T>>` would also give `None` for an invalid
-/// one. The Content-Type is ignored, since curl sends a wrong one by default.
-pub struct OptionalJson<T>(pub Option<T>);
+/// As actix's own, but it points at the member that is wrong, and ignores the Content-Type, since
+/// curl sends a wrong one by default. An empty body is read as `null`, so `JsonBody<Option<T>>` is a
+/// body that may be left out, and is still refused if it is wrong.
+pub struct JsonBody<T>(pub T);
 
-impl<T: DeserializeOwned> FromRequest for OptionalJson<T> {
+impl<T: DeserializeOwned> FromRequest for JsonBody<T> {
     type Error = actix_web::Error;
     type Future = LocalBoxFuture<'static, actix_web::Result<Self>>;
 
@@ -20,10 +22,27 @@ impl<T: DeserializeOwned> FromRequest for OptionalJson<T> {
         let payload = web::Payload::from_request(request, payload);
         let read = async {
             let body = payload.await?.to_bytes_limited(MAX_BYTES).await;
-            let body = body.map_err(Problem::too_large)?.map_err(Problem::bad_request)?;
-            let json = (!body.is_empty()).then(|| serde_json::from_slice(&body));
-            Ok(Self(json.transpose().map_err(Problem::bad_request)?))
+            let too_large =
+                |_| Problem::too_large(format!("the body is past the limit of {MAX_BYTES} bytes"));
+            Ok(Self(parse(&body.map_err(too_large)?.map_err(Problem::bad_request)?)?))
         };
         read.boxed_local()
     }
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
+    let text = upload::utf8(body)?;
+    let value = json::read(if text.trim_ascii().is_empty() { b"null" } else { &text })?;
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let pointer: String = error
+            .path()
+            .iter()
+            .map(|name| Violation::at_member(&name.to_string(), "").pointer)
+            .collect();
+        Refusal::invalid(
+            &pointer,
+            format!("is wrong: {}", excerpt(&error.inner().to_string(), 200)),
+        )
+        .into()
+    })
 }

@@ -26,7 +26,7 @@ pub use answer::{Answer, json, ok};
 pub use caller::{Caller, scope};
 pub use connections::raise_file_limit;
 pub use headers::{TraceContext, header_text, media_type};
-pub use json_body::OptionalJson;
+pub use json_body::JsonBody;
 pub use middleware::ErrorWriter;
 pub use paging::{PageSize, SeqBounds};
 pub use problem::Problem;

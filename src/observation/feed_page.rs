@@ -8,7 +8,7 @@ use super::{Observation, feed::Gap};
 use crate::{
     event::{EntryJson, Filter, Seq},
     http::Held,
-    storage::{Result, log::TailRead},
+    storage::{Result, log::index::Matches},
 };
 
 const STORE_PAUSE: Duration = Duration::from_millis(500);
@@ -53,20 +53,19 @@ impl Observation {
 
     async fn read_page(&self, filter: &Filter, cursor: Seq, limit: usize) -> Result<Loaded> {
         let _permit = self.shared.page_permits.acquire().await;
-        let read = if filter.is_empty() {
-            self.tail.next_json(cursor, limit).await?.map(Some)
+        let page = if filter.is_empty() {
+            Matches::all_of(self.tail.next_json(cursor, limit).await?, cursor)
         } else {
-            let entries = self.tail.next(cursor, limit).await?;
-            entries.map(|entry| filter.matches(&entry).then(|| entry.to_json()))
+            let range = cursor + 1..=self.tail.wait_past(cursor).await;
+            self.index.read_matches(filter, range, limit).await?.map(|entry| entry.to_json())
         };
-        Ok(match read {
-            TailRead::Trimmed(through) => Loaded::Gap(Gap::trimmed(cursor, through)),
-            TailRead::Damaged(through) => Loaded::Gap(Gap::damaged(cursor + 1..=through)),
-            TailRead::Entries(entries) => {
-                let through = cursor + entries.len() as Seq;
-                let entries: VecDeque<_> = entries.into_iter().flatten().collect();
+        Ok(match page {
+            Matches::Trimmed(through) => Loaded::Gap(Gap::trimmed(cursor, through)),
+            Matches::Damaged(through) => Loaded::Gap(Gap::damaged(cursor + 1..=through)),
+            Matches::Entries { entries, through } => {
                 let bytes = entries.iter().map(|entry| entry.text.len()).sum();
-                Loaded::Page(Page { entries: self.responses.hold(entries, bytes).await, through })
+                let entries = self.responses.hold(VecDeque::from(entries), bytes).await;
+                Loaded::Page(Page { entries, through })
             }
         })
     }

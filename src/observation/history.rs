@@ -15,7 +15,7 @@ use super::{
     params::{FilterParams, Position},
 };
 use crate::{
-    event::{Entry, Filter, Seq},
+    event::{Entry, Seq},
     http::{self, Answer, Caller, PagePermit, PageSize, Problem, Query, SeqBounds, scope},
     storage::{LogStore, Order},
 };
@@ -56,7 +56,7 @@ pub(super) async fn list_events(
     _: PagePermit,
     observation: Data<Observation>,
 ) -> Answer {
-    let (filter, order) = (Filter::from(filter), bounds.order());
+    let (filter, order) = (filter.compile()?, bounds.order());
     let is_other_log = log.is_some_and(|log| log != observation.tail.log());
     let unknown = observation.unknown_cursor(Position { after: bounds.after, log }).await?;
     let unknown = unknown.or(bounds.before.filter(|_| is_other_log));
@@ -69,7 +69,7 @@ pub(super) async fn list_events(
         observation.index.search(&filter, after.max(trimmed) + 1..=last, order, limit).await?;
     // Retention may have advanced during the search.
     trimmed = observation.trimmed().await?;
-    let mut next = found.entries.last().map(Entry::seq).filter(|_| found.more);
+    let mut next = found.reached();
     found.entries.retain(|entry| entry.seq() > trimmed);
     let reached_oldest = order == Order::OldestFirst
         || (found.damaged.is_none() && next.is_none_or(|next| next <= trimmed));

@@ -31,6 +31,7 @@ use crate::{
         Store,
         log::{Tail, index::Index},
     },
+    subscribers::Subscribers,
 };
 
 pub struct Observation {
@@ -39,7 +40,7 @@ pub struct Observation {
     pub index: Arc<Index>,
     pub broker: Arc<dyn Broker>,
     pub metrics: Arc<Metrics>,
-    pub subscribers: Vec<String>,
+    pub subscribers: Arc<Subscribers>,
     /// The backlog at which senders are refused. The queue's status is derived from it.
     pub backlog_limit: BacklogLimit,
     pub health: Arc<Health>,

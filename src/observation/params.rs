@@ -1,12 +1,14 @@
 //! The query parameters that the feed and the history share.
 
 use garde::Validate;
-use jiff::Timestamp;
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::Deserialize;
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use crate::event::{Classification, Filter, MAX_SEQ, Seq, time};
+use crate::{
+    event::{AnyOf, Filter, FilterSpec, MAX_SEQ, Seq, Violation, time},
+    http::Problem,
+};
 
 /// The position that a reader asks to resume from.
 #[derive(Clone, Copy, Deserialize, Validate, IntoParams)]
@@ -26,7 +28,7 @@ pub(super) struct Position {
 #[garde(allow_unvalidated)]
 #[into_params(parameter_in = Query)]
 pub(super) struct FilterParams {
-    /// An event type
+    /// An event type, or a prefix that ends in *
     r#type: Vec<String>,
     /// A source
     source: Vec<String>,
@@ -35,37 +37,40 @@ pub(super) struct FilterParams {
     /// A tag
     tag: Vec<String>,
     /// One of normal, warning or critical
-    classification: Vec<Classification>,
+    classification: Vec<String>,
     /// The earliest time, such as 2026-01-31T09:30:00Z
-    #[serde(deserialize_with = "instant")]
-    #[param(value_type = Option<String>, format = DateTime)]
-    since: Option<Timestamp>,
+    #[param(format = DateTime)]
+    since: Option<String>,
     /// The time to end before, such as 2026-01-31T09:30:00Z
-    #[serde(deserialize_with = "instant")]
-    #[param(value_type = Option<String>, format = DateTime)]
-    until: Option<Timestamp>,
+    #[param(format = DateTime)]
+    until: Option<String>,
+    /// A condition in CEL, such as event.payload.total > 100
+    r#where: Option<String>,
 }
 
-impl From<FilterParams> for Filter {
-    fn from(params: FilterParams) -> Self {
-        Self {
-            types: params.r#type,
-            sources: params.source,
-            subjects: params.subject,
-            tags: params.tag,
-            classifications: params.classification,
-            since: params.since,
-            until: params.until,
-        }
+impl FilterParams {
+    pub fn compile(self) -> Result<Filter, Problem> {
+        let any_of = |values: Vec<String>| (!values.is_empty()).then_some(AnyOf::Many(values));
+        let spec = FilterSpec {
+            r#type: any_of(self.r#type),
+            source: any_of(self.source),
+            subject: any_of(self.subject),
+            classification: any_of(self.classification),
+            tag: any_of(self.tag),
+            since: self.since.map(restore_plus),
+            until: self.until.map(restore_plus),
+            r#where: self.r#where,
+        };
+        spec.compile().map_err(|Violation { pointer, detail }| {
+            Problem::bad_request(format!("{} {detail}", pointer.trim_start_matches('/')))
+        })
     }
 }
 
-/// The `+` of an offset arrives as a space, unless the caller percent-encoded it.
-fn instant<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Timestamp>, D::Error> {
-    let text = String::deserialize(from)?;
-    let with_plus = || {
-        let (local, offset) = text.rsplit_once(' ')?;
-        time::parse(&format!("{local}+{offset}"))
-    };
-    time::parse(&text).or_else(with_plus).map(Some).ok_or_else(|| D::Error::custom("not a time"))
+/// The `+` of an offset arrives as a space, unless the caller thought to encode it.
+fn restore_plus(text: String) -> String {
+    let restored = text.rsplit_once(' ').map(|(local, offset)| format!("{local}+{offset}"));
+    restored
+        .filter(|restored| time::parse(&text).is_none() && time::parse(restored).is_some())
+        .unwrap_or(text)
 }

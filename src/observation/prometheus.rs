@@ -84,7 +84,7 @@ fn gauges(stats: &Stats, limit: BacklogLimit) -> Registry {
         subscriber.backlog.map(|backlog| backlogs.get_or_create(&labels).set(backlog as i64));
         subscriber.failing.map(|flag| failing.get_or_create(&labels).set(flag.into()));
     }
-    registry.register("subscriber_backlog", "Facts in a subscriber's queue", backlogs);
+    registry.register("subscriber_backlog", "Facts that a subscriber still owes", backlogs);
     registry.register("subscriber_failing", "Whether its last attempt failed", failing);
     registry
 }

@@ -43,7 +43,8 @@ pub(super) async fn follow_sse(
     };
     let transport = Transport::ServerSentEvents { log: observation.tail.log().to_string() };
     let subscription =
-        Subscription::open(observation.into_inner(), position, filter.into(), transport).await?;
+        Subscription::open(observation.into_inner(), position, filter.compile()?, transport)
+            .await?;
     let chunks = subscription.into_chunks().map(|chunk| Ok::<_, Infallible>(chunk.bytes));
     Ok(HttpResponse::Ok()
         .content_type("text/event-stream")

@@ -7,18 +7,18 @@ use std::{
 };
 
 use actix_web::{get, web::Data};
-use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior, timeout};
 use utoipa::ToSchema;
 
 use super::{Observation, feed::frame_text};
 use crate::{
-    broker::{Depth, topology::subscriber_queue},
+    broker::Depth,
     health::Fault,
     http::{self, Answer, Caller, scope},
     outage::TaskError,
     storage::state::{self, LastError},
+    subscribers,
 };
 
 /// A statistic that takes longer to read is reported as null.
@@ -26,6 +26,8 @@ const STAT_TIMEOUT: Duration = Duration::from_secs(2);
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A rate is the mean over this many samples.
 const RATE_SAMPLES: usize = 3;
+/// Every feed client gets the frame every second.
+const MAX_FRAME_SUBSCRIBERS: usize = 50;
 
 /// A figure that cannot be read is null, never 0.
 #[derive(Serialize, ToSchema)]
@@ -54,7 +56,7 @@ pub(super) struct Stats {
     pub outbox_lag: Option<u64>,
     /// Why the relay is stalled, while it is.
     pub outbox_error: Option<String>,
-    pub subscribers: BTreeMap<String, SubscriberStats>,
+    pub subscribers: BTreeMap<String, subscribers::Status>,
     /// On this node.
     feed_clients: i64,
 }
@@ -65,17 +67,6 @@ enum Status {
     Ok,
     Warning,
     Critical,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct SubscriberStats {
-    pub backlog: Option<u64>,
-    last_error: Option<String>,
-    #[schema(value_type = Option<String>, format = DateTime)]
-    last_error_at: Option<jiff::Timestamp>,
-    /// Nothing has gone through since the last error.
-    pub failing: Option<bool>,
 }
 
 /// Totals, rates and backlogs
@@ -95,6 +86,10 @@ async fn read_stat<T, E>(reading: impl Future<Output = Result<T, E>>) -> Option<
 
 impl Observation {
     pub(super) async fn stats(&self) -> Stats {
+        self.stats_with(usize::MAX).await
+    }
+
+    async fn stats_with(&self, max_subscribers: usize) -> Stats {
         let store = &*self.store;
         let log = async {
             let (head, relayed) = tokio::join!(
@@ -105,14 +100,13 @@ impl Observation {
                 timeout(STAT_TIMEOUT, self.index.totals_through(head?)).await.ok().flatten();
             Some((totals.as_ref().map_or(head?, |totals| totals.seq), relayed, totals))
         };
-        let queues: Vec<_> = self.subscribers.iter().map(|name| subscriber_queue(name)).collect();
-        let (faults, log, failed_count, last_errors, work, backlogs) = tokio::join!(
+        let (faults, log, failed_count, last_errors, work, subscribers) = tokio::join!(
             self.faults(),
             log,
             read_stat(store.count_letters()),
             read_stat(LastError::load_all(store)),
             read_stat(self.broker.backlog()),
-            join_all(queues.iter().map(|queue| read_stat(self.broker.depth(queue)))),
+            self.subscribers.statuses(max_subscribers),
         );
 
         let (head, relayed, totals) =
@@ -120,17 +114,6 @@ impl Observation {
         let (types, classifications) = totals.map(|t| (t.types, t.classifications)).unzip();
         let [accepted, appended] = *self.shared.rates.borrow();
         let last_error = |name: &str| last_errors.as_ref()?.get(name);
-        let subscribers =
-            self.subscribers.iter().zip(&queues).zip(backlogs).map(|((name, queue), backlog)| {
-                let last = last_error(queue);
-                let stats = SubscriberStats {
-                    backlog: backlog.map(|depth| depth.messages),
-                    last_error: last.map(|last| last.message.clone()),
-                    last_error_at: last.map(|last| last.at),
-                    failing: last_errors.as_ref().map(|_| last.is_some_and(|last| last.ongoing)),
-                };
-                (name.clone(), stats)
-            });
         Stats {
             faults,
             head,
@@ -149,7 +132,7 @@ impl Observation {
             outbox_error: last_error(LastError::RELAY)
                 .filter(|last| last.ongoing)
                 .map(|last| last.message.clone()),
-            subscribers: subscribers.collect(),
+            subscribers,
             feed_clients: self.metrics.feed_clients.get(),
         }
     }
@@ -181,7 +164,8 @@ impl Observation {
             samples.push_back((now, counts));
             samples.drain(..samples.len().saturating_sub(RATE_SAMPLES));
             if self.shared.stats_frame.receiver_count() > 0 {
-                self.shared.stats_frame.send_replace(frame_text("stats", &self.stats().await));
+                let stats = self.stats_with(MAX_FRAME_SUBSCRIBERS).await;
+                self.shared.stats_frame.send_replace(frame_text("stats", &stats));
             }
         }
     }

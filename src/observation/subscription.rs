@@ -25,7 +25,7 @@ use crate::{
     event::{EntryJson, Filter, Seq},
     http::CHUNK_BYTES,
     metrics::Stage,
-    storage::Result,
+    storage::{Result, log::index::TimeSlice},
 };
 
 /// About the number of entries that fill a chunk.
@@ -154,12 +154,15 @@ impl Subscription {
 
     async fn advance(&mut self) -> Option<()> {
         // A filter may skip any number of entries, and other clients share the thread.
+        if self.filter.condition.is_some() {
+            tokio::task::yield_now().await;
+        }
         tokio::task::coop::consume_budget().await;
         if self.writer.written == 0 {
             tokio::select! {
                 biased;
                 Ok(()) = self.stats.changed() => self.write_stats(),
-                () = self.observation.tail.wait_past(self.writer.cursor) => {}
+                _ = self.observation.tail.wait_past(self.writer.cursor) => {}
             }
         }
         if !self.writer.out.is_empty() {
@@ -184,11 +187,15 @@ impl Subscription {
         let entries = self.observation.tail.in_memory(self.writer.cursor, MEMORY_PAGE_ENTRIES);
         let Some(first) = entries.first() else { return false };
         self.observation.metrics.since(Stage::Feed, first.processed.enriched_at);
+        let time_slice = TimeSlice::for_filter(&self.filter);
         for entry in &entries {
             if self.filter.matches(entry) && !self.writer.entry(&entry.to_json()) {
                 break;
             }
             self.writer.cursor = entry.seq();
+            if time_slice.is_over() {
+                break;
+            }
         }
         true
     }

@@ -51,13 +51,14 @@ pub(super) async fn follow_websocket(
     observation: Data<Observation>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
+    let filter = filter.compile()?;
     let handshake = actix_ws::handle_with_protocols(&request, body, &[WEBSOCKET_PROTOCOL]);
     let (response, session, incoming) = handshake.map_err(|error| {
         Problem::bad_request(format!("this route is a WebSocket, and /sse is plain HTTP: {error}"))
     })?;
     let (heartbeat, observation) = (observation.heartbeat, observation.into_inner());
     let subscription =
-        Subscription::open(observation, position, filter.into(), Transport::WebSocket).await?;
+        Subscription::open(observation, position, filter, Transport::WebSocket).await?;
     let incoming = incoming.max_frame_size(MAX_FRAME_BYTES);
     let controlling = control(session, incoming, heartbeat, shutdown.stopping.clone());
     actix_web::rt::spawn(shutdown.in_flight.track_future(controlling));

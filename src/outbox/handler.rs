@@ -1,7 +1,5 @@
 //! What a subscriber does with a fact.
 
-use std::time::Duration;
-
 use async_trait::async_trait;
 
 use crate::event::{FactHeader, json::Json};
@@ -14,13 +12,10 @@ pub struct Received {
 /// Why a fact was not handled, classified by what happens to it next.
 #[derive(Debug)]
 pub enum Failure {
-    /// The receiver is unavailable. It is probed until it is back, and no retry is used.
-    Unavailable { cause: String, retry_after: Option<Duration> },
-    /// The receiver is reachable, and either it or the fact may be at fault. Retried as for
-    /// `Unavailable`, but only for a day.
-    Unclear { cause: String, retry_after: Option<Duration> },
+    /// Whatever takes the facts is unavailable. It is probed until it is back, and no retry is used.
+    Unavailable(String),
     /// This fact failed, and uses one retry.
-    Failed { cause: String, retry_after: Option<Duration> },
+    Failed(String),
     /// This fact can never work, and is parked at once.
     Invalid(String),
     /// The handler panicked. The fact is parked at once.
@@ -29,16 +24,15 @@ pub enum Failure {
 
 impl Failure {
     pub fn is_outage(&self) -> bool {
-        matches!(self, Self::Unavailable { .. })
+        matches!(self, Self::Unavailable(_))
     }
 
     pub fn cause(&self) -> &str {
-        match self {
-            Self::Unavailable { cause, .. }
-            | Self::Unclear { cause, .. }
-            | Self::Failed { cause, .. } => cause,
-            Self::Invalid(cause) | Self::Panicked(cause) => cause,
-        }
+        let (Self::Unavailable(cause)
+        | Self::Failed(cause)
+        | Self::Invalid(cause)
+        | Self::Panicked(cause)) = self;
+        cause
     }
 }
 
@@ -47,15 +41,13 @@ impl Failure {
 pub struct HandlerOptions {
     /// The maximum number of facts per call.
     pub batch: usize,
-    /// The longest pause between two probes of an outage.
-    pub max_pause: Duration,
     /// A call that has begun is not dropped at the drain deadline.
     pub finishes_when_overdue: bool,
 }
 
 impl Default for HandlerOptions {
     fn default() -> Self {
-        Self { batch: 1, max_pause: Duration::from_secs(60), finishes_when_overdue: false }
+        Self { batch: 1, finishes_when_overdue: false }
     }
 }
 

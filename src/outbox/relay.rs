@@ -21,7 +21,7 @@ use crate::{
     outage::{TaskError, exponential_backoff},
     storage::{
         Store,
-        log::{Follower, FollowerJob, Tail, TailRead},
+        log::{Follower, FollowerJob, Lease, Tail, TailRead},
         state::{self, LastError},
     },
 };
@@ -81,7 +81,11 @@ impl Relay {
         poll: Duration,
     ) -> Self {
         Self {
-            follower: Follower::new(store.clone(), state::RELAY_LEASE, state::RELAYED.key),
+            follower: Follower::new(
+                store.clone(),
+                Lease::new(store.clone(), state::RELAY_LEASE),
+                state::RELAYED.key,
+            ),
             tail,
             broker,
             metrics,
@@ -146,7 +150,7 @@ impl Relay {
     fn message(&self, entry: &Entry) -> Message {
         let fact = Fact::new(self.tail.log(), entry);
         Message {
-            destination: Destination::Facts(fact.routing_key()),
+            destination: Destination::Facts(Fact::routing_key_of(entry)),
             properties: Properties::json()
                 .with(Properties::TRACEPARENT, entry.processed.traceparent.as_ref()),
             body: fact.to_json().into(),

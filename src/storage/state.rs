@@ -88,12 +88,20 @@ impl Totals {
     /// count.
     const MAX_TYPES: usize = 500;
 
+    const OTHER: &str = "(other)";
+
+    /// Every type up to `seq`, unless there have been too many to keep.
+    pub fn all_types(&self) -> Option<Vec<&str>> {
+        let names = self.types.keys().map(String::as_str);
+        (!self.types.contains_key(Self::OTHER)).then(|| names.collect())
+    }
+
     pub fn count(&mut self, entry: &Entry) {
         fn increment(counts: &mut BTreeMap<String, u64>, name: &str) {
             match counts.get_mut(name) {
                 Some(count) => *count += 1,
                 None => {
-                    let name = if counts.len() < Totals::MAX_TYPES { name } else { "(other)" };
+                    let name = if counts.len() < Totals::MAX_TYPES { name } else { Totals::OTHER };
                     *counts.entry(name.to_owned()).or_default() += 1;
                 }
             }

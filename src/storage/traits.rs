@@ -16,11 +16,19 @@ use crate::{
     dead_letters::DeadLetterStore,
     event::{Entry, EntryJson, Seq, json::Json},
     records::RecordStore,
+    subscribers::ListStore,
 };
 
 #[async_trait]
 pub trait Store:
-    LogStore + RecordStore + IndexStore + StateStore + LeaseStore + AuditStore + DeadLetterStore
+    LogStore
+    + RecordStore
+    + IndexStore
+    + StateStore
+    + LeaseStore
+    + AuditStore
+    + DeadLetterStore
+    + ListStore
 {
     /// Returns once every write that had reached the store, from any node, is durable and can be
     /// read, or has failed for good.
@@ -170,6 +178,9 @@ pub struct StateValue {
 pub trait StateStore: Send + Sync {
     /// The values whose keys begin with `prefix`.
     async fn state(&self, prefix: &str) -> Result<Vec<StateValue>>;
+
+    /// The same without the values: each key, with its version.
+    async fn state_versions(&self, prefix: &str) -> Result<Vec<(String, u64)>>;
 
     async fn state_value(&self, key: &str) -> Result<Option<StateValue>>;
 

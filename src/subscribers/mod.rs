@@ -1,5 +1,31 @@
-//! Delivers facts to users' own programs.
+//! Webhooks and pulling workers. Each subscriber follows the log from a cursor of its own.
+//!
+//! `progress/` decides what is owed and what may go next, with no I/O, and `source.rs` reads the
+//! facts. `push.rs` and `pull.rs` drive the two, and `registry.rs` keeps them in step with the
+//! definitions in the store.
 
+mod actions;
+mod addresses;
+mod attempts;
+pub mod definition;
+mod fact;
+mod lists;
+mod maintenance;
+pub mod migration;
+mod progress;
+mod pull;
+mod push;
+mod registry;
+mod routes;
+mod source;
+mod status;
+mod subscriber;
 mod webhook;
 
-pub use webhook::Webhook;
+pub use addresses::Clients;
+pub use attempts::AttemptLog;
+pub use lists::{ALL_POSITIONS, Admission, List, ListItem, ListKind, ListStore};
+pub use progress::Progress;
+pub use registry::Subscribers;
+pub use status::Status;
+pub use subscriber::Context;

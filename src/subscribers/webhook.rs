@@ -1,98 +1,135 @@
-//! The `webhook` handler: one POST for each fact, signed as Standard Webhooks describes.
+//! One POST of a fact or a batch, signed as Standard Webhooks describes.
 
 use std::{
+    borrow::Cow,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use async_trait::async_trait;
 use aws_lc_rs::hmac;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use reqwest::{Client, ClientBuilder, Proxy, Response, header, redirect};
+use jiff::Timestamp;
+use reqwest::{Response, header};
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::{
-    config::WebhookSpec,
-    outage::root_cause,
-    outbox::{Failure, Handler, Received},
+use super::{
+    Clients,
+    fact::{Outgoing, json_array},
+    progress::{Blame, Failure},
 };
+use crate::{config::WebhookSpec, event::json::Json, outage::root_cause};
 
 const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
+/// Reading an answer to its end lets the connection be used again.
+const MAX_DRAINED_BYTES: usize = 16 << 10;
 
-pub struct Webhook {
-    spec: Arc<WebhookSpec>,
-    client: Client,
+pub(super) struct Webhook<'a> {
+    pub spec: &'a WebhookSpec,
+    pub clients: &'a Clients,
+    pub is_from_file: bool,
+    /// Its `retry` then applies to every error that does not plainly say "later".
+    pub has_own_retry: bool,
+    /// Each with the time at which it stops signing.
+    pub signing_keys: Vec<(Vec<u8>, Timestamp)>,
 }
 
-impl Webhook {
-    pub fn new(spec: Arc<WebhookSpec>) -> reqwest::Result<Self> {
-        // The URL is a secret, so it goes to no proxy that the environment happens to name.
-        let proxy = spec.proxy.clone().map(Proxy::all).transpose()?;
-        let client = (proxy.into_iter().fold(Client::builder().no_proxy(), ClientBuilder::proxy))
-            .user_agent(concat!("throughline/", env!("CARGO_PKG_VERSION")))
-            .redirect(redirect::Policy::none())
-            .timeout(spec.timeout)
-            .build()?;
-        Ok(Self { spec, client })
+/// How a request ended.
+pub(super) struct Reply {
+    pub status: Option<u16>,
+    pub failure: Option<Failure>,
+}
+
+impl Webhook<'_> {
+    pub async fn post(&self, facts: &[Arc<Outgoing>]) -> Reply {
+        let mut response = match self.send(facts).await {
+            Ok(response) => response,
+            Err(failure) => return Reply { status: None, failure: Some(failure) },
+        };
+        // The body is never shown, since it may well repeat the URL or a header.
+        let mut drained = 0;
+        while drained < MAX_DRAINED_BYTES
+            && response.content_length().is_some()
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            drained += chunk.len();
+        }
+        let status = response.status();
+        let failure = self.blame(status.as_u16()).map(|blame| Failure {
+            retry_after: retry_after(&response),
+            ..Failure::new(blame, format!("the receiver answered {status}"))
+        });
+        Reply { status: Some(status.as_u16()), failure }
     }
 
-    async fn post(&self, Received { header, json }: &Received) -> Result<(), Failure> {
-        let body = match &self.spec.body {
-            Some(body) => body
-                .render(json.view())
-                .map_err(|e| Failure::Invalid(format!("its body expression failed: {e}")))?,
-            None => json.view().get().to_owned(),
-        };
-        let id = format!("{}_{}", header.log, header.seq);
-        let timestamp = jiff::Timestamp::now().as_second();
-        let mut request = (self.client.post(self.spec.url.clone()))
-            .header(header::CONTENT_TYPE, "application/json")
-            .header("webhook-id", &id)
-            .header("webhook-timestamp", timestamp);
-        if let Some(key) = &self.spec.signing_key {
-            request = request.header("webhook-signature", signature(key, &id, timestamp, &body));
+    fn blame(&self, status: u16) -> Option<Blame> {
+        Some(match status {
+            200..300 => return None,
+            429 | 502..=504 => Blame::Receiver,
+            _ if self.has_own_retry => Blame::Fact,
+            400 | 413 | 415 | 422 => Blame::Fact,
+            408 | 520..=530 => Blame::Receiver,
+            _ => Blame::Unclear,
+        })
+    }
+
+    async fn send(&self, facts: &[Arc<Outgoing>]) -> Result<Response, Failure> {
+        let (body, id, now) = (self.body(facts)?, self.id(facts), Timestamp::now());
+        let client = self.clients.client_for(&self.spec.url, self.is_from_file).await;
+        let mut request =
+            (client.map_err(|error| self.unreachable(&error))?.post(self.spec.url.clone()))
+                .timeout(self.spec.timeout)
+                .header(header::CONTENT_TYPE, "application/json")
+                .header("webhook-id", &id)
+                .header("webhook-timestamp", now.as_second());
+        let keys = self.signing_keys.iter().filter(|(_, until)| now < *until);
+        let signatures: Vec<_> =
+            keys.map(|(key, _)| signature(key, &id, now.as_second(), &body)).collect();
+        if !signatures.is_empty() {
+            request = request.header("webhook-signature", signatures.join(" "));
         }
-        if let Some(traceparent) =
-            header.traceparent.as_ref().and_then(|t| header::HeaderValue::try_from(t).ok())
+        if let [only] = facts
+            && let Some(Ok(traceparent)) =
+                only.traceparent.as_deref().map(header::HeaderValue::from_str)
         {
             request = request.header("traceparent", traceparent);
         }
-
-        let mut response =
-            request.body(body).send().await.map_err(|error| self.unreachable(error))?;
-        let (cause, retry_after) =
-            (format!("the receiver answered {}", response.status()), retry_after(&response));
-        // Reading a short answer to its end lets the connection be used again.
-        if response.content_length().is_some_and(|length| length <= 4096) {
-            while let Ok(Some(_)) = response.chunk().await {}
-        }
-        match response.status().as_u16() {
-            200..300 => Ok(()),
-            429 | 502 | 503 | 504 => Err(Failure::Unavailable { cause, retry_after }),
-            _ if self.spec.has_own_retry => Err(Failure::Failed { cause, retry_after }),
-            400 | 413 | 415 | 422 => Err(Failure::Failed { cause, retry_after }),
-            408 | 520..=530 => Err(Failure::Unavailable { cause, retry_after }),
-            _ => Err(Failure::Unclear { cause, retry_after }),
-        }
+        let request = request.headers(self.spec.headers.clone()).body(body);
+        request.send().await.map_err(|error| self.unreachable(&error.without_url()))
     }
 
-    /// Reports only the root cause, with even the host redacted, since the URL is a secret.
-    fn unreachable(&self, error: reqwest::Error) -> Failure {
-        let root = root_cause(&error.without_url());
-        let root = root.replace(self.spec.url.host_str().unwrap_or("<host>"), "<host>");
-        Failure::Unavailable {
-            cause: format!("the receiver is unreachable: {root}"),
-            retry_after: None,
-        }
-    }
-}
-
-#[async_trait]
-impl Handler for Webhook {
-    async fn handle(&self, facts: &[Received]) -> Result<(), Failure> {
+    fn body(&self, facts: &[Arc<Outgoing>]) -> Result<String, Failure> {
+        let mut bodies = Vec::with_capacity(facts.len());
         for fact in facts {
-            self.post(fact).await?;
+            let Some(expression) = &self.spec.body else {
+                bodies.push(Cow::Borrowed(fact.json.as_str()));
+                continue;
+            };
+            let json = Json::parse(fact.json.clone()).map_err(|error| error.to_string());
+            let rendered = json.and_then(|json| expression.render(json.view()));
+            let invalid = |cause| {
+                Failure::new(Blame::Invalid, format!("its body expression failed: {cause}"))
+            };
+            bodies.push(rendered.map_err(invalid)?.into());
         }
-        Ok(())
+        Ok(if self.spec.batch > 1 { json_array(&bodies) } else { bodies.concat() })
+    }
+
+    /// The same for every attempt at the same facts, and for no others.
+    fn id(&self, facts: &[Arc<Outgoing>]) -> String {
+        let Some(first) = facts.first() else { return String::new() };
+        if facts.len() == 1 {
+            return format!("{}_{}", first.log, first.seq);
+        }
+        let mut seqs = Xxh3::new();
+        facts.iter().for_each(|fact| seqs.update(&fact.seq.to_le_bytes()));
+        format!("{}_{}_{:016x}", first.log, first.seq, seqs.digest())
+    }
+
+    /// Gives the root cause alone, and takes even the host out of that: the URL is a secret.
+    fn unreachable(&self, error: &dyn std::error::Error) -> Failure {
+        let cause =
+            root_cause(error).replace(self.spec.url.host_str().unwrap_or("<host>"), "<host>");
+        Failure::new(Blame::Receiver, format!("the receiver is unreachable: {cause}"))
     }
 }
 

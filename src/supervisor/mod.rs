@@ -182,7 +182,7 @@ impl Spawner {
 
 impl TaskHandle {
     /// Tells the task to stop, and waits for it. After `drain` it is aborted.
-    pub async fn stop(self, drain: Duration) {
+    pub async fn stop(&self, drain: Duration) {
         self.stop.cancel();
         if timeout(drain, self.ended.cancelled()).await.is_err() {
             self.abort.abort();

@@ -14,7 +14,7 @@ crate::on_backend!(embedded:
 );
 
 /// Who may call what. A route that is missing here fails the test.
-const RULES: [(&str, &[&str]); 5] = [
+const RULES: [(&str, &[&str]); 6] = [
     (
         "anyone",
         &[
@@ -42,8 +42,24 @@ const RULES: [(&str, &[&str]); 5] = [
         ],
     ),
     (
+        "consume",
+        &[
+            "POST /subscribers/{name}/pull",
+            "POST /subscribers/{name}/ack",
+            "POST /subscribers/{name}/nack",
+        ],
+    ),
+    (
         "admin",
         &[
+            "GET /subscribers",
+            "GET /subscribers/{name}",
+            "PUT /subscribers/{name}",
+            "DELETE /subscribers/{name}",
+            "GET /subscribers/{name}/deliveries",
+            "POST /subscribers/{name}/resend",
+            "POST /subscribers/{name}/skip",
+            "POST /subscribers/{name}/seek",
             "GET /audit",
             "GET /dead-letters",
             "DELETE /dead-letters",
@@ -56,7 +72,7 @@ const RULES: [(&str, &[&str]); 5] = [
 const KEY: &str = "a-key-with-every-scope";
 
 async fn every_route_holds_to_its_rule_for_every_key(mut site: Site) {
-    let scopes = ["ingest", "records", "read", "admin"];
+    let scopes = ["ingest", "records", "read", "consume", "admin"];
     let key = |scope: &str| format!("the-secret-key-for-{scope}");
     let mut keys = String::new();
     for scope in scopes {

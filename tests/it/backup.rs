@@ -59,7 +59,7 @@ async fn filled(site: &Site) -> Node {
     node
 }
 
-async fn import(site: &Site, backup: &str, options: &[&str]) -> crate::support::site::Ran {
+pub async fn import(site: &Site, backup: &str, options: &[&str]) -> crate::support::site::Ran {
     site.run(&[&["import", &site.write("backup.jsonl", backup)], options].concat()).await
 }
 
@@ -86,7 +86,7 @@ async fn a_backup_moves_everything_to_the_other_back_end(site: Site) {
 }
 
 async fn a_backup_that_is_cut_short_never_leaves_a_store_that_serves(site: Site) {
-    let backup = fs::read_to_string(fixture("backup.jsonl")).unwrap();
+    let backup = fs::read_to_string(fixture(1, "backup.jsonl")).unwrap();
     import(&site, "{\"seq\":1}", &[]).await.expect(1, &["not a backup"]);
     import(&site, &backup.replacen("\"format\":1", "\"format\":99", 1), &[])
         .await
@@ -165,20 +165,20 @@ async fn export_says_that_rabbitmq_holds_accepted_events(site: Site) {
 async fn import_refuses_a_store_that_a_node_serves(site: Site) {
     let node = site.node().await;
     node.wait_for_logged("this node relays", 1).await;
-    import(&site, &fs::read_to_string(fixture("backup.jsonl")).unwrap(), &[])
+    import(&site, &fs::read_to_string(fixture(1, "backup.jsonl")).unwrap(), &[])
         .await
         .expect(1, &["Stop every node"]);
 }
 
-fn fixture(name: &str) -> std::path::PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1").join(name)
+pub fn fixture(format: u8, name: &str) -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/format-{format}/{name}"))
 }
 
 /// The fixtures were written by a node of format 1, and are never written again.
 async fn assert_is_the_fixture(site: &Site) {
     let node = site.node().await;
     let expected: Value =
-        serde_json::from_slice(&fs::read(fixture("expected.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(fixture(1, "expected.json")).unwrap()).unwrap();
     assert_eq!(everything(&node).await, expected);
     let log = node.log().await;
     assert_eq!(
@@ -188,12 +188,19 @@ async fn assert_is_the_fixture(site: &Site) {
 }
 
 async fn a_store_of_format_1_opens_whole(site: Site) {
+    restore_format_1(&site).await;
+    assert_is_the_fixture(&site).await;
+}
+
+pub async fn restore_format_1(site: &Site) {
     if site.kind == Kind::Embedded {
         fs::create_dir(site.path("data")).unwrap();
-        site.sqlite().execute_batch(&fs::read_to_string(fixture("sqlite.sql")).unwrap()).unwrap();
+        site.sqlite()
+            .execute_batch(&fs::read_to_string(fixture(1, "sqlite.sql")).unwrap())
+            .unwrap();
     } else {
         // The commands that make each collection, with its indexes and its documents.
-        let (database, bytes) = (site.mongo().await, fs::read(fixture("mongodb.bson")).unwrap());
+        let (database, bytes) = (site.mongo().await, fs::read(fixture(1, "mongodb.bson")).unwrap());
         let mut rest = bytes.as_slice();
         while !rest.is_empty() {
             let reply: Document = database
@@ -203,10 +210,11 @@ async fn a_store_of_format_1_opens_whole(site: Site) {
             assert!(!reply.contains_key("writeErrors"), "{reply}");
         }
     }
-    assert_is_the_fixture(&site).await;
 }
 
 async fn a_backup_of_format_1_is_imported_whole(site: Site) {
-    import(&site, &fs::read_to_string(fixture("backup.jsonl")).unwrap(), &[]).await.expect(0, &[]);
+    import(&site, &fs::read_to_string(fixture(1, "backup.jsonl")).unwrap(), &[])
+        .await
+        .expect(0, &[]);
     assert_is_the_fixture(&site).await;
 }

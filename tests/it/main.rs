@@ -8,6 +8,7 @@ mod contract;
 mod damage;
 mod dead_letters;
 mod faults;
+mod filter;
 mod foreign;
 mod inputs;
 mod integrity;

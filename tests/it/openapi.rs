@@ -79,7 +79,33 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
         node.get(&format!("/events/{}", alarm["id"].as_str().unwrap())).await,
     );
     check("get", "/events", node.get("/events?after=99&limit=2").await);
-    let letters = node.wait_for_letters(4).await;
+    let (subscriber, at) =
+        (|rest| format!("/subscribers/{{name}}{rest}"), |rest| format!("/subscribers/s{rest}"));
+    let settings = json!({ "handler": "pull", "filter": { "tag": ["app", "sensor"] }, "after": 0, "retry": {} });
+    for _ in 0..2 {
+        check("put", &subscriber(""), node.put(&at(""), &settings).await);
+    }
+    for settle in ["/nack", "/ack"] {
+        let pulled = node.post(&at("/pull?wait=30s&limit=1"), "").await;
+        let receipt = json!({ "receipt": pulled.json["receipt"] });
+        check("post", &subscriber("/pull"), pulled);
+        check("post", &subscriber(settle), node.post(&at(settle), receipt).await);
+    }
+    until("the delivery log", async || {
+        items(&node.get(&at("/deliveries")).await.json["data"]).len() == 2
+    })
+    .await;
+    check("get", &subscriber("/deliveries"), node.get(&at("/deliveries")).await);
+    for (action, body) in [
+        ("/seek", json!({ "after": 0 })),
+        ("/skip", json!({ "seq": 1 })),
+        ("/resend", json!({ "seq": 1 })),
+    ] {
+        check("post", &subscriber(action), node.post(&at(action), body).await);
+    }
+    check("get", &subscriber(""), node.get(&at("")).await);
+    check("delete", &subscriber(""), node.delete(&at("")).await);
+    let letters = node.wait_for_letters(5).await;
     until("the audit", async || node.pages("/audit?after", "0").await.len() == 3).await;
     for (path, operations) in description["paths"].as_object().unwrap() {
         if operations.get("get").is_some()

@@ -79,10 +79,9 @@ async fn writes_arrive_in_commit_order(mut site: Site) {
     assert_eq!(receiver.wait_for_taken("copy", 200).await, seqs(1..=200));
 }
 
-async fn a_crash_between_publish_and_mark_republishes_and_loses_nothing(mut site: Site) {
+async fn a_crash_between_publish_and_mark_republishes_and_loses_nothing(site: Site) {
     use mongodb::bson::doc;
-    let receiver = Receiver::start();
-    let mut node = site.configure(&Receiver::subscriber(receiver.port, "copy", "")).node().await;
+    let mut node = site.node().await;
     node.put("/records/order/1", order(1)).await.expect(200);
     node.wait_for_stat("/outboxLag", 0).await;
 
@@ -105,16 +104,17 @@ async fn a_crash_between_publish_and_mark_republishes_and_loses_nothing(mut site
     };
     hold_the_mark(true).await;
     node.put("/records/order/1", order(2)).await.expect(200);
-    receiver.wait_for_taken("copy", 2).await;
-    node.wait_for_stat("/subscribers/copy/backlog", 0).await;
+    node.wait_for_logged("notification", 2).await;
+    node.wait_for_stat("/subscribers/notifications/backlog", 0).await;
     assert_eq!(node.stats().await["outboxLag"], 1);
     node.end(Signal::KILL).await;
     hold_the_mark(false).await;
 
     node.revive().await;
     node.put("/records/order/1", order(3)).await.expect(200);
-    until("the last fact", async || receiver.taken("copy").contains(&3)).await;
-    let mut taken = receiver.taken("copy");
+    let taken = || items(&column(&node.logged("notification"), "/seq")).to_vec();
+    until("the last fact", async || taken().contains(&json!(3))).await;
+    let mut taken = taken();
     assert!(taken.len() >= 4, "{taken:?}");
     taken.dedup();
     assert_eq!(taken, [1, 2, 3]);
@@ -180,13 +180,16 @@ async fn a_foreign_queue_bound_to_orders_receives_the_fact_too(site: Site) {
     node.wait_for_logged("notification", 2).await;
 }
 
-async fn a_full_foreign_queue_stalls_the_relay_without_flooding_the_others(site: Site) {
+async fn a_full_foreign_queue_stalls_the_relay_without_flooding_the_others(mut site: Site) {
+    let receiver = Receiver::start();
+    site.configure(&Receiver::subscriber(receiver.port, "hook", ""));
     let (node, channel) = (site.node().await, site.amqp().await);
     let mut bounded = FieldTable::default();
     bounded.insert("x-max-length".into(), AMQPValue::LongInt(1));
     bounded.insert("x-overflow".into(), AMQPValue::LongString("reject-publish".into()));
     bind_foreign_queue(&channel, "facts", bounded).await;
     node.store(Value::from_iter((0..50).map(|_| critical()))).await;
+    assert_eq!(receiver.wait_for_taken("hook", 50).await, seqs(1..=50));
 
     node.wait_for_logged("the relay is stalled", 3).await;
     let stats = node.wait_for_stat("/outboxLag", 49).await;

@@ -69,7 +69,7 @@ impl Reader {
                 self.cursor = row.id;
                 if !self.queue.stuck_rows.lock().contains(&row.id) {
                     self.queue.delivered.notify_waiters();
-return Ok(self.delivery(row, permit));
+                    return Ok(self.delivery(row, permit));
                 }
                 continue;
             }
@@ -152,7 +152,7 @@ return Ok(self.delivery(row, permit));
             return Ok(());
         }
         let queue = self.queue.clone();
-let move_rows = move |connection: &rusqlite::Connection| {
+        let move_rows = move |connection: &rusqlite::Connection| {
             let copy = format!(
                 "INSERT INTO messages SELECT NULL, queue, 0, properties, body {DUE} ORDER BY due, id"
             );
@@ -160,7 +160,8 @@ let move_rows = move |connection: &rusqlite::Connection| {
             connection.execute(&format!("DELETE {DUE}"), parameters.clone())
         };
         // The recent rows lack the moved ones, so the next read must go to the table.
-        let forget_recent = move |moved: Result<usize, _>| moved.map(|_| *queue.recent.lock() = Default::default());
+        let forget_recent =
+            move |moved: Result<usize, _>| moved.map(|_| *queue.recent.lock() = Default::default());
         Ok(self.database.write_then(Growth::None, move_rows, forget_recent).await?)
     }
 }

@@ -4,6 +4,7 @@ mod consumer;
 mod pace;
 mod queue;
 mod recent;
+mod retire;
 mod rows;
 
 use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
@@ -11,13 +12,14 @@ use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 use async_trait::async_trait;
 
 use super::{
-    Broker, BrokerError, Consumer, Depth, Destination, FinishedBatch, Message, QueueContents, QueuedMessage,
-    Unconfirmed,
-    topology::{Bindings, Topology, WORK_QUEUE},
+    Broker, BrokerError, Consumer, Depth, Destination, FinishedBatch, Keeper, Message,
+    QueueContents, QueuedMessage, Unconfirmed,
+    topology::{Bindings, Queue, Topology, WORK_QUEUE},
 };
 use crate::{
     database::{Database, DatabaseError, Growth},
     event::json,
+    outage::TaskError,
     storage::StoreError,
 };
 use queue::QueueState;
@@ -81,7 +83,9 @@ impl EmbeddedBroker {
     fn growth(&self, messages: &[Message]) -> Result<Growth, BrokerError> {
         Ok(match messages.iter().map(|message| message.body.len()).sum() {
             0 => Growth::None,
-            bytes if messages.iter().any(is_new_work) => Growth::Intake { bytes, backlog: self.queue(WORK_QUEUE)?.bytes() },
+            bytes if messages.iter().any(is_new_work) => {
+                Growth::Intake { bytes, backlog: self.queue(WORK_QUEUE)?.bytes() }
+            }
             bytes => Growth::Pipeline(bytes),
         })
     }
@@ -97,7 +101,12 @@ impl EmbeddedBroker {
                         Destination::Delayed(_, delay) => rows::now_ms() + delay.as_millis() as i64,
                         _ => 0,
                     },
-                    message: QueuedMessage { id: 0, queue: queue.name.clone(), properties: properties.clone(), body: body.clone() },
+                    message: QueuedMessage {
+                        id: 0,
+                        queue: queue.name.clone(),
+                        properties: properties.clone(),
+                        body: body.clone(),
+                    },
                 });
             }
             if rows.len() == rows_before && !matches!(destination, Destination::Facts(_)) {
@@ -188,6 +197,10 @@ impl Broker for EmbeddedBroker {
     /// The topology exists only in this process, so there is nothing to restore.
     async fn restore_topology(&self, _declared: &Bindings) -> Result<(), BrokerError> {
         Ok(())
+    }
+
+    async fn retire_queue(&self, queue: &Queue, keeper: &dyn Keeper) -> Result<(), TaskError> {
+        retire::run(&self.database, &queue.name, keeper).await
     }
 
     async fn close(&self) {

@@ -24,7 +24,8 @@ const MAX_PERIOD: Duration = Duration::from_millis(100);
 const MAX_SILENCE: Duration = Duration::from_millis(4);
 
 pub(super) async fn pause_after(batch: FinishedBatch, delivered: &Notify) {
-    if batch.deliveries < MIN_DELIVERIES || batch.events < MIN_EVENTS || batch.bytes >= LARGE_BYTES {
+    if batch.deliveries < MIN_DELIVERIES || batch.events < MIN_EVENTS || batch.bytes >= LARGE_BYTES
+    {
         return;
     }
     let until = Instant::now() + (batch.took * PERIOD).min(MAX_PERIOD).saturating_sub(batch.took);
@@ -38,7 +39,8 @@ mod tests {
     /// The pause, in ms, after a commit that took `took` ms, while one message arrives per ms.
     async fn pause(took: u64, events: usize, arrivals: usize) -> u128 {
         let (delivered, started) = (Notify::new(), Instant::now());
-        let batch = FinishedBatch { deliveries: 9, events, bytes: 9, took: Duration::from_millis(took) };
+        let batch =
+            FinishedBatch { deliveries: 9, events, bytes: 9, took: Duration::from_millis(took) };
         let arriving = async {
             for _ in 0..arrivals {
                 tokio::time::sleep(Duration::from_millis(1)).await;

@@ -11,6 +11,7 @@ mod properties;
 mod publish;
 mod release;
 mod restore;
+mod retire;
 mod sanitize;
 mod sizes;
 mod transport;
@@ -33,10 +34,10 @@ use lapin::{
 use parking_lot::Mutex;
 
 use super::{
-    Broker, BrokerError, Consumer, Depth, Message, Unconfirmed,
-    topology::{Bindings, Topology},
+    Broker, BrokerError, Consumer, Depth, Keeper, Message, Unconfirmed,
+    topology::{Bindings, Queue, Topology},
 };
-use crate::outage::OpenError;
+use crate::outage::{OpenError, TaskError};
 pub use addresses::Addresses;
 pub use census::{QueueCount, census};
 use dialer::Dialer;
@@ -178,6 +179,10 @@ impl Broker for RabbitBroker {
 
     async fn restore_topology(&self, declared: &Bindings) -> Result<(), BrokerError> {
         with_timeout(self.restore(declared)).await
+    }
+
+    async fn retire_queue(&self, queue: &Queue, keeper: &dyn Keeper) -> Result<(), TaskError> {
+        self.retire(queue, keeper).await
     }
 
     async fn close(&self) {

@@ -1,14 +1,12 @@
 //! The `audit` handler.
 
-use std::time::Duration;
-
 use async_trait::async_trait;
 
 use super::Audit;
 use crate::{
     event::time,
     outbox::{Failure, Handler, HandlerOptions, Received},
-    storage::AuditLine,
+    storage::{AuditLine, StoreError},
 };
 
 #[async_trait]
@@ -24,10 +22,13 @@ impl Handler for Audit {
             }
         });
         let added = self.store.add_audit(lines.collect::<Result<_, _>>()?).await;
-        added.map_err(|error| Failure::Unavailable { cause: error.to_string(), retry_after: None })
+        added.map_err(|error| match error {
+            StoreError::Damaged(_) => Failure::Failed(error.to_string()),
+            _ => Failure::Unavailable(error.to_string()),
+        })
     }
 
     fn options(&self) -> HandlerOptions {
-        HandlerOptions { batch: 32, max_pause: Duration::from_secs(1), finishes_when_overdue: true }
+        HandlerOptions { batch: 32, finishes_when_overdue: true }
     }
 }

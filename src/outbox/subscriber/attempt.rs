@@ -11,7 +11,7 @@ use super::{Subscriber, backoff::Next};
 use crate::{
     broker::{Delivery, Destination, Message},
     dead_letters::Parking,
-    event::{Seq, json::Compact, time},
+    event::{Seq, json::Compact},
     metrics::Stage,
     outage::TaskError,
     outbox::{Failure, Received},
@@ -129,7 +129,7 @@ impl Subscriber {
     ) -> Option<Message> {
         let _span = delivery.span(&self.queue).entered();
         let (cause, is_outage) = (failure.cause().to_owned(), failure.is_outage());
-        let next = self.backoff.lock().failed(seq, &delivery.properties, failure, time::now());
+        let next = self.backoff.lock().failed(seq, &delivery.properties, failure);
         match &next {
             Next::Park(parking) => parking.log(seq),
             _ if is_outage => tracing::warn!(cause, "a subscriber is waiting for its receiver"),

@@ -4,12 +4,11 @@
 use std::time::Duration;
 
 use backon::ExponentialBackoff;
-use jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::{
     broker::Properties,
-    config::{AMBIGUOUS_FAILURE_DELAYS, RetryPolicy},
+    config::RetryPolicy,
     dead_letters::{Parking, Reason},
     event::Seq,
     outage::exponential_backoff,
@@ -17,10 +16,7 @@ use crate::{
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// How long a fact is retried while it is unclear whether it or the receiver is at fault.
-const UNCLEAR_RETRY_PERIOD: Duration = Duration::from_hours(24);
-const UNCLEAR_SINCE: &str = "x-failing-since";
-const UNCLEAR_ATTEMPTS: &str = "x-failing-attempts";
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 /// What to do with a fact that has failed.
 #[derive(Debug)]
@@ -36,16 +32,15 @@ pub(super) struct Backoff {
     retry: RetryPolicy,
     is_ordered: bool,
     not_before: Instant,
-    max_pause: Duration,
     pauses: ExponentialBackoff,
     /// The fact that is being retried in place, with the properties that count its attempts.
     failing: Option<(Option<Seq>, Properties)>,
 }
 
 impl Backoff {
-    pub fn new(retry: RetryPolicy, is_ordered: bool, max_pause: Duration) -> Self {
-        let pauses = exponential_backoff(FIRST_PAUSE, max_pause);
-        Self { retry, is_ordered, not_before: Instant::now(), max_pause, pauses, failing: None }
+    pub fn new(retry: RetryPolicy, is_ordered: bool) -> Self {
+        let pauses = exponential_backoff(FIRST_PAUSE, MAX_PAUSE);
+        Self { retry, is_ordered, not_before: Instant::now(), pauses, failing: None }
     }
 
     pub fn not_before(&self) -> Instant {
@@ -53,74 +48,40 @@ impl Backoff {
     }
 
     pub fn succeeded(&mut self) {
-        (self.pauses, self.failing) = (exponential_backoff(FIRST_PAUSE, self.max_pause), None);
+        (self.pauses, self.failing) = (exponential_backoff(FIRST_PAUSE, MAX_PAUSE), None);
     }
 
     /// `delivered` are the properties that the fact came with.
-    pub fn failed(
-        &mut self,
-        seq: Option<Seq>,
-        delivered: &Properties,
-        failure: Failure,
-        now: Timestamp,
-    ) -> Next {
+    pub fn failed(&mut self, seq: Option<Seq>, delivered: &Properties, failure: Failure) -> Next {
         let mut properties = match &self.failing {
             Some((failing, counted)) if *failing == seq => counted.clone(),
             _ => delivered.clone(),
         };
-        let unclear: u16 =
-            properties.header(UNCLEAR_ATTEMPTS).and_then(|count| count.parse().ok()).unwrap_or(0);
-        let attempts = properties.retry_count + u32::from(unclear) + 1;
-        let park = |reason, error| Next::Park(Parking { reason, error, attempts });
-
-        let delay = match failure {
-            Failure::Unavailable { retry_after, .. } => {
-                self.back_off(retry_after);
+        let attempts = properties.retry_count + 1;
+        let (reason, error) = match failure {
+            Failure::Unavailable(_) => {
+                // Concurrent deliveries that hit the same outage lengthen the pause only once.
+                if self.not_before <= Instant::now() {
+                    let pause = self.pauses.next().unwrap_or(MAX_PAUSE);
+                    self.wait(pause);
+                }
                 return Next::Again;
             }
-            Failure::Invalid(cause) => Err(park(Reason::Invalid, cause)),
-            Failure::Panicked(cause) => Err(park(Reason::Defect, cause)),
-            Failure::Failed { cause, retry_after } => {
-                self.pauses = exponential_backoff(FIRST_PAUSE, self.max_pause);
-                self.wait(retry_after.unwrap_or_default());
-                properties.retry_count += 1;
-                let delay = self.retry.delay_after(properties.retry_count);
-                self.wait(delay.filter(|_| self.is_ordered).unwrap_or_default());
-                delay.ok_or_else(|| park(Reason::RetriesExhausted, cause))
-            }
-            Failure::Unclear { cause, retry_after } => {
-                self.back_off(retry_after);
-                let since = properties.header(UNCLEAR_SINCE).and_then(|since| since.parse().ok());
-                let since = since.unwrap_or(now);
-                properties = properties
-                    .with(UNCLEAR_SINCE, Some(since))
-                    .with(UNCLEAR_ATTEMPTS, Some(unclear.saturating_add(1)));
-                if now.duration_since(since).unsigned_abs() < UNCLEAR_RETRY_PERIOD {
-                    Ok(AMBIGUOUS_FAILURE_DELAYS
-                        [usize::from(unclear).min(AMBIGUOUS_FAILURE_DELAYS.len() - 1)])
-                } else {
-                    Err(park(Reason::RetriesExhausted, format!("{cause}, for 24 hours")))
-                }
-            }
+            Failure::Invalid(cause) => (Reason::Invalid, cause),
+            Failure::Panicked(cause) => (Reason::Defect, cause),
+            Failure::Failed(cause) => (Reason::RetriesExhausted, cause),
         };
         self.failing = None;
-        match delay {
-            Err(parked) => parked,
-            Ok(_) if self.is_ordered => {
+        properties.retry_count = attempts;
+        match self.retry.delay_after(attempts).filter(|_| reason == Reason::RetriesExhausted) {
+            None => Next::Park(Parking { reason, error, attempts }),
+            Some(delay) if self.is_ordered => {
+                self.wait(delay);
                 self.failing = Some((seq, properties));
                 Next::Again
             }
-            Ok(delay) => Next::Later(delay, properties),
+            Some(delay) => Next::Later(delay, properties),
         }
-    }
-
-    /// Concurrent deliveries that hit the same outage lengthen the pause only once.
-    fn back_off(&mut self, retry_after: Option<Duration>) {
-        if self.not_before <= Instant::now() {
-            let pause = self.pauses.next().unwrap_or(self.max_pause);
-            self.wait(pause);
-        }
-        self.wait(retry_after.unwrap_or_default());
     }
 
     fn wait(&mut self, pause: Duration) {
@@ -132,57 +93,23 @@ impl Backoff {
 mod tests {
     use super::*;
 
-    const MINUTE: Duration = Duration::from_secs(60);
-
-    /// Fails one fact, as often as the backoff allows, until it is parked. Returns the parking and
-    /// the elapsed time.
-    async fn until_parked(
-        is_ordered: bool,
-        fail: impl Fn(Duration) -> Failure,
-    ) -> (Parking, Duration) {
-        let (mut backoff, start) =
-            (Backoff::new(RetryPolicy::default(), is_ordered, MINUTE), Instant::now());
-        let mut properties = Properties::default();
-        loop {
-            let now = Timestamp::UNIX_EPOCH + start.elapsed();
-            let delay = match backoff.failed(Some(1), &properties, fail(start.elapsed()), now) {
-                Next::Park(parking) => return (parking, start.elapsed()),
-                Next::Again => Duration::ZERO,
-                Next::Later(delay, counted) => {
-                    properties = counted;
-                    delay
-                }
-            };
-            let pause = delay.max(backoff.not_before() - Instant::now());
-            assert!((FIRST_PAUSE..=MINUTE).contains(&pause));
-            tokio::time::sleep(pause).await;
-        }
-    }
-
     #[tokio::test(start_paused = true)]
-    async fn two_days_of_outage_are_probed_at_most_a_minute_apart_and_spend_no_attempt() {
-        const OUTAGE: Duration = Duration::from_hours(48);
+    async fn an_outage_spends_no_attempt_and_a_failure_does() {
         for is_ordered in [true, false] {
-            let (parking, after) = until_parked(is_ordered, |elapsed| {
-                if elapsed < OUTAGE {
-                    Failure::Unavailable { cause: "away".into(), retry_after: None }
-                } else {
-                    Failure::Failed { cause: "refused".into(), retry_after: None }
+            let mut backoff = Backoff::new(RetryPolicy::default(), is_ordered);
+            let mut properties = Properties::default();
+            let outages = std::iter::repeat_with(|| Failure::Unavailable("away".into())).take(100);
+            let failures = std::iter::repeat_with(|| Failure::Failed("refused".into())).take(3);
+            for failure in outages.chain(failures) {
+                match backoff.failed(Some(1), &properties, failure) {
+                    Next::Again => assert!(backoff.not_before() >= Instant::now() + FIRST_PAUSE),
+                    Next::Later(_, counted) => properties = counted,
+                    Next::Park(parking) => panic!("{parking:?}"),
                 }
-            })
-            .await;
-            assert_eq!((parking.attempts, &*parking.error), (4, "refused"));
-            assert!(after > OUTAGE);
-        }
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn an_unclear_failure_is_parked_after_a_day() {
-        for is_ordered in [true, false] {
-            let unclear = |_| Failure::Unclear { cause: "500".into(), retry_after: None };
-            let (parking, after) = until_parked(is_ordered, unclear).await;
-            assert!((UNCLEAR_RETRY_PERIOD..=UNCLEAR_RETRY_PERIOD + MINUTE).contains(&after));
-            assert!((1440..1460).contains(&parking.attempts), "{parking:?}");
+                tokio::time::sleep_until(backoff.not_before()).await;
+            }
+            let last = backoff.failed(Some(1), &properties, Failure::Failed("refused".into()));
+            assert!(matches!(last, Next::Park(Parking { attempts: 4, .. })), "{last:?}");
         }
     }
 }

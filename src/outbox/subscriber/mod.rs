@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Handler, error_reporter::ErrorReporter};
 use crate::{
     broker::{Broker, Consumer, Delivery, topology::subscriber_queue},
-    config::SubscriberSpec,
+    config::{DeliveryOrder, SubscriberSpec},
     metrics::Metrics,
     outage::TaskError,
     storage::StateStore,
@@ -41,7 +41,7 @@ pub struct SubscriberContext {
 }
 
 pub struct Subscriber {
-    spec: SubscriberSpec,
+    spec: Arc<SubscriberSpec>,
     queue: String,
     handler: Arc<dyn Handler>,
     context: SubscriberContext,
@@ -51,14 +51,13 @@ pub struct Subscriber {
 
 impl Subscriber {
     pub fn new(
-        spec: SubscriberSpec,
+        spec: Arc<SubscriberSpec>,
         handler: Arc<dyn Handler>,
         context: SubscriberContext,
     ) -> Self {
         let queue = subscriber_queue(&spec.name);
         let reporter = ErrorReporter::new(context.store.clone(), &queue);
-        let backoff =
-            Mutex::new(Backoff::new(spec.retry, spec.ordered, handler.options().max_pause));
+        let backoff = Mutex::new(Backoff::new(spec.retry(), spec.order() == DeliveryOrder::Log));
         Self { spec, queue, handler, context, backoff, reporter }
     }
 
@@ -88,8 +87,11 @@ impl Subscriber {
         mut consumer: Consumer,
         release: &CancellationToken,
     ) -> Result<(), TaskError> {
-        let (batch, concurrency) =
-            if self.spec.ordered { (self.handler.options().batch, 1) } else { (1, CONCURRENCY) };
+        let (batch, concurrency) = if self.spec.order() == DeliveryOrder::Log {
+            (self.handler.options().batch, 1)
+        } else {
+            (1, CONCURRENCY)
+        };
         let mut in_flight = FuturesUnordered::new();
         // Dropping one of these would end the consumer while other attempts are still in flight.
         let mut unsettled: Vec<Delivery> = Vec::new();

@@ -11,7 +11,7 @@ mod tail;
 mod watchdog;
 
 pub use appender::{AppendLock, Appender, Batch, Head, Outcome, SingleAppend};
-pub use follower::{Follower, FollowerJob};
-pub use retention::{Age, Retention, RetentionPolicy};
+pub use follower::{Checkpoint, Follower, FollowerJob, Lease, SaveLimit};
+pub use retention::{Age, BeforeTrim, Retention, RetentionPolicy};
 pub use tail::{Tail, TailRead};
 pub use watchdog::Watchdog;

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -57,7 +58,15 @@ impl Age {
     }
 }
 
+/// Whoever must not lose entries to retention.
+#[async_trait]
+pub trait BeforeTrim: Send + Sync {
+    /// The entries are trimmed only once this has succeeded. It may be given them again.
+    async fn before_trim(&self, entries: &[Entry]) -> Result<()>;
+}
+
 pub struct Retention {
+    before_trim: Option<Arc<dyn BeforeTrim>>,
     store: Arc<dyn Store>,
     tail: Arc<Tail>,
     policy: RetentionPolicy,
@@ -68,7 +77,11 @@ pub struct Retention {
 
 impl Retention {
     pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>, policy: RetentionPolicy) -> Self {
-        Self { store, tail, policy, heads: Mutex::default() }
+        Self { before_trim: None, store, tail, policy, heads: Mutex::default() }
+    }
+
+    pub fn notifying(self, before_trim: Arc<dyn BeforeTrim>) -> Self {
+        Self { before_trim: Some(before_trim), ..self }
     }
 
     /// The newest sampled head that is at least `min_age` old, or 0 if there is none.
@@ -144,6 +157,9 @@ impl Retention {
                     expired.push(entry);
                 }
             }
+        }
+        if let Some(keeper) = &self.before_trim {
+            keeper.before_trim(&expired).await?;
         }
         // Move the mark first, so that a reader that misses an entry can tell that it was trimmed.
         mark.save(store).await?;

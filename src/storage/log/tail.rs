@@ -42,16 +42,6 @@ pub enum TailRead<T = Arc<Entry>> {
     Damaged(Seq),
 }
 
-impl<T> TailRead<T> {
-    pub fn map<U>(self, convert: impl FnMut(T) -> U) -> TailRead<U> {
-        match self {
-            Self::Entries(entries) => TailRead::Entries(entries.into_iter().map(convert).collect()),
-            Self::Trimmed(through) => TailRead::Trimmed(through),
-            Self::Damaged(through) => TailRead::Damaged(through),
-        }
-    }
-}
-
 pub struct Tail {
     store: Arc<dyn Store>,
     log: Uuid,
@@ -154,8 +144,10 @@ impl Tail {
         self.damaged.lock().count()
     }
 
-    pub async fn wait_past(&self, seq: Seq) {
+    /// Returns the head.
+    pub async fn wait_past(&self, seq: Seq) -> Seq {
         let _ = self.head.subscribe().wait_for(|head| *head > seq).await;
+        self.head()
     }
 
     /// The entries right after `cursor`, if they are in the ring.

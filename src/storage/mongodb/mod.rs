@@ -4,6 +4,7 @@ mod archive;
 mod changes;
 mod document;
 mod index;
+mod lists;
 mod log;
 mod open;
 mod payload;

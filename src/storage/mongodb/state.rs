@@ -17,7 +17,7 @@ pub(super) const LEASES: &str = "leases";
 /// There is one key per subscriber, and a few more.
 const MAX_KEYS: usize = 100_000;
 
-fn with_prefix(prefix: &str) -> Document {
+pub(super) fn with_prefix(prefix: &str) -> Document {
     doc! { "$gte": prefix, "$lt": format!("{prefix}{}", char::MAX) }
 }
 
@@ -34,6 +34,15 @@ impl StateStore for MongoStore {
     async fn state(&self, prefix: &str) -> Result<Vec<StateValue>> {
         let filter = doc! { "_id": with_prefix(prefix) };
         self.page(STATE, (filter, FindOptions::default()), MAX_KEYS, state_value, |_| 0).await
+    }
+
+    async fn state_versions(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
+        let options = FindOptions::builder().projection(doc! { "version": 1 }).build();
+        let read = |found: &RawDocument| {
+            Ok((found.get_str("_id")?.into(), found.get_i64("version")? as u64))
+        };
+        self.page(STATE, (doc! { "_id": with_prefix(prefix) }, options), MAX_KEYS, read, |_| 0)
+            .await
     }
 
     async fn state_value(&self, key: &str) -> Result<Option<StateValue>> {

@@ -2,6 +2,7 @@
 
 mod archive;
 mod index;
+mod lists;
 mod log;
 mod state;
 

@@ -25,8 +25,18 @@ impl StateStore for SqliteStore {
     async fn state(&self, prefix: &str) -> Result<Vec<StateValue>> {
         let prefix = prefix.to_owned();
         let read = self.database.read(move |connection| {
-            let sql = "SELECT * FROM state WHERE substr(key, 1, length(?1)) = ?1";
+            let sql = "SELECT * FROM state WHERE key >= ?1 AND key < ?1 || char(0x10ffff)";
             connection.prepare_cached(sql)?.query_map([prefix], state_value)?.collect()
+        });
+        Ok(read.await?)
+    }
+
+    async fn state_versions(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
+        let prefix = prefix.to_owned();
+        let read = self.database.read(move |connection| {
+            let sql =
+                "SELECT key, version FROM state WHERE key >= ?1 AND key < ?1 || char(0x10ffff)";
+            connection.prepare_cached(sql)?.query_map([prefix], |row| row.try_into())?.collect()
         });
         Ok(read.await?)
     }
@@ -81,7 +91,8 @@ impl StateStore for SqliteStore {
     async fn delete_state_below(&self, prefix: &str, version: u64) -> Result<()> {
         let prefix = prefix.to_owned();
         let write = self.database.write(Growth::None, move |connection| {
-            let sql = "DELETE FROM state WHERE substr(key, 1, length(?1)) = ?1 AND version < ?2";
+            let sql =
+                "DELETE FROM state WHERE key >= ?1 AND key < ?1 || char(0x10ffff) AND version < ?2";
             connection.prepare_cached(sql)?.execute((&prefix, version))
         });
         Ok(write.await.map(drop)?)

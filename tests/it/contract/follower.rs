@@ -9,7 +9,7 @@ use throughline::{
     outage::TaskError,
     storage::{
         StateValue, Store,
-        log::{Follower, FollowerJob},
+        log::{Follower, FollowerJob, Lease},
     },
 };
 use tokio::{sync::watch, task::JoinHandle};
@@ -97,18 +97,19 @@ impl FollowerJob for Counting {
 struct Running {
     job: Arc<Counting>,
     stop: CancellationToken,
-    task: JoinHandle<Follower>,
+    task: JoinHandle<()>,
 }
 
 impl Running {
     fn start(store: &Arc<dyn Store>, limit: u64) -> Self {
         let job = Arc::new(Counting { limit: watch::Sender::new(limit), done: Mutex::default() });
-        let (follower, stop) =
-            (Follower::new(store.clone(), "test", CURSOR), CancellationToken::new());
+        let (follower, stop) = (
+            Follower::new(store.clone(), Lease::new(store.clone(), "test"), CURSOR),
+            CancellationToken::new(),
+        );
         let (task_job, task_stop) = (job.clone(), stop.clone());
         let task = tokio::spawn(async move {
             follower.run(&*task_job, &task_stop).await.unwrap();
-            follower
         });
         Self { job, stop, task }
     }
@@ -118,7 +119,7 @@ impl Running {
         self.job.done.lock().clone()
     }
 
-    async fn stop(self) -> Follower {
+    async fn stop(self) {
         self.stop.cancel();
         self.task.await.unwrap()
     }
@@ -134,8 +135,8 @@ async fn the_next_follower_goes_on_where_a_stopped_one_ended(site: Site) {
     first.stop().await;
     assert_eq!(second.done(2).await, [5, 6]);
 
-    second.stop().await.delete().await.unwrap();
-    assert_eq!(store.state_value(CURSOR).await.unwrap(), None);
+    second.stop().await;
+    store.delete_state(CURSOR).await.unwrap();
     assert_eq!(Running::start(&store, 1).done(1).await, [1]);
 }
 

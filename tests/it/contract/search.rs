@@ -67,7 +67,8 @@ async fn a_search_finds_what_a_scan_would(site: Site) {
         )
     };
     let classifications = vec(prop::sample::select(&Classification::ALL[..]), 0..2);
-    let filters = (names("t"), names("s"), names("u"), names("t"), classifications, time(), time())
+    let types = prop_oneof![4 => names("t"), 1 => prop::sample::select(&["t*", "t1*", "p*", "*"][..]).prop_map(|prefix| vec![prefix.into()])];
+    let filters = (types, names("s"), names("u"), names("t"), classifications, time(), time())
         .prop_map(|(types, sources, subjects, tags, classifications, since, until)| Filter {
             types,
             sources,
@@ -76,6 +77,7 @@ async fn a_search_finds_what_a_scan_would(site: Site) {
             tags,
             since,
             until,
+            condition: None,
         });
     let mut with_matches = 0;
     for (filter, first, last, newest_first, limit) in

@@ -1,8 +1,10 @@
 //! What happened in a run, and whether the promise held.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde_json::json;
+
+use super::workers::Delivered;
 
 #[derive(Clone, Debug, Default)]
 pub struct History {
@@ -16,6 +18,8 @@ pub struct History {
     pub feed: Vec<u64>,
     /// The seqs that each subscriber was given, repeats included.
     pub subscribers: BTreeMap<String, Vec<u64>>,
+    /// The same, for those that keep order only within a subject.
+    pub by_subject: BTreeMap<String, Vec<Delivered>>,
     pub dead_letters: usize,
     /// Each node's `totalProcessed`, and the sum of its totals by type.
     pub totals: Vec<(u64, u64)>,
@@ -50,6 +54,19 @@ impl History {
             let mut seen = HashSet::new();
             whole(name, seqs.iter().copied().filter(|seq| seen.insert(*seq)).collect());
         }
+        let mut overtaken = Vec::new();
+        for (name, delivered) in &self.by_subject {
+            let (mut seen, mut latest) = (BTreeSet::new(), HashMap::new());
+            for (seq, subject) in delivered.iter().filter(|(seq, _)| seen.insert(*seq)) {
+                let later = subject
+                    .as_ref()
+                    .and_then(|subject| latest.insert(subject, seq))
+                    .filter(|last| *last > seq);
+                overtaken.extend(later.map(|later| format!("{name} has {later} before {seq}")));
+            }
+            whole(name, seen.into_iter().collect());
+        }
+        breaches.append(&mut overtaken);
 
         if self.dead_letters > 0 {
             breaches.push(format!("{} messages were parked", self.dead_letters));
@@ -71,12 +88,22 @@ fn the_harness_can_fail() {
         log: (1..).zip(ids()).collect(),
         feed: vec![1, 2, 3],
         subscribers: [("hook".into(), vec![1, 2, 1, 2, 3])].into(),
+        by_subject: [(
+            "workers".into(),
+            [(2, None), (1, Some("s".into())), (3, Some("s".into())), (1, Some("s".into()))].into(),
+        )]
+        .into(),
         dead_letters: 0,
         totals: vec![(3, 3)],
     };
     assert_eq!(sound.breaches(), [""; 0]);
     type Flaw = fn(&mut History);
-    let flaws: [(Flaw, &str); 9] = [
+    let flaws: [(Flaw, &str); 11] = [
+        (|h| h.by_subject.values_mut().for_each(|seqs| seqs.swap(1, 2)), "workers has 3 before 1"),
+        (
+            |h| h.by_subject.values_mut().for_each(|seqs| drop(seqs.remove(0))),
+            "workers has 3 in place of 2",
+        ),
         (|h| h.accepted.push("d".into()), "d was accepted, and is not in the log"),
         (|h| (h.log[2].1, h.accepted) = ("a".into(), Vec::new()), "a is in the log 2 times"),
         (|h| (h.log.remove(1), h.accepted.clear()).1, "the log has 3 in place of 2"),

@@ -108,7 +108,7 @@ impl Rig {
     async fn kill_a_queues_leader(&mut self, lasting: tokio::time::Sleep) {
         let queue = format!(
             "queues/%2f/{}",
-            self.random.choice(["events.work", "subscriber.hook"]).unwrap()
+            self.random.choice(["events.work", "subscriber.audit"]).unwrap()
         );
         let leader = eventually("the queue's leader", async || {
             let found = self.rabbits[0].manage(Method::GET, &queue, Value::Null).await?;

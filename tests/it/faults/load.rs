@@ -72,7 +72,9 @@ async fn send(nodes: Vec<Client>, mut random: fastrand::Rng, stop: CancellationT
             (Method::PUT, format!("/records/order/{id}"), crate::records::order(1), vec![id])
         } else {
             let events: Vec<_> = (0..random.usize(1..5))
-                .map(|_| if random.bool() { app("a") } else { critical() })
+                .map(
+                    |_| if random.bool() { about([random.u8(..12)])[0].take() } else { critical() },
+                )
                 .collect();
             (
                 Method::POST,

@@ -5,6 +5,7 @@ mod inflict;
 mod load;
 mod pressure;
 mod rig;
+mod workers;
 
 use inflict::Fault::{self, *};
 use rig::{Layout, Rig};

@@ -10,6 +10,7 @@ use super::{
     Fault,
     history::History,
     load::{Load, Sent},
+    workers::{self, Workers},
 };
 use crate::support::{
     client::Reply,
@@ -38,6 +39,8 @@ pub struct Rig {
     pub nodes: Vec<Node>,
     load: Load,
     receiver: Receiver,
+    by_subject: Receiver,
+    workers: Workers,
     _site: Site,
     /// To MongoDB, and to RabbitMQ.
     pub proxies: Vec<Proxy>,
@@ -50,9 +53,12 @@ pub struct Rig {
 impl Rig {
     pub async fn start(layout: Layout, seed: u64) -> Self {
         let (mut site, receiver, mut proxies) = (Site::embedded(), Receiver::start(), Vec::new());
+        let by_subject = Receiver::start();
         site.configure(&format!(
-            "retention = {{ max_age = '1s', min_age = '{MIN_AGE:?}' }}\nsubscribers.audit.bindings = ['#']\n{}",
-            Receiver::subscriber(receiver.port, "hook", "")
+            "retention = {{ max_age = '1s', min_age = '{MIN_AGE:?}' }}\nsubscribers.audit.bindings = ['#']\n{}{}{}",
+            Receiver::subscriber(receiver.port, "hook", ""),
+            Receiver::subscriber(by_subject.port, "subjects", "ordered = 'subject'\nbatch = 5"),
+            workers::SETTINGS,
         ));
         let (count, mongos, rabbits) = match layout {
             Layout::Embedded => (1, Vec::new(), Vec::new()),
@@ -81,12 +87,15 @@ impl Rig {
         let nodes = join_all((0..count).map(|_| site.node())).await;
         // RabbitMQ can lose what it confirmed for a quorum queue that is under a second old.
         sleep(Duration::from_secs(1)).await;
-        let load = Load::start(nodes.iter().map(|node| (**node).clone()).collect(), seed);
+        let clients: Vec<_> = nodes.iter().map(|node| (**node).clone()).collect();
+        let (workers, load) = (Workers::start(&clients, seed), Load::start(clients, seed));
         let random = fastrand::Rng::with_seed(seed);
         Self {
             nodes,
             load,
             receiver,
+            by_subject,
+            workers,
             _site: site,
             proxies,
             mongos,
@@ -153,6 +162,12 @@ impl Rig {
         })
         .await;
 
+        for name in ["subjects", "workers"] {
+            node.wait_for_stat(&format!("/subscribers/{name}/cursor"), head).await;
+        }
+        let calls = self.by_subject.calls("subjects");
+        let pushed = calls.iter().flat_map(|call| call.facts()).map(workers::delivered).collect();
+
         // The audit has outlived the entries, and stands for the log.
         let log: Vec<_> = (node.pages("/audit?limit=1000&after", "0").await.iter())
             .map(|fact| (fact["seq"].as_u64().unwrap(), fact["id"].as_str().unwrap().to_owned()))
@@ -174,6 +189,11 @@ impl Rig {
             log,
             feed: self.load.feed.lock().clone(),
             subscribers: [("hook".into(), self.receiver.taken("hook"))].into(),
+            by_subject: [
+                ("subjects".into(), pushed),
+                ("workers".into(), self.workers.handled.lock().clone()),
+            ]
+            .into(),
             dead_letters,
             totals: stats
                 .iter()

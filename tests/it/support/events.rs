@@ -48,3 +48,9 @@ pub fn items(array: &Value) -> &[Value] {
 pub fn seqs(range: std::ops::RangeInclusive<u64>) -> Value {
     range.collect()
 }
+
+/// One event for each subject.
+pub fn about(subjects: impl IntoIterator<Item = impl ToString>) -> Value {
+    let event = |subject: String| event("app", json!({ "action": "a", "userId": subject }));
+    subjects.into_iter().map(|subject| event(subject.to_string())).collect()
+}

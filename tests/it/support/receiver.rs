@@ -22,6 +22,21 @@ pub struct Call {
     pub status: u16,
 }
 
+impl Call {
+    /// The one fact, or those of a batch.
+    pub fn facts(&self) -> &[Value] {
+        self.json.as_array().map_or(std::slice::from_ref(&self.json), Vec::as_slice)
+    }
+
+    pub fn seqs(&self) -> Vec<u64> {
+        self.facts().iter().filter_map(|fact| fact["seq"].as_u64()).collect()
+    }
+
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+}
+
 #[derive(Default)]
 pub struct Answer {
     pub status: u16,
@@ -80,6 +95,10 @@ impl Receiver {
         )
     }
 
+    pub fn url(&self, name: &str) -> String {
+        format!("http://127.0.0.1:{}/{name}", self.port)
+    }
+
     pub fn answer<A: Into<Answer>>(&self, mut behaviour: impl FnMut(&Call) -> A + Send + 'static) {
         self.state.lock().0 = Box::new(move |call| behaviour(call).into());
     }
@@ -109,7 +128,7 @@ impl Receiver {
     pub fn taken(&self, name: &str) -> Vec<u64> {
         let state = self.state.lock();
         let taken = state.1.iter().filter(|call| call.path[1..] == *name && call.status < 300);
-        taken.filter_map(|call| call.json["seq"].as_u64()).collect()
+        taken.flat_map(Call::seqs).collect()
     }
 }
 
@@ -118,7 +137,7 @@ async fn receive(state: web::Data<State>, request: HttpRequest, body: String) ->
     let json = serde_json::from_str(&body).unwrap_or_default();
     let call = Call { path, headers, body, json, at: Instant::now(), status: 0 };
     let answer = (state.lock().0)(&call);
-    let taken = call.json["seq"].as_u64().filter(|_| answer.status < 300);
+    let taken = if answer.status < 300 { call.seqs() } else { Vec::new() };
     state.lock().1.push(Call { status: answer.status, ..call });
     state.lock().2.extend(taken);
     if !answer.delay.is_zero() {

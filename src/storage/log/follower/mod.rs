@@ -4,145 +4,225 @@
 //! starts from a seq whose work is done and skips none, so even two holders at once produce only
 //! duplicates.
 
-mod cursor;
+mod checkpoint;
+mod lease;
 
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
-    sync::{Mutex, watch},
-    time::sleep,
+    sync::{Mutex, Notify},
+    time::{Interval, MissedTickBehavior, interval, sleep},
 };
 use tokio_util::sync::CancellationToken;
-use uuid::Uuid;
 
 use crate::{
-    event::Seq,
+    event::{Seq, json},
     outage::TaskError,
-    storage::{Result, Store},
+    storage::{Result, StateStore},
 };
-use cursor::StoredCursor;
+pub use checkpoint::Checkpoint;
+pub use lease::Lease;
+use lease::LeaseUser;
 
-const LEASE_TERM: Duration = Duration::from_secs(3);
-const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
-const LEASE_POLL: Duration = Duration::from_millis(500);
-/// After a crash, about this much work is repeated.
+/// After a crash, the work of about this time is done again.
 const SAVE_INTERVAL: Duration = Duration::from_millis(50);
+/// For progress that costs next to nothing to make again.
+const QUIET_SAVE_INTERVAL: Duration = Duration::from_secs(30);
 
+/// Its progress `P` is a cursor, perhaps with more beside it.
 #[async_trait]
-pub trait FollowerJob: Send + Sync {
-    /// Checked before taking the lease, so that a node that cannot do the job leaves it to another.
+pub trait FollowerJob<P = Seq>: Send + Sync {
+    /// A node that could not do the job now leaves the lease to one that can.
     async fn check_ready(&self) -> Result<(), TaskError>;
 
-    /// Works through the entries after the follower's cursor, and advances it, until `stop`. It is
-    /// dropped when the lease is lost or someone else moves the cursor, and may then be run again.
-    async fn follow(&self, follower: &Follower, stop: &CancellationToken) -> Result<(), TaskError>;
+    /// Works on from the follower's progress, and updates it, until `stop`. It is dropped when the
+    /// lease is lost or someone else changes the progress, and may then be run again.
+    async fn follow(
+        &self,
+        follower: &Follower<P>,
+        stop: &CancellationToken,
+    ) -> Result<(), TaskError>;
 }
 
-pub struct Follower {
-    store: Arc<dyn Store>,
-    lease: String,
-    holder: Uuid,
-    /// The work up to this seq is done. Kept in memory, so progress survives a store outage.
-    cursor: watch::Sender<Seq>,
-    stored: Mutex<StoredCursor>,
+/// Bounds the rate of saves of all the followers that share it.
+#[derive(Clone)]
+pub struct SaveLimit(Arc<Mutex<Interval>>);
+
+impl SaveLimit {
+    pub fn per_second(saves: u32) -> Self {
+        let mut ticks = interval(Duration::from_secs(1) / saves);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self(Arc::new(Mutex::new(ticks)))
+    }
+}
+
+pub struct Follower<P = Seq> {
+    lease: Arc<Lease>,
+    save_limit: Option<SaveLimit>,
+    /// It outlives an outage that keeps it from being saved.
+    current: parking_lot::Mutex<Current<P>>,
+    checkpoint: Mutex<Checkpoint>,
+    wants_save: Notify,
+    wants_refresh: Notify,
+}
+
+#[derive(Default)]
+struct Current<P> {
+    progress: P,
+    updates: u64,
+    saved_updates: u64,
+    is_leading: bool,
 }
 
 impl Follower {
-    /// The cursor is kept in the store's state, under `cursor_key`.
-    pub fn new(store: Arc<dyn Store>, lease: &str, cursor_key: &str) -> Self {
+    pub fn cursor(&self) -> Seq {
+        self.read(|cursor| *cursor)
+    }
+
+    /// Says that the work up to `seq` is done for good.
+    pub fn advance(&self, seq: Seq) {
+        self.update(|cursor| *cursor = seq);
+    }
+}
+
+impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
+    /// The progress is kept in the store's state, under `key`.
+    pub fn new(store: Arc<dyn StateStore>, lease: Arc<Lease>, key: &str) -> Self {
         Self {
-            stored: Mutex::new(StoredCursor::new(store.clone(), cursor_key.into())),
-            store,
-            lease: lease.into(),
-            holder: Uuid::new_v4(),
-            cursor: watch::Sender::new(0),
+            lease,
+            save_limit: None,
+            current: Default::default(),
+            checkpoint: Mutex::new(Checkpoint::new(store, key)),
+            wants_save: Notify::new(),
+            wants_refresh: Notify::new(),
         }
     }
 
-    pub fn cursor(&self) -> Seq {
-        *self.cursor.borrow()
+    pub fn with_save_limit(self, limit: SaveLimit) -> Self {
+        Self { save_limit: Some(limit), ..self }
     }
 
-    /// Records that the work up to `seq` is durably done. The cursor is saved soon after.
-    pub fn advance(&self, seq: Seq) {
-        self.cursor.send_replace(seq);
+    pub fn read<T>(&self, read: impl FnOnce(&P) -> T) -> T {
+        read(&self.current.lock().progress)
     }
 
-    /// Runs `job` whenever this node holds the lease. On `stop` it saves the cursor and releases
-    /// the lease, so that another node can take over at once without repeating anything.
+    /// Whether the job runs on this node, so that the progress here is newer than the stored one.
+    pub fn is_leading(&self) -> bool {
+        self.current.lock().is_leading
+    }
+
+    /// The progress is saved soon after.
+    pub fn update<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
+        self.wants_save.notify_one();
+        self.update_quietly(change)
+    }
+
+    /// For a change whose loss would repeat no work that anyone sees.
+    pub fn update_quietly<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
+        let mut current = self.current.lock();
+        current.updates += 1;
+        change(&mut current.progress)
+    }
+
+    /// For a change to a part of the progress that is never saved.
+    pub fn touch_cache<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
+        change(&mut self.current.lock().progress)
+    }
+
+    /// Has the follower look for a change by someone else now, and not only at its next save.
+    pub fn refresh_soon(&self) {
+        self.wants_refresh.notify_one();
+    }
+
+    /// Runs `job` whenever this node holds the lease. At `stop` it saves the progress and gives the
+    /// lease up, so that another node goes on at once, and repeats nothing.
     pub async fn run(
         &self,
-        job: &dyn FollowerJob,
+        job: &dyn FollowerJob<P>,
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
-        while let Some(acquired) = stop.run_until_cancelled(self.take_lease(job)).await {
-            acquired?;
-            self.load_cursor().await?;
+        let lease = self.lease.user();
+        let ended = self.lead_when_possible(&lease, job, stop).await;
+        lease.release().await?;
+        ended
+    }
+
+    async fn lead_when_possible(
+        &self,
+        lease: &LeaseUser<'_>,
+        job: &dyn FollowerJob<P>,
+        stop: &CancellationToken,
+    ) -> Result<(), TaskError> {
+        while let Some(taken) = stop.run_until_cancelled(take_lease(lease, job)).await {
+            taken?;
+            self.refresh().await?;
+            self.current.lock().is_leading = true;
             let ended = tokio::select! {
                 ended = job.follow(self, stop) => ended,
-                lost = self.renew_lease_until_lost() => lost.map_err(Into::into),
-                moved = self.save_cursor_until_moved() => moved.map_err(Into::into),
+                lost = lease.renew_until_lost() => lost.map_err(Into::into),
+                changed = self.save_until_changed_by_another() => changed.map_err(Into::into),
             };
-            self.save_cursor().await?;
-            self.store.lease(&self.lease, self.holder, Duration::ZERO).await?;
+            self.current.lock().is_leading = false;
+            self.save().await?;
             ended?;
         }
         Ok(())
     }
 
-    /// Removes the cursor and the lease from the store. Stop [`Self::run`] first.
-    pub async fn delete(&self) -> Result<()> {
-        self.stored.lock().await.delete().await?;
-        self.advance(0);
-        self.store.delete_lease(&self.lease).await
-    }
-
-    async fn take_lease(&self, job: &dyn FollowerJob) -> Result<(), TaskError> {
+    async fn save_until_changed_by_another(&self) -> Result<()> {
         loop {
-            job.check_ready().await?;
-            if self.store.lease(&self.lease, self.holder, LEASE_TERM).await? {
+            tokio::select! {
+                () = self.wants_save.notified() => {}
+                () = sleep(QUIET_SAVE_INTERVAL) => {}
+                () = self.wants_refresh.notified() => {
+                    if self.refresh().await? {
+                        return Ok(());
+                    }
+                }
+            }
+            if let Some(SaveLimit(ticks)) = &self.save_limit {
+                ticks.lock().await.tick().await;
+            }
+            if self.save().await? {
                 return Ok(());
             }
-            sleep(LEASE_POLL).await;
-        }
-    }
-
-    async fn renew_lease_until_lost(&self) -> Result<()> {
-        loop {
-            sleep(RENEWAL_INTERVAL).await;
-            if !self.store.lease(&self.lease, self.holder, LEASE_TERM).await? {
-                tracing::warn!(lease = self.lease, "another node has taken the lease");
-                return Ok(());
-            }
-        }
-    }
-
-    /// Progress that is only in memory is kept, unless someone else has moved the cursor.
-    async fn load_cursor(&self) -> Result<()> {
-        let mut stored = self.stored.lock().await;
-        if stored.refresh().await? {
-            self.advance(stored.seq());
-        }
-        Ok(())
-    }
-
-    async fn save_cursor_until_moved(&self) -> Result<()> {
-        let mut cursor = self.cursor.subscribe();
-        while self.save_cursor().await? {
             sleep(SAVE_INTERVAL).await;
-            let _ = cursor.changed().await;
         }
-        Ok(())
     }
 
-    /// Returns false if someone else has moved the cursor, and then adopts their value.
-    async fn save_cursor(&self) -> Result<bool> {
-        let mut stored = self.stored.lock().await;
-        let is_saved = stored.save(self.cursor()).await?;
-        if !is_saved {
-            self.advance(stored.seq());
+    /// Returns whether someone else has changed the progress. Theirs then stands.
+    async fn refresh(&self) -> Result<bool> {
+        Ok(self.adopt(self.checkpoint.lock().await.refresh().await?))
+    }
+
+    /// Returns the same as [`Self::refresh`].
+    async fn save(&self) -> Result<bool> {
+        let mut checkpoint = self.checkpoint.lock().await;
+        let (json, updates) = match &*self.current.lock() {
+            current if current.updates == current.saved_updates => return Ok(false),
+            current => (json::to_string(&current.progress), current.updates),
+        };
+        let theirs = checkpoint.save(json).await?;
+        self.current.lock().saved_updates = updates;
+        Ok(self.adopt(theirs))
+    }
+
+    fn adopt(&self, theirs: Option<P>) -> bool {
+        let Some(theirs) = theirs else { return false };
+        let mut current = self.current.lock();
+        (current.progress, current.saved_updates) = (theirs, current.updates);
+        true
+    }
+}
+
+async fn take_lease<P>(lease: &LeaseUser<'_>, job: &dyn FollowerJob<P>) -> Result<(), TaskError> {
+    loop {
+        job.check_ready().await?;
+        if lease.try_hold().await? {
+            return Ok(());
         }
-        Ok(is_saved)
+        sleep(lease::POLL_INTERVAL).await;
     }
 }

@@ -4,8 +4,11 @@
 //! per [`Segment`] of the log, off the commit path, with one key for each distinct value in the
 //! segment. The newest segments live in memory.
 
+mod matches;
 mod search;
 mod segment;
+mod time_slice;
+mod watch;
 
 use std::{
     sync::{
@@ -15,20 +18,27 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::{self, Semaphore},
+    time::timeout,
+};
 
 use super::{Tail, TailRead};
 use crate::{
-    event::Seq,
+    event::{Filter, Seq},
     outage::TaskError,
     storage::{
         Result, Store, StoreError,
         state::{self, Totals},
     },
 };
+pub use matches::Matches;
 pub use search::Found;
 use segment::Unstored;
 pub use segment::{Keys, Segment};
+pub use time_slice::TimeSlice;
+pub use watch::Watch;
+use watch::Watches;
 
 /// Whatever was indexed and counted since the last save is processed again after a restart.
 const SAVE_INTERVAL: Duration = Duration::from_secs(2);
@@ -36,21 +46,38 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 /// segment is on a different page of the store's index, so saving segments together shares the page
 /// writes.
 const SAVE_THRESHOLD: usize = 32;
+const MAX_READER_SEARCHES: usize = 4;
 
 pub struct Index {
     store: Arc<dyn Store>,
     tail: Arc<Tail>,
-    unstored: watch::Sender<Unstored>,
-    totals: watch::Sender<Totals>,
+    unstored: sync::watch::Sender<Unstored>,
+    totals: sync::watch::Sender<Totals>,
     /// Once set, no more segments are stored, and searches scan the log instead of using the stored
     /// ones.
     is_damaged: AtomicBool,
+    watches: Arc<Watches>,
+    /// Bounds the memory and the load of the searches by readers that are catching up.
+    reader_searches: Semaphore,
 }
 
 impl Index {
     pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>) -> Self {
-        let unstored = watch::Sender::new(Unstored::after(0));
-        Self { store, tail, unstored, totals: watch::Sender::default(), is_damaged: false.into() }
+        let unstored = sync::watch::Sender::new(Unstored::after(0));
+        Self {
+            store,
+            tail,
+            unstored,
+            totals: sync::watch::Sender::default(),
+            is_damaged: false.into(),
+            watches: Arc::default(),
+            reader_searches: Semaphore::new(MAX_READER_SEARCHES),
+        }
+    }
+
+    /// `None` if the filter has nothing that a new entry could be looked up by.
+    pub fn watch(&self, filter: &Filter) -> Option<Watch> {
+        self.watches.add(filter, self.tail.clone())
     }
 
     /// Waits until the totals have reached `seq`.
@@ -92,6 +119,7 @@ impl Index {
             let cursor = unstored.borrow().through();
             match self.tail.next(cursor, usize::MAX).await? {
                 TailRead::Entries(entries) => {
+                    self.watches.observe(&entries);
                     self.totals.send_modify(|totals| {
                         let counted = totals.seq;
                         entries.iter().filter(|e| e.seq() > counted).for_each(|e| totals.count(e));

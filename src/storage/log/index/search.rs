@@ -2,7 +2,7 @@
 
 use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
 
-use super::{Index, Keys, Segment};
+use super::{Index, Keys, Segment, TimeSlice};
 use crate::{
     event::{Entry, Filter, Seq},
     storage::{
@@ -16,6 +16,8 @@ use crate::{
 const MAX_SEGMENTS: usize = 32;
 /// The minimum number of candidates per read, since some may turn out not to match.
 const MIN_READ_ENTRIES: usize = 32;
+/// A page ends once this much has been read in vain, which is about 40,000 small entries.
+const MAX_PASSED_OVER_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default)]
 pub struct Found {
@@ -24,6 +26,15 @@ pub struct Found {
     pub more: bool,
     /// The search ended at these seqs, which cannot be read.
     pub damaged: Option<RangeInclusive<Seq>>,
+    /// The search has done its share of work, and ended after this seq with the page not full.
+    pub gave_up_at: Option<Seq>,
+}
+
+impl Found {
+    /// The seq to go on from, unless the whole range has been searched.
+    pub fn reached(&self) -> Option<Seq> {
+        self.gave_up_at.or(self.entries.last().map(Entry::seq)).filter(|_| self.more)
+    }
 }
 
 /// The parts of the log, by how they are indexed.
@@ -41,27 +52,44 @@ impl Index {
         order: Order,
         limit: usize,
     ) -> Result<Found> {
-        let conditions = Keys::of(filter);
         range = *range.start()..=self.tail.committed().min(*range.end());
-        // The index has no keys for entries that were already damaged when it reached them.
-        let skipped = self.totals.borrow().damaged.first_within(&range, order);
-        let skipped = skipped.filter(|_| !conditions.is_empty());
-        if let Some(skipped) = &skipped {
-            range = order.before(&range, order.first(skipped));
-        }
-        let (first, last) = (*range.start(), *range.end());
-        let parts = if conditions.is_empty() {
-            vec![Part::Unindexed(range.clone())]
-        } else {
-            let unstored = self.unstored.borrow();
-            vec![
-                Part::Stored(first..=last.min(unstored.stored_through())),
-                Part::Unstored(unstored.candidates(&conditions)),
-                Part::Unindexed(first.max(unstored.through() + 1)..=last),
-            ]
+        let (conditions, skipped, parts) = {
+            // The totals are counted first, so they know every type that these segments hold.
+            let (unstored, totals) = (self.unstored.borrow(), self.totals.borrow());
+            let conditions = Keys::of(filter, totals.all_types().as_deref());
+            // The index has no keys for entries that were already damaged when it reached them.
+            let skipped = totals.damaged.first_within(&range, order);
+            let skipped = skipped.filter(|_| !conditions.is_empty());
+            if let Some(skipped) = &skipped {
+                range = order.before(&range, order.first(skipped));
+            }
+            let (first, last) = (*range.start(), *range.end());
+            let parts = if conditions.is_empty() {
+                vec![Part::Unindexed(range.clone())]
+            } else {
+                let has_unstored = last > unstored.stored_through();
+                vec![
+                    Part::Stored(first..=last.min(unstored.stored_through())),
+                    Part::Unstored(if has_unstored {
+                        unstored.candidates(&conditions)
+                    } else {
+                        Vec::new()
+                    }),
+                    Part::Unindexed(first.max(unstored.through() + 1)..=last),
+                ]
+            };
+            (conditions, skipped, parts)
         };
         let (found, limit) = (Found::default(), PageLimit::new(limit));
-        let mut search = Search { store: &*self.store, filter, range, order, limit, found };
+        let mut search = Search {
+            store: &*self.store,
+            filter,
+            range,
+            order,
+            limit,
+            found,
+            passed_over_bytes: 0,
+        };
         for part in order.arrange(parts) {
             match part {
                 Part::Stored(range) => {
@@ -94,6 +122,8 @@ struct Search<'a> {
     order: Order,
     limit: PageLimit,
     found: Found,
+    /// Of the entries that were read and did not match.
+    passed_over_bytes: usize,
 }
 
 impl Search<'_> {
@@ -186,14 +216,22 @@ impl Search<'_> {
 
     /// Returns how many entries it was given.
     fn keep_matches(&mut self, page: Vec<Entry>) -> usize {
-        let count = page.len();
-        for entry in page.into_iter().filter(|entry| self.filter.matches(entry)) {
-            if self.limit.is_full() {
+        let (count, time_slice) = (page.len(), TimeSlice::for_filter(self.filter));
+        for entry in page {
+            let seq = entry.seq();
+            if !self.filter.matches(&entry) {
+                self.passed_over_bytes += entry.size();
+            } else if self.limit.is_full() {
                 self.found.more = true;
                 break;
+            } else {
+                self.limit.count(entry.size());
+                self.found.entries.push(entry);
             }
-            self.limit.count(entry.size());
-            self.found.entries.push(entry);
+            if self.passed_over_bytes > MAX_PASSED_OVER_BYTES || time_slice.is_over() {
+                (self.found.more, self.found.gave_up_at) = (true, Some(seq));
+                break;
+            }
         }
         count
     }

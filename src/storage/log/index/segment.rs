@@ -33,6 +33,19 @@ fn time_key(instant: Timestamp) -> i64 {
     instant.as_second() - (1 << 40)
 }
 
+pub(super) fn keys_of(entry: &Entry) -> impl Iterator<Item = i64> {
+    let (raw, processed) = (&entry.raw, &entry.processed);
+    let always = [
+        time_key(raw.timestamp),
+        Field::Type.key(&raw.type_name),
+        Field::Source.key(&raw.source),
+        Field::Classification.key(processed.classification.as_str()),
+    ];
+    let subject = processed.subject.iter().map(|subject| Field::Subject.key(subject));
+    let tags = processed.tags.iter().map(|tag| Field::Tag.key(tag));
+    always.into_iter().chain(subject).chain(tags)
+}
+
 /// One condition of a filter, as the keys that may match it.
 #[derive(Clone, Debug)]
 pub enum Keys {
@@ -41,24 +54,38 @@ pub enum Keys {
 }
 
 impl Keys {
-    pub(super) fn of(filter: &Filter) -> Vec<Self> {
-        let classifications = filter.classifications.iter().map(|wanted| wanted.as_str().into());
-        let lists = [
-            (Field::Subject, &filter.subjects),
-            (Field::Source, &filter.sources),
-            (Field::Tag, &filter.tags),
-            (Field::Type, &filter.types),
-            (Field::Classification, &classifications.collect()),
-        ];
-        let lists = lists.into_iter().filter(|(_, values)| !values.is_empty());
+    /// The most selective come first. A type prefix stands for those of `known_types` that begin
+    /// with it. If not all types are known, it is left to the filter.
+    pub(super) fn of(filter: &Filter, known_types: Option<&[&str]>) -> Vec<Self> {
+        let classifications = filter.classifications.iter().map(|wanted| wanted.as_str());
         let time = (filter.since.is_some() || filter.until.is_some()).then(|| {
             let since = time_key(filter.since.unwrap_or(Timestamp::MIN));
             Self::Between(since..=time_key(filter.until.unwrap_or(Timestamp::MAX)))
         });
-        lists
-            .map(|(field, values)| Self::AnyOf(values.iter().map(|v| field.key(v)).collect()))
-            .chain(time)
-            .collect()
+        let conditions = [
+            Self::any_of(Field::Subject, &filter.subjects),
+            Self::any_of(Field::Source, &filter.sources),
+            Self::any_of(Field::Tag, &filter.tags),
+            Self::of_types(&filter.types, known_types),
+            Self::any_of(Field::Classification, &classifications.collect::<Vec<_>>()),
+            time,
+        ];
+        conditions.into_iter().flatten().collect()
+    }
+
+    fn any_of(field: Field, values: &[impl AsRef<str>]) -> Option<Self> {
+        let keys = values.iter().map(|value| field.key(value.as_ref()));
+        (!values.is_empty()).then(|| Self::AnyOf(keys.collect()))
+    }
+
+    fn of_types(wanted: &[String], known_types: Option<&[&str]>) -> Option<Self> {
+        if !wanted.iter().any(|wanted| wanted.ends_with('*')) {
+            return Self::any_of(Field::Type, wanted);
+        }
+        let is_wanted =
+            |name: &&&str| wanted.iter().any(|wanted| Filter::type_matches(wanted, name));
+        let names = known_types?.iter().filter(is_wanted);
+        Some(Self::AnyOf(names.map(|name| Field::Type.key(name)).collect()))
     }
 
     fn contains(&self, key: i64) -> bool {
@@ -160,17 +187,8 @@ impl Unstored {
 
     /// Adds the log's next entry.
     pub fn add(&mut self, entry: &Entry) {
-        let (raw, processed) = (&entry.raw, &entry.processed);
         let offset = ((entry.seq() - 1) % ENTRIES) as u16;
-        let always = [
-            time_key(raw.timestamp),
-            Field::Type.key(&raw.type_name),
-            Field::Source.key(&raw.source),
-            Field::Classification.key(processed.classification.as_str()),
-        ];
-        let subject = processed.subject.iter().map(|subject| Field::Subject.key(subject));
-        let tags = processed.tags.iter().map(|tag| Field::Tag.key(tag));
-        self.postings.extend(always.into_iter().chain(subject).chain(tags).map(|k| (k, offset)));
+        self.postings.extend(keys_of(entry).map(|key| (key, offset)));
         self.through = entry.seq();
         if self.through.is_multiple_of(ENTRIES) {
             self.seal();

@@ -1,21 +1,13 @@
-//! Subscribers: retries, outages, webhooks and the drain.
+//! Webhooks in the configuration file: retries, outages and signatures.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use parking_lot::Mutex;
 use serde_json::{Value, json};
-use throughline::{
-    app::{App, Handlers},
-    outbox::{Failure, Handler, HandlerOptions, Received, audit::Audit},
-};
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     records::order,
     support::{
-        client::Client,
         events::*,
         process::free_port,
         receiver::{Answer, Call, Receiver},
@@ -27,12 +19,11 @@ use crate::{
 crate::on_both_backends!(
     a_cancellation_arrives_after_its_placement_also_when_that_is_retried,
     three_retries_are_four_attempts_and_a_replay_reaches_no_other_subscriber,
-    without_order_a_retry_goes_through_a_delay_queue_and_holds_nothing_up,
+    without_order_a_retry_holds_nothing_up,
     a_receiver_that_is_down_gets_everything_afterwards_in_order,
-    a_retry_count_outlasts_the_giving_back_of_its_delivery,
+    a_retry_count_outlasts_a_restart,
+    a_disabled_or_removed_subscriber_keeps_its_place_through_retention,
     by_default_only_an_answer_that_blames_the_fact_parks_it,
-    a_handlers_panic_is_parked_after_one_attempt,
-    at_the_drain_deadline_a_notification_is_left_and_an_audit_line_is_written,
 );
 crate::on_backend!(embedded:
     a_webhook_is_signed_and_can_have_a_body_of_its_own,
@@ -107,7 +98,7 @@ async fn three_retries_are_four_attempts_and_a_replay_reaches_no_other_subscribe
     assert_eq!(seqs_of(&receiver.wait_for_calls("easy", 3).await), json!([1, 2, 3]));
 }
 
-async fn without_order_a_retry_goes_through_a_delay_queue_and_holds_nothing_up(mut site: Site) {
+async fn without_order_a_retry_holds_nothing_up(mut site: Site) {
     let receiver = Receiver::start();
     receiver.answer(|call| if call.json["seq"] == 1 { 500 } else { 200 });
     let settings = "ordered = false\nretry = { max_retries = 2, initial_delay = '1s' }";
@@ -121,15 +112,11 @@ async fn without_order_a_retry_goes_through_a_delay_queue_and_holds_nothing_up(m
     );
 }
 
-/// The hold is shortened, so that this outage lasts many times as long as a delivery is held.
 async fn a_receiver_that_is_down_gets_everything_afterwards_in_order(mut site: Site) {
     let (port, healthy) = (free_port(), Receiver::start());
     let down = Receiver::subscriber(port, "secret-path", "retry.max_retries = 0")
         .replace("subscribers.secret-path", "subscribers.down");
-    let config = format!(
-        "broker.max_hold = '200ms'\n{down}{}",
-        Receiver::subscriber(healthy.port, "up", "")
-    );
+    let config = format!("{down}{}", Receiver::subscriber(healthy.port, "up", ""));
     let node = site.configure(&config).set("LOG_LEVEL", "debug").node().await;
     node.store(apps(30)).await;
     assert_eq!(healthy.wait_for_taken("up", 30).await, seqs(1..=30));
@@ -145,7 +132,6 @@ async fn a_receiver_that_is_down_gets_everything_afterwards_in_order(mut site: S
     back.answer(move |_| statuses.next().unwrap_or(200));
     assert_eq!(back.wait_for_taken("secret-path", 30).await, seqs(1..=30));
     assert_eq!(node.wait_for_stat("/subscribers/down/failing", false).await["failedCount"], 0);
-    assert!(node.logged("gave its deliveries back").len() > 3);
 }
 
 async fn by_default_only_an_answer_that_blames_the_fact_parks_it(mut site: Site) {
@@ -189,20 +175,44 @@ async fn a_webhook_goes_through_no_proxy_but_the_configured_one(mut site: Site) 
     assert_eq!(receiver.taken("hook"), [1]);
 }
 
-async fn a_retry_count_outlasts_the_giving_back_of_its_delivery(mut site: Site) {
+async fn a_retry_count_outlasts_a_restart(mut site: Site) {
     let receiver = Receiver::start();
     receiver.answer(|_| 500);
-    let subscriber = Receiver::subscriber(
-        receiver.port,
-        "hook",
-        "retry = { max_retries = 2, initial_delay = '400ms' }",
-    );
-    let node = site.configure(&format!("broker.max_hold = '150ms'\n{subscriber}")).node().await;
+    let retry = "retry = { max_retries = 2, initial_delay = '1s' }";
+    let mut node = site.configure(&Receiver::subscriber(receiver.port, "hook", retry)).node().await;
     node.store(app("a")).await;
+    receiver.wait_for_calls("hook", 2).await;
+    node.restart().await;
     assert_eq!(
         (&node.wait_for_letters(1).await[0]["attempts"], receiver.calls("hook").len()),
         (&json!(3), 3)
     );
+}
+
+async fn a_disabled_or_removed_subscriber_keeps_its_place_through_retention(mut site: Site) {
+    const RETENTION: &str = "retention = { max_age = '1s', min_age = '5s' }\n";
+    let receiver = Receiver::start();
+    let hook = |name, more| Receiver::subscriber(receiver.port, name, more);
+    let all = [RETENTION, &hook("paused", ""), &hook("removed", "")].concat();
+    let mut node = site.configure(&all).node().await;
+    site.configure(&[RETENTION, &hook("paused", "enabled = false")].concat());
+    node.restart().await;
+    node.store(apps(50)).await;
+    until("the trimming", async || node.get("/events").await.json["gap"]["to"] == 49).await;
+    let removed = node.get("/subscribers/removed").await.expect(200);
+    assert_eq!(json!([removed["orphaned"], removed["backlog"]]), json!([true, 50]));
+    assert!(receiver.calls("paused").is_empty() && receiver.calls("removed").is_empty());
+
+    site.configure(&all);
+    node.restart().await;
+    for name in ["paused", "removed"] {
+        assert_eq!(receiver.wait_for_taken(name, 50).await, seqs(1..=50));
+    }
+    node.delete("/subscribers/removed").await.problem(409, "configuration file");
+    site.configure("");
+    node.restart().await;
+    node.delete("/subscribers/removed").await.expect(204);
+    node.get("/subscribers/removed").await.expect(404);
 }
 
 async fn a_webhook_is_signed_and_can_have_a_body_of_its_own(mut site: Site) {
@@ -263,104 +273,4 @@ async fn retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_follo
             && calls[1].at - calls[0].at >= Duration::from_secs(2)
             && receiver.calls("elsewhere").is_empty()
     );
-}
-
-/// A handler that notes each fact, and then does as its script says.
-struct Scripted<F> {
-    seen: Mutex<Vec<u64>>,
-    script: F,
-    options: HandlerOptions,
-}
-
-#[async_trait]
-impl<F, Done> Handler for Scripted<F>
-where
-    F: Fn(u64) -> Done + Send + Sync,
-    Done: Future<Output = ()> + Send,
-{
-    async fn handle(&self, facts: &[Received]) -> Result<(), Failure> {
-        for fact in facts {
-            self.seen.lock().push(fact.header.seq);
-            (self.script)(fact.header.seq).await;
-        }
-        Ok(())
-    }
-
-    fn options(&self) -> HandlerOptions {
-        self.options
-    }
-}
-
-fn scripted<F>(options: HandlerOptions, script: F) -> Arc<Scripted<F>> {
-    Arc::new(Scripted { seen: Mutex::default(), script, options })
-}
-
-/// The composition root in this process, since no setting gives a node a faulty handler.
-async fn start(
-    site: &mut Site,
-    handlers: Vec<(&str, Arc<dyn Handler>)>,
-) -> (Client, impl AsyncFnOnce() + use<>) {
-    let handlers: Handlers =
-        handlers.into_iter().map(|(name, handler)| (name.into(), handler)).collect();
-    let shutdown = CancellationToken::new();
-    let app = App::start(&site.set("PORT", free_port()).setup(), handlers, shutdown.clone())
-        .await
-        .unwrap();
-    let (client, running) = (Client::new(app.address().port(), None), tokio::spawn(app.run()));
-    (client, async move || {
-        shutdown.cancel();
-        running.await.unwrap().unwrap();
-    })
-}
-
-async fn a_handlers_panic_is_parked_after_one_attempt(mut site: Site) {
-    let faulty = scripted(HandlerOptions::default(), async |seq| assert!(seq != 1, "a bug"));
-    let (node, stop) = start(&mut site, vec![("notifications", faulty.clone())]).await;
-    node.store(json!([critical(), critical()])).await;
-    let letter = node.wait_for_letters(1).await.remove(0);
-    assert_eq!(
-        json!([letter["reason"], letter["attempts"], letter["error"]]),
-        json!(["defect", 1, "panicked: a bug"])
-    );
-    until("the next fact", async || *faulty.seen.lock() == [1, 2]).await;
-    stop().await;
-}
-
-async fn at_the_drain_deadline_a_notification_is_left_and_an_audit_line_is_written(mut site: Site) {
-    let backend = site.backend().await;
-    let audit_options = Audit { store: backend.store.clone(), log: backend.tail.log() }.options();
-    backend.store.close().await;
-
-    // The audit line is let go only once the notification has been dropped, at the deadline.
-    let (dropped, written) = (CancellationToken::new(), CancellationToken::new());
-    let (on_drop, on_write) = (dropped.clone(), written.clone());
-    let stuck = scripted(HandlerOptions::default(), move |_| {
-        let guard = on_drop.clone().drop_guard();
-        async move { (std::future::pending::<()>().await, guard).0 }
-    });
-    let slow = scripted(audit_options, move |_| {
-        let (dropped, written) = (dropped.clone(), on_write.clone());
-        async move {
-            dropped.cancelled().await;
-            written.cancel();
-        }
-    });
-    site.configure("lifecycle.drain = '2s'");
-    let (node, stop) =
-        start(&mut site, vec![("notifications", stuck.clone()), ("audit", slow.clone())]).await;
-    node.put("/records/order/1", order(1)).await.expect(200);
-    until("both to have it in hand", async || {
-        stuck.seen.lock().len() + slow.seen.lock().len() == 2
-    })
-    .await;
-    stop().await;
-    assert!(written.is_cancelled());
-
-    let next = site.node().await;
-    next.put("/records/order/1", order(2)).await.expect(200);
-    assert_eq!(column(&next.wait_for_logged("notification", 2).await, "/seq"), json!([1, 2]));
-    until("only the new fact to be audited", async || {
-        column(&next.pages("/audit?after", "0").await, "/seq") == json!([2])
-    })
-    .await;
 }

@@ -1,0 +1,197 @@
+//! A filter's `where`: CEL over `event`, as in a rule. Anyone who may read can send one, so its
+//! cost is bounded, where a rule's is not.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, IdedExpr, LiteralValue};
+use regex_automata::meta::Regex;
+
+use super::{Classifier, Entry, Expression, rules::event_value};
+
+const MAX_SOURCE_BYTES: usize = 1024;
+const MAX_DEPTH: usize = 48;
+/// Of a pattern once it is compiled.
+const MAX_PATTERN_BYTES: usize = 256 << 10;
+/// The steps of all loops together, on one entry.
+const MAX_STEPS: usize = 10_000;
+/// One step can go through the whole event, so a large event is given fewer.
+const MAX_STEPS_TIMES_BYTES: usize = 256 << 20;
+const EVENT_MEMBERS: [&str; 6] = ["id", "timestamp", "source", "type", "payload", "attributes"];
+const TYPE_NAMES: [&str; 10] =
+    ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+
+#[derive(Clone)]
+pub struct Condition(Arc<Expression>);
+
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Condition")
+    }
+}
+
+impl Condition {
+    /// The error completes the sentence "`where`…".
+    pub fn compile(source: &str) -> Result<Self, String> {
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(format!("must be at most {MAX_SOURCE_BYTES} bytes long"));
+        }
+        let expression = Expression::compile(source, Classifier::VARIABLE)
+            .map_err(|cause| format!("is not valid CEL {cause}"))?;
+        Review::default().visit(expression.tree(), 0)?;
+        Ok(Self(Arc::new(expression)))
+    }
+
+    /// An entry on which it fails, or runs out of steps, does not match.
+    pub fn holds(&self, entry: &Entry) -> bool {
+        let max_steps = MAX_STEPS.min(MAX_STEPS_TIMES_BYTES / entry.size());
+        let steps = AtomicUsize::new(0);
+        let is_over_budget = || steps.fetch_add(1, Relaxed) >= max_steps;
+        let mut scope = self.0.scope(event_value(&entry.raw));
+        scope.set_interrupt(&is_over_budget);
+        self.0.evaluate_bool(&scope) == Ok(true)
+    }
+}
+
+/// Refuses what could be costly beyond the step limit, and names that would fail on every entry,
+/// and so find nothing in silence.
+#[derive(Default)]
+struct Review<'a> {
+    loop_variables: Vec<&'a str>,
+    has_list_builder: bool,
+}
+
+impl<'a> Review<'a> {
+    fn visit(&mut self, node: &'a IdedExpr, depth: usize) -> Result<(), String> {
+        if depth > MAX_DEPTH {
+            return Err(format!("must be nested at most {MAX_DEPTH} levels deep"));
+        }
+        let children: Vec<&IdedExpr> = match &node.expr {
+            Expr::Ident(name) => return self.check_name(name),
+            Expr::Comprehension(each) => return self.visit_loop(each, depth + 1),
+            Expr::Select(select) => {
+                let is_event = matches!(&select.operand.expr, Expr::Ident(name) if name == "event");
+                if is_event && !EVENT_MEMBERS.contains(&select.field.as_str()) {
+                    let known = EVENT_MEMBERS.join(", ");
+                    return Err(format!("names event.{}, but an event has {known}", select.field));
+                }
+                vec![&select.operand]
+            }
+            Expr::Call(call) => {
+                check_pattern(call)?;
+                call.target.as_deref().into_iter().chain(&call.args).collect()
+            }
+            Expr::List(list) => list.elements.iter().collect(),
+            Expr::Map(map) => {
+                let entries = map.entries.iter().filter_map(|entry| match &entry.expr {
+                    EntryExpr::MapEntry(entry) => Some([&entry.key, &entry.value]),
+                    EntryExpr::StructField(_) => None,
+                });
+                entries.flatten().collect()
+            }
+            Expr::Struct(_) => return Err("must not build a message".into()),
+            Expr::Literal(_) | Expr::Unspecified => Vec::new(),
+        };
+        children.into_iter().try_for_each(|child| self.visit(child, depth + 1))
+    }
+
+    fn visit_loop(&mut self, each: &'a ComprehensionExpr, depth: usize) -> Result<(), String> {
+        // Each `map` over the result of another could multiply its size.
+        let builds_list = matches!(each.accu_init.expr, Expr::List(_));
+        if builds_list && std::mem::replace(&mut self.has_list_builder, true) {
+            return Err("may use only one map() or filter(): use exists() or all()".into());
+        }
+        self.visit(&each.iter_range, depth)?;
+        let outer = self.loop_variables.len();
+        let variables = [&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2);
+        self.loop_variables.extend(variables.map(String::as_str));
+        for part in [&each.accu_init, &each.loop_cond, &each.loop_step, &each.result] {
+            self.visit(part, depth)?;
+        }
+        self.loop_variables.truncate(outer);
+        Ok(())
+    }
+
+    fn check_name(&self, name: &str) -> Result<(), String> {
+        if name == "event" || self.loop_variables.contains(&name) || TYPE_NAMES.contains(&name) {
+            return Ok(());
+        }
+        Err(format!(
+            "names {name}, which is not known: begin with event, as in event.payload.total"
+        ))
+    }
+}
+
+fn check_pattern(call: &CallExpr) -> Result<(), String> {
+    if call.func_name != "matches" {
+        return Ok(());
+    }
+    let Some(Expr::Literal(LiteralValue::String(pattern))) =
+        call.args.last().map(|last| &last.expr)
+    else {
+        return Err("must give matches() its pattern as a string".into());
+    };
+    let limited = Regex::config().nfa_size_limit(Some(MAX_PATTERN_BYTES));
+    match Regex::builder().configure(limited).build(pattern.inner()) {
+        Ok(_) => Ok(()),
+        Err(error) if error.size_limit().is_some() => Err("has a pattern that is too large".into()),
+        Err(_) => Err("has a pattern that is not valid".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn holds(source: &str, payload: Value) -> bool {
+        let entry = json!({
+            "seq": 1,
+            "raw": { "id": uuid::Uuid::nil(), "timestamp": "2026-01-01T00:00:00Z", "source": "s", "type": "t", "payload": payload },
+            "processed": { "receivedAt": "2026-01-01T00:00:00Z", "enrichedAt": "2026-01-01T00:00:00Z", "classification": "normal", "tags": [], "subject": null },
+        });
+        Condition::compile(source).unwrap().holds(&Entry::from_json(&entry.to_string()).unwrap())
+    }
+
+    #[test]
+    fn what_fails_or_is_no_boolean_does_not_match() {
+        assert!(holds("event.payload.n > 1.5 && type(event.source) == string", json!({ "n": 2 })));
+        assert!(holds("event.payload.s.matches(r'^\\w+$')", json!({ "s": "é" })));
+        assert!(!holds("!(event.payload.n > 1)", json!({})));
+        assert!(!holds("event.payload.n", json!({ "n": 1 })));
+    }
+
+    #[test]
+    fn loops_share_one_budget_of_steps() {
+        let list = |length| json!({ "l": vec![1; length] });
+        let nested = "event.payload.l.all(a, event.payload.l.all(b, a == b))";
+        assert!(holds(nested, list(90)) && !holds(nested, list(110)));
+        assert!(holds("size(event.payload.l.filter(a, a == 1)) == 900", list(900)));
+    }
+
+    #[test]
+    fn what_is_costly_or_can_never_match_is_refused() {
+        for (source, cause) in [
+            ("payload.n > 1", "begin with event"),
+            ("event.subject == 'a'", "an event has id"),
+            ("event.payload.l.all(a, b)", "names b"),
+            ("event.type ==", "line 1"),
+            ("[1].map(a, [a, a]).map(a, a + a) == []", "only one map()"),
+            ("event.type.matches(event.source)", "as a string"),
+            ("event.type.matches('(')", "not valid"),
+            (r"event.type.matches(r'\w{900}')", "too large"),
+            (&format!("1{} > 0", "+1".repeat(400)), "levels deep"),
+            (&format!("{}true{}", "(".repeat(500), ")".repeat(500)), "not valid CEL"),
+            (&" ".repeat(1025), "1024 bytes"),
+        ] {
+            let error = Condition::compile(source).unwrap_err();
+            assert!(error.contains(cause), "{source}: {error}");
+        }
+    }
+}

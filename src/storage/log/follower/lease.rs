@@ -1,0 +1,90 @@
+//! A named lease. Many followers may share one, which then costs the store no more than one does.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+use uuid::Uuid;
+
+use crate::storage::{LeaseStore, Result};
+
+const TERM: Duration = Duration::from_secs(3);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a node that waits for the lease asks for it. An answer is reused for as long.
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Lease {
+    store: Arc<dyn LeaseStore>,
+    name: String,
+    holder: Uuid,
+    last_answer: Mutex<Option<(Instant, Result<bool>)>>,
+    users: AtomicUsize,
+}
+
+/// The lease is given up when the last of these is released.
+pub(super) struct LeaseUser<'a>(&'a Lease);
+
+impl Lease {
+    pub fn new(store: Arc<dyn LeaseStore>, name: &str) -> Arc<Self> {
+        let (last_answer, users) = Default::default();
+        Arc::new(Self { store, name: name.into(), holder: Uuid::new_v4(), last_answer, users })
+    }
+
+    pub(super) fn user(&self) -> LeaseUser<'_> {
+        self.users.fetch_add(1, Relaxed);
+        LeaseUser(self)
+    }
+}
+
+impl LeaseUser<'_> {
+    /// Takes or renews the lease, unless another node holds it.
+    pub async fn try_hold(&self) -> Result<bool> {
+        let Lease { store, name, holder, last_answer, .. } = self.0;
+        let mut last_answer = last_answer.lock().await;
+        if let Some((at, answer)) = &*last_answer
+            && at.elapsed() < POLL_INTERVAL
+        {
+            return answer.clone();
+        }
+        let answer = store.lease(name, *holder, TERM).await;
+        if matches!((&*last_answer, &answer), (Some((_, Ok(true))), Ok(false))) {
+            tracing::warn!(lease = name, "another node has taken the lease");
+        }
+        *last_answer = Some((Instant::now(), answer.clone()));
+        answer
+    }
+
+    pub async fn renew_until_lost(&self) -> Result<()> {
+        loop {
+            sleep(RENEWAL_INTERVAL).await;
+            if !self.try_hold().await? {
+                return Ok(());
+            }
+        }
+    }
+
+    pub async fn release(self) -> Result<()> {
+        let lease = self.0;
+        drop(self);
+        let mut last_answer = lease.last_answer.lock().await;
+        let was_held = |(_, answer): &mut (_, Result<bool>)| matches!(answer, Ok(true));
+        if lease.users.load(Relaxed) == 0 && last_answer.take_if(was_held).is_some() {
+            lease.store.lease(&lease.name, lease.holder, Duration::ZERO).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for LeaseUser<'_> {
+    fn drop(&mut self) {
+        self.0.users.fetch_sub(1, Relaxed);
+    }
+}

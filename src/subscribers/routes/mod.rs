@@ -1,0 +1,31 @@
+//! `/subscribers`.
+
+mod deliveries;
+mod manage;
+mod view;
+mod workers;
+
+use std::sync::Arc;
+
+use actix_web::web::Data;
+
+use super::Subscribers;
+use crate::http::Routes;
+
+impl Subscribers {
+    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+        routes
+            .app_data(Data::from(self.clone()))
+            .service(workers::pull_facts)
+            .service(workers::ack_facts)
+            .service(workers::nack_facts)
+            .service(manage::list_subscribers)
+            .service(manage::get_subscriber)
+            .service(manage::put_subscriber)
+            .service(manage::delete_subscriber)
+            .service(deliveries::list_deliveries)
+            .service(deliveries::resend_fact)
+            .service(deliveries::skip_fact)
+            .service(deliveries::seek_subscriber);
+    }
+}

@@ -1,0 +1,158 @@
+//! The routes that a pulling worker calls.
+
+use std::{sync::Arc, time::Duration};
+
+use actix_web::{
+    HttpResponse,
+    http::header::ContentType,
+    post,
+    web::{Data, Path},
+};
+use garde::Validate;
+use serde::Deserialize;
+use tokio::time::Instant;
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{
+    config::HandlerSpec,
+    event::{Fact, json},
+    http::{Answer, Caller, JsonBody, PageSize, Problem, Query, Shutdown, scope},
+    subscribers::{
+        Subscribers,
+        actions::conflict,
+        fact::json_array,
+        progress::{Blame, Failure},
+        pull::Pulled,
+        subscriber::{Origin, Subscriber},
+    },
+};
+
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize, Validate, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct PullWait {
+    /// A time of up to 60s to wait for facts, such as 20s
+    #[serde(default, with = "humantime_serde")]
+    #[garde(inner(custom(at_most_a_minute)))]
+    #[param(value_type = Option<String>)]
+    wait: Option<Duration>,
+}
+
+fn at_most_a_minute(wait: &Duration, (): &()) -> garde::Result {
+    if *wait > MAX_WAIT { Err(garde::Error::new("is too long")) } else { Ok(()) }
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the answer, which is joined from ready JSON")]
+struct PulledFacts<'a> {
+    data: Vec<Fact<'a>>,
+    /// Null if there are no facts.
+    #[schema(required)]
+    receipt: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct PullReceipt {
+    receipt: String,
+}
+
+impl Subscribers {
+    /// With its `ack_timeout`.
+    async fn find_pulled(&self, name: &str) -> Result<(Arc<Subscriber>, Duration), Problem> {
+        let subscriber = self.find(name).await?;
+        match subscriber.spec.handler {
+            _ if subscriber.origin == Origin::Orphaned => {
+                Err(conflict("this subscriber has left the configuration file"))
+            }
+            HandlerSpec::Pull { ack_timeout } => Ok((subscriber, ack_timeout)),
+            _ => Err(conflict("this subscriber's handler is not pull")),
+        }
+    }
+
+    async fn settle(&self, name: &str, receipt: &str, failure: Option<Failure>) -> Answer {
+        let (subscriber, _) = self.find_pulled(name).await?;
+        let loan = receipt.strip_prefix(&format!("{}-", subscriber.id().simple()));
+        if let Some(Ok(loan)) = loan.map(str::parse)
+            && subscriber.settle_loan(loan, failure).await?
+        {
+            return Ok(HttpResponse::NoContent().finish());
+        }
+        Err(conflict("this receipt is no longer valid: its facts have gone to another worker"))
+    }
+}
+
+/// Take the next facts, until they are acked, nacked or time out
+#[utoipa::path(
+    tag = "subscribers",
+    security(("key" = ["consume"])),
+    params(("name" = String, Path), PageSize, PullWait),
+    responses((status = 200, description = "The facts, oldest first", body = PulledFacts)),
+)]
+#[post("/subscribers/{name}/pull")]
+pub(super) async fn pull_facts(
+    _: Caller<scope::Consume>,
+    name: Path<String>,
+    Query(PageSize { limit }): Query<PageSize>,
+    Query(PullWait { wait }): Query<PullWait>,
+    subscribers: Data<Subscribers>,
+    shutdown: Data<Shutdown>,
+) -> Answer {
+    let (deadline, stopping) = (Instant::now() + wait.unwrap_or_default(), &shutdown.stopping);
+    let (facts, receipt) = loop {
+        let (subscriber, ack_timeout) = subscribers.find_pulled(&name).await?;
+        if !subscriber.is_active() {
+            let changed = stopping.run_until_cancelled(subscriber.replaced.cancelled());
+            let _ = tokio::time::timeout_at(deadline, changed).await;
+        } else if let Some(Pulled { loan, facts }) =
+            subscriber.pull(limit, ack_timeout, deadline, stopping).await?
+        {
+            break (facts, Some(format!("{}-{loan}", subscriber.id().simple())));
+        }
+        if Instant::now() >= deadline || stopping.is_cancelled() {
+            break (Vec::new(), None);
+        }
+    };
+    let data = json_array(&facts.iter().map(|fact| &fact.json).collect::<Vec<_>>());
+    let body = format!(r#"{{"data":{data},"receipt":{}}}"#, json::to_string(&receipt));
+    Ok(HttpResponse::Ok().content_type(ContentType::json()).body(body))
+}
+
+/// Say that the pulled facts are done
+#[utoipa::path(
+    tag = "subscribers",
+    security(("key" = ["consume"])),
+    params(("name" = String, Path)),
+    request_body = PullReceipt,
+    responses((status = 204, description = "They will not come again")),
+)]
+#[post("/subscribers/{name}/ack")]
+pub(super) async fn ack_facts(
+    _: Caller<scope::Consume>,
+    name: Path<String>,
+    JsonBody(PullReceipt { receipt }): JsonBody<PullReceipt>,
+    subscribers: Data<Subscribers>,
+) -> Answer {
+    subscribers.settle(&name, &receipt, None).await
+}
+
+/// Give the pulled facts back
+#[utoipa::path(
+    tag = "subscribers",
+    security(("key" = ["consume"])),
+    params(("name" = String, Path)),
+    request_body = PullReceipt,
+    responses((status = 204, description = "They will come again")),
+)]
+#[post("/subscribers/{name}/nack")]
+pub(super) async fn nack_facts(
+    _: Caller<scope::Consume>,
+    name: Path<String>,
+    JsonBody(PullReceipt { receipt }): JsonBody<PullReceipt>,
+    subscribers: Data<Subscribers>,
+) -> Answer {
+    subscribers
+        .settle(&name, &receipt, Some(Failure::new(Blame::Nack, "a worker gave it back")))
+        .await
+}
