@@ -14,6 +14,7 @@ mod fuzz;
 pub mod health;
 pub mod http;
 pub mod ingestion;
+pub mod keys;
 pub mod metrics;
 pub mod observation;
 pub mod outage;

@@ -24,10 +24,11 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 19] = [
+const MEASURES: [&str; 20] = [
     "batches",
     "singles",
     "declared",
+    "keys",
     "logs",
     "rules",
     "nodes",
@@ -82,6 +83,7 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "batches" => throughput::over_the_ceiling(kind, throughput::BATCHES, report).await,
         "singles" => throughput::over_the_ceiling(kind, throughput::SINGLES, report).await,
         "declared" => throughput::declared(kind, report).await,
+        "keys" => throughput::many_keys(kind, report).await,
         "logs" => throughput::logs(kind, report).await,
         "rules" => rules::matches_over_contains(report),
         "nodes" => throughput::three_nodes(report).await,

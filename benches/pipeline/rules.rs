@@ -18,7 +18,7 @@ fn microseconds(condition: &str) -> f64 {
     let text = json!({ "source": "api", "type": "log", "payload": { "body": LINE } }).to_string();
     let (json, arrival) =
         (catalog.compact(serde_json::from_str(&text).unwrap()).unwrap(), Arrival::now(None));
-    let submission = catalog.validate(json.view()).unwrap();
+    let submission = catalog.validate(json.view(), &arrival.sender).unwrap();
     let mut entry = submission.into_draft(uuid::Uuid::nil(), &arrival, arrival.at).entry;
 
     let when =

@@ -98,6 +98,33 @@ pub async fn declared(kind: Kind, report: &mut Report) {
     report.add("declared over built-in", declared / built_in);
 }
 
+/// Single events under `API_KEY`, and then under one of 10,000 stored keys, each with a filter.
+pub async fn many_keys(kind: Kind, report: &mut Report) {
+    const EVENTS: u64 = 100_000;
+    let mut rates = Vec::new();
+    for keys in [0, 10_000] {
+        let mut site = Site::new(kind).await;
+        let node = site.set("API_KEY", "a-key-with-every-scope").node().await;
+        let mut sender = node.clone();
+        for n in 0..keys {
+            let filter = json!({ "subject": format!("user-{n}") });
+            node.new_key(json!({ "name": format!("k{n}"), "scopes": ["read"], "filter": filter }))
+                .await;
+        }
+        if keys > 0 {
+            sender = node.new_key(json!({ "name": "sender", "scopes": ["ingest"] })).await.0;
+        }
+        let header = format!("\r\nAuthorization: Bearer {}\r\n", sender.key.unwrap());
+        let with_key =
+            |request| String::from_utf8(request).unwrap().replacen("\r\n", &header, 1).into_bytes();
+        let requests: Vec<_> =
+            requests(Mix::BuiltIn, 0..EVENTS, 1).into_iter().map(with_key).collect();
+        rates.push(drive(&[node], &requests, EVENTS, SINGLES.connections).await);
+    }
+    report.add("with 10,000 stored keys, events/s", rates[1]);
+    report.add("over none", rates[1] / rates[0]);
+}
+
 pub async fn logs(kind: Kind, report: &mut Report) {
     let events = plain_rate(&Site::new(kind).await, 1, Mix::BuiltIn, 4).await;
     let logs = plain_rate(&Site::new(kind).await, 1, Mix::Pino, 4).await;

@@ -19,6 +19,7 @@ use crate::{
     health::Health,
     http::{Api, RequestBudget, Routes, Server},
     ingestion,
+    keys::Keyring,
     metrics::Metrics,
     observation,
     outage::OpenError,
@@ -54,6 +55,9 @@ impl App {
         shutdown: CancellationToken,
     ) -> Result<Self, StartError> {
         let (config, backend) = (&setup.config, Backend::open(setup).await?);
+        let keyring = Arc::new(Keyring::new(backend.store.clone(), &config.keys));
+        keyring.refresh().await.map_err(|error| OpenError::Unreachable(error.with_advice()))?;
+        keyring.check_not_exposed().map_err(OpenError::Refused)?;
         let http = &config.settings.http;
         let cannot_listen =
             |error| StartError::Listen(format!("{}:{}", http.host, http.port), error);
@@ -74,12 +78,16 @@ impl App {
         };
         let stream = Arc::new(Stream::start(&context, handlers).await?);
 
+        context.tasks.spawn(Phase::Consumers, "keys", keyring.clone(), Keyring::run);
+        context.tasks.spawn(Phase::Intake, "key expiry", keyring.clone(), Keyring::remove_expired);
+
         let served = stream.clone();
         let add_routes = Box::new(move |routes: &mut Routes<'_>| {
             served.add_routes(routes);
+            Keyring::add_routes(routes);
             observation::add_node_routes(routes);
         });
-        let api = Api { add_routes, write_error: ingestion::write_error };
+        let api = Api { add_routes, write_error: ingestion::write_error, keyring };
         let server =
             Server::new(listener, config, api, context.responses, &context.metrics, shutdown);
         context.tasks.spawn_draining(Phase::Intake, "http", Arc::new(server), Server::run);

@@ -208,6 +208,7 @@ impl StreamContext<'_> {
         self.tasks.spawn(Phase::Consumers, "broker probe", packer.clone(), Packer::probe_broker);
         Arc::new(Ingestion {
             catalog: self.config.catalog.clone(),
+            inbound: self.config.inbound.clone(),
             limits,
             budget: self.requests.clone(),
             packer,

@@ -11,6 +11,7 @@ use crate::{
     broker::{QueueContents, QueuedMessage},
     dead_letters::LetterQuery,
     event::{Seq, time},
+    keys::StoredKey,
     storage::{
         Order, Result, Select, Store, StoreError,
         log::damage::{Salvaged, read_consecutive, salvage},
@@ -65,6 +66,10 @@ pub async fn export(
     for saved in subscribers.into_iter().flatten() {
         lists.extend(ListKind::ALL.map(|kind| kind.of(saved.definition.id)));
         writer.write(&Line::Subscriber(saved))?;
+    }
+    match StoredKey::load_all(store).await {
+        Err(StoreError::Damaged(_)) => writer.record_loss("the keys".into()),
+        keys => keys?.into_iter().try_for_each(|key| writer.write(&Line::Key(key)))?,
     }
     // The log goes first, oldest entries first, to stay ahead of retention.
     writer.log(trimmed + 1..=head).await?;

@@ -134,6 +134,7 @@ impl Import<'_> {
                     saved.progress.limit_to(self.header.head);
                     saved.restore(&**self.store).await?;
                 }
+                Line::Key(key) => key.save(&**self.store).await?,
                 // A kept entry names no log, and its payload must stay as it is.
                 Line::Item(item) if item.is_ready_fact() => {
                     batch.items.push(ListItem { body: self.with_new_log_id(&item.body), ..item });

@@ -14,6 +14,7 @@ use crate::{
     broker::Properties,
     dead_letters::DeadLetter,
     event::{Entry, Seq},
+    keys::StoredKey,
     storage::{
         AuditLine,
         state::{Totals, Trimmed},
@@ -34,6 +35,8 @@ enum Line {
     Header(Header),
     /// These come first, so that the facts further on find their subscriber.
     Subscriber(Saved),
+    /// A key that was made over HTTP, as its hash.
+    Key(StoredKey),
     /// The entries above `trimmed` come first, in order, then the record values retained up to it.
     Entry(Entry),
     /// Stands in for a range of entries that could not be read.

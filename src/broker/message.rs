@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::topology::{DEAD_EXCHANGE, FACTS_EXCHANGE, WORK_EXCHANGE};
-use crate::event::pack;
+use crate::event::{Arrival, json, pack, time};
 
 #[derive(Clone, Debug)]
 pub struct Message {
@@ -62,6 +62,8 @@ impl Properties {
     pub const TRACEPARENT: &str = "traceparent";
     /// When the event in the message first reached us.
     pub const RECEIVED_AT: &str = "x-received-at";
+    /// Who sent the event in the message, as JSON.
+    pub const SENDER: &str = "x-throughline-sender";
     /// The id to use if the event in the message has none.
     pub const EVENT_ID: &str = "x-event-id";
     /// The id of an event that should be stored before those in the message.
@@ -78,6 +80,20 @@ impl Properties {
 
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name).map(String::as_str)
+    }
+
+    pub fn with_arrival(self, arrival: &Arrival) -> Self {
+        self.with(Self::RECEIVED_AT, Some(arrival.at))
+            .with(Self::TRACEPARENT, arrival.traceparent.as_ref())
+            .with(Self::SENDER, arrival.sender.if_known().map(json::to_string))
+    }
+
+    /// Reads what [`Self::with_arrival`] wrote. Another program's message has arrived just now.
+    pub fn arrival(headers: &BTreeMap<String, String>) -> Arrival {
+        let header = |name| headers.get(name).map(String::as_str);
+        let at = header(Self::RECEIVED_AT).and_then(time::parse).unwrap_or_else(time::now);
+        let sender = header(Self::SENDER).and_then(|sender| serde_json::from_str(sender).ok());
+        Arrival::new(at, header(Self::TRACEPARENT)).sent_by(sender)
     }
 
     pub fn with(mut self, name: &str, value: Option<impl ToString>) -> Self {

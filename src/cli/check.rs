@@ -40,7 +40,7 @@ pub(super) fn run(
     output::line(format_args!(
         "The configuration is valid: {} back end; declared types: {}, rules: {}, record kinds: {}, subscribers: {}, keys: {}.",
         setup.backend_name(),
-        settings.types.len(),
+        settings.types.keys().filter(|name| *name != "*").count(),
         settings.rules.len(),
         settings.records.len(),
         config.subscribers.len(),

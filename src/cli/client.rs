@@ -91,6 +91,10 @@ pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Failure {
     ))
 }
 
+pub(super) fn with_json(request: RequestBuilder, body: &serde_json::Value) -> RequestBuilder {
+    request.header(header::CONTENT_TYPE, "application/json").body(body.to_string())
+}
+
 /// Returns the body of a 2xx response. Any other status is a failure.
 pub(super) async fn fetch(request: RequestBuilder) -> Result<bytes::Bytes, Failure> {
     let response = request.send().await?;
@@ -155,7 +159,14 @@ impl Client {
                 Err(error) => (error.into(), None),
                 Ok((status, retry_after, body)) => {
                     self.reached = true;
-                    if !status.is_server_error() && !matches!(status.as_u16(), 408 | 429) {
+                    // Our own 429 has no Retry-After if the batch is more than the key's rate ever allows.
+                    let is_hopeless = status == StatusCode::TOO_MANY_REQUESTS
+                        && retry_after.is_none()
+                        && parse::<ProblemBody>(&body)
+                            .is_ok_and(|problem| !problem.detail.is_empty());
+                    if is_hopeless
+                        || !(status.is_server_error() || matches!(status.as_u16(), 408 | 429))
+                    {
                         return Ok((status, body));
                     }
                     (refusal(status, &body), retry_after)

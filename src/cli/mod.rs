@@ -8,6 +8,8 @@ mod demo;
 mod exit;
 mod filter;
 mod input;
+mod keys;
+mod listing;
 mod output;
 mod send;
 mod serve;
@@ -45,6 +47,8 @@ enum Command {
     Demo(demo::Demo),
     /// Make, inspect and steer webhooks and pulled subscribers
     Subscribers(Box<subscribers::Subscribers>),
+    /// Make, list and revoke keys
+    Keys(keys::Keys),
     /// List, replay or discard dead letters
     DeadLetters(dead_letters::DeadLetters),
     /// Write a backup of everything to standard output
@@ -80,6 +84,7 @@ async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failu
         Some(Command::Tail(tail)) => tail.run().await,
         Some(Command::Demo(demo)) => demo.run().await,
         Some(Command::Subscribers(subscribers)) => subscribers.run().await,
+        Some(Command::Keys(keys)) => keys.run().await,
         Some(Command::DeadLetters(letters)) => letters.run().await,
         Some(Command::Health(remote)) => remote.connect()?.check_ready().await,
     }

@@ -125,8 +125,8 @@ impl Sender {
                 self.accepted += receipt.accepted;
                 receipt.into_rejections()
             }
-            // The node's limits may be lower than our batch.
-            413 if batch.len() > 1 => {
+            // The node's limits, or the key's rate, may be lower than our batch.
+            413 | 429 if batch.len() > 1 => {
                 let (front, back) = batch.split_at(batch.len() / 2);
                 Box::pin(self.send(front)).await?;
                 return Box::pin(self.send(back)).await;

@@ -3,35 +3,58 @@
 use std::net::IpAddr;
 
 use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
 
-use super::{Checker, Scope, Settings, values::plain_name};
+use super::{Checker, Grant, Rate, Scope, Settings};
+use crate::event::{FilterSpec, Violation};
 
+#[derive(Debug, Default, Deserialize)]
+#[serde(expecting = "a table", deny_unknown_fields, default)]
+pub struct KeySettings {
+    key: Option<SecretString>,
+    key_env: Option<String>,
+    scopes: Vec<Scope>,
+    filter: Option<FilterSpec>,
+    streams: Option<Vec<String>>,
+    subscribers: Option<Vec<String>>,
+    rate: Option<Rate>,
+}
+
+/// A key from the file or the environment.
 #[derive(Clone, Debug)]
 pub struct ApiKey {
-    pub name: String,
     pub secret: SecretString,
-    pub scopes: Vec<Scope>,
+    pub grant: Grant,
 }
 
 pub(super) fn keys(settings: &Settings, check: &mut Checker<'_>) -> Vec<ApiKey> {
     let (http, mut keys) = (&settings.http, Vec::new());
     if let Some(secret) = &http.api_key {
         check.ok_or_report(&["http", "api_key"], check_secret(secret.expose_secret(), &keys));
-        keys.push(ApiKey {
-            name: "API_KEY".into(),
-            secret: secret.clone(),
-            scopes: vec![Scope::Admin],
-        });
+        let grant =
+            Grant { name: "API_KEY".into(), scopes: vec![Scope::Admin], ..Grant::default() };
+        keys.push(ApiKey { secret: secret.clone(), grant });
     }
     for (name, key) in &settings.keys {
-        check.ok_or_report(&["keys", name], plain_name(name));
+        let grant = Grant {
+            name: name.clone(),
+            scopes: key.scopes.clone(),
+            filter: key.filter.clone(),
+            streams: key.streams.clone(),
+            subscribers: key.subscribers.clone(),
+            rate: key.rate.clone(),
+        };
+        for Violation { pointer, detail } in grant.violations() {
+            let setting = pointer.split('/').skip(1).filter(|setting| *setting != "name");
+            check.report(&["keys", name].into_iter().chain(setting).collect::<Vec<_>>(), detail);
+        }
         let found = check.secret(["keys", name, "key"], key.key.as_ref(), key.key_env.as_ref());
         let Some((setting, secret)) = found else {
             check.report(&["keys", name, "key_env"], "must name the variable that holds the key");
             continue;
         };
         check.ok_or_report(&["keys", name, &setting], check_secret(&secret, &keys));
-        keys.push(ApiKey { name: name.clone(), secret: secret.into(), scopes: key.scopes.clone() });
+        keys.push(ApiKey { secret: secret.into(), grant });
     }
 
     let is_loopback =
@@ -51,7 +74,7 @@ fn check_secret(secret: &str, others: &[ApiKey]) -> Result<(), String> {
             .into());
     }
     match others.iter().find(|other| other.secret.expose_secret() == secret) {
-        Some(same) => Err(format!("is the same key as {}", same.name)),
+        Some(same) => Err(format!("is the same key as {}", same.grant.name)),
         None => Ok(()),
     }
 }

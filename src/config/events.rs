@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Checker, Settings};
-use crate::event::{Catalog, Classifier, EventLimits, Expression, Rule, Schema};
+use crate::event::{Catalog, Classifier, Declaration, EventLimits, Expression, Rule, Schema};
 
 pub(super) fn catalog(settings: &Settings, check: &mut Checker<'_>) -> Catalog {
     let limits = settings.limits;
@@ -11,7 +11,22 @@ pub(super) fn catalog(settings: &Settings, check: &mut Checker<'_>) -> Catalog {
     let mut catalog = Catalog::new(EventLimits { bytes, depth: limits.depth });
     for (name, declared) in &settings.types {
         let schema = schema(check, ["types", name], declared.schema.as_ref());
-        check.ok_or_report(&["types", name], catalog.declare_type(name, schema));
+        let compile = |source| Expression::compile(source, Classifier::VARIABLE);
+        let subject = declared.subject.as_deref().map(compile).transpose();
+        let declaration = Declaration {
+            schema,
+            subject: check.ok_or_report(&["types", name, "subject"], subject).flatten(),
+            is_disabled: declared.enabled == Some(false),
+        };
+        check.ok_or_report(&["types", name], catalog.types.declare(name, declaration));
+    }
+    // Where undeclared types are refused, an inbound webhook declares those of its provider.
+    if settings.types.get("*").is_some_and(|any| any.enabled == Some(false)) {
+        let providers = settings.inbound.values().filter_map(|inbound| inbound.provider);
+        let names = providers.map(|provider| format!("{}*", provider.type_prefix()));
+        for name in names.filter(|name| !settings.types.contains_key(name)) {
+            check.ok_or_report(&["inbound"], catalog.types.declare(&name, Declaration::default()));
+        }
     }
     for (kind, declared) in &settings.records {
         let schema = schema(check, ["records", kind], declared.schema.as_ref());

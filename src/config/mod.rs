@@ -4,21 +4,25 @@ mod access;
 mod checker;
 mod events;
 mod extract;
+mod grant;
+mod inbound;
 mod retry;
 mod settings;
 mod sources;
 mod subscribers;
 mod values;
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use url::Url;
 
 use crate::event::{Catalog, Classifier};
 pub use access::ApiKey;
 pub use checker::{Checker, ConfigError};
+pub use grant::{Grant, Rate, Scope};
+pub use inbound::{InboundSpec, Provider};
 pub use retry::RetryPolicy;
-pub use settings::{BackendName, Limits, Scope, Settings};
+pub use settings::{BackendName, Limits, Settings};
 pub use sources::Environment;
 pub use subscribers::{
     DeliveryOrder, HandlerName, HandlerSpec, Selection, SubscriberSettings, SubscriberSpec,
@@ -30,6 +34,7 @@ pub use values::plain_name;
 pub struct Config {
     pub settings: Settings,
     pub keys: Vec<ApiKey>,
+    pub inbound: Arc<BTreeMap<String, InboundSpec>>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub subscribers: Vec<Arc<SubscriberSpec>>,
@@ -57,6 +62,7 @@ impl Config {
             let config = Self {
                 webhook_proxy: check.ok_or_report(&["webhooks", "proxy"], proxy).flatten(),
                 keys: access::keys(&settings, &mut check),
+                inbound: Arc::new(inbound::specs(&settings, &mut check)),
                 classifier: Arc::new(events::classifier(&settings, &mut check)),
                 subscribers: subscribers::specs(&settings, &catalog, &mut check),
                 catalog: Arc::new(catalog),

@@ -9,10 +9,9 @@ use secrecy::SecretString;
 use serde::Deserialize;
 
 use super::values::{
-    duration, duration_within, exchange_name, level, networks, non_empty_scopes, origins,
-    size_within, whole_number,
+    duration, duration_within, exchange_name, level, networks, origins, size_within, whole_number,
 };
-use super::{RetryPolicy, SubscriberSettings};
+use super::{RetryPolicy, SubscriberSettings, access::KeySettings, inbound::InboundSettings};
 use crate::{broker::BacklogLimit, event::Classification};
 
 #[derive(Debug, Deserialize, Validate)]
@@ -38,8 +37,8 @@ pub struct Settings {
     pub lifecycle: Lifecycle,
     pub log: Log,
     pub webhooks: Webhooks,
-    #[garde(dive)]
-    pub keys: BTreeMap<String, Key>,
+    pub keys: BTreeMap<String, KeySettings>,
+    pub inbound: BTreeMap<String, InboundSettings>,
     pub types: BTreeMap<String, Type>,
     pub rules: Vec<Rule>,
     #[garde(dive)]
@@ -183,20 +182,12 @@ pub struct Webhooks {
     pub allowed_networks: Vec<IpNet>,
 }
 
-#[derive(Debug, Default, Deserialize, Validate)]
-#[serde(expecting = "a table", deny_unknown_fields, default)]
-#[garde(allow_unvalidated)]
-pub struct Key {
-    pub key: Option<SecretString>,
-    pub key_env: Option<String>,
-    #[garde(custom(non_empty_scopes))]
-    pub scopes: Vec<Scope>,
-}
-
 #[derive(Debug, Deserialize)]
 #[serde(expecting = "a table", deny_unknown_fields)]
 pub struct Type {
     pub schema: Option<PathBuf>,
+    pub subject: Option<String>,
+    pub enabled: Option<bool>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -214,30 +205,6 @@ pub struct Kind {
     pub schema: Option<PathBuf>,
     #[garde(inner(custom(exchange_name)))]
     pub exchange: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Scope {
-    Ingest,
-    Records,
-    Read,
-    /// Pulling facts from a subscriber.
-    Consume,
-    /// Includes all other scopes, plus access to dead letters and the audit.
-    Admin,
-}
-
-impl Scope {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Ingest => "ingest",
-            Self::Records => "records",
-            Self::Read => "read",
-            Self::Consume => "consume",
-            Self::Admin => "admin",
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

@@ -55,10 +55,6 @@ pub(super) fn size_within(
     move |value, ()| require((min..=max).contains(value), format!("must be from {min} to {max}"))
 }
 
-pub(super) fn non_empty_scopes<T>(scopes: &[T], (): &()) -> garde::Result {
-    require(!scopes.is_empty(), "must list some of ingest, records, read, consume and admin".into())
-}
-
 pub(super) fn exchange_name(name: &str, (): &()) -> garde::Result {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
     let is_reserved = RESERVED_EXCHANGES.contains(&name) || name.starts_with("amq.");
@@ -79,7 +75,7 @@ pub(super) fn origins(origins: &[String], (): &()) -> garde::Result {
     })
 }
 
-/// Validates the name of a key or a subscriber.
+/// Validates the name of a key, a subscriber or an inbound webhook.
 pub fn plain_name(name: &str) -> garde::Result {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
     let message = "must be named by 1 to 64 letters, digits, _ and -";

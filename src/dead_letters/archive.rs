@@ -59,7 +59,12 @@ fn letter(delivery: &Delivery) -> DeadLetter {
         let (seconds, nanos) = made.to_unix();
         Timestamp::new(seconds.try_into().ok()?, nanos.try_into().ok()?).ok()
     });
-    let kept = [Properties::TRACEPARENT, Properties::RECEIVED_AT, Properties::EVENT_ID];
+    let kept = [
+        Properties::TRACEPARENT,
+        Properties::RECEIVED_AT,
+        Properties::EVENT_ID,
+        Properties::SENDER,
+    ];
     let kept = kept.map(|name| (name, properties.header(name))).into_iter();
     let kept = kept.chain([(CONTENT_TYPE, properties.content_type.as_deref())]);
     let mut error =

@@ -13,7 +13,7 @@ use crate::{
         Destination, Message, Properties,
         topology::{DEAD_QUEUE, WORK_QUEUE},
     },
-    event::{Arrival, pack, time},
+    event::pack,
     http::Problem,
     storage::Order,
 };
@@ -126,13 +126,9 @@ fn as_line(letter: &DeadLetter) -> Option<pack::Line<'_>> {
     let header = |name| letter.headers.get(name).map(String::as_str);
     let is_one_event =
         letter.queue == WORK_QUEUE && header(CONTENT_TYPE) != Some(pack::CONTENT_TYPE);
-    let received_at = header(Properties::RECEIVED_AT).and_then(time::parse);
     is_one_event.then(|| pack::Line {
         text: &letter.body,
-        arrival: Arrival::new(
-            received_at.unwrap_or_else(time::now),
-            header(Properties::TRACEPARENT),
-        ),
+        arrival: Properties::arrival(&letter.headers),
         fallback_id: header(Properties::EVENT_ID).and_then(|id| id.parse().ok()),
     })
 }

@@ -36,9 +36,9 @@ fn pipeline<'a>(payload: JsonRef<'a>, check: &mut Checks<'_>) -> PayloadInfo<'a>
 fn sensor<'a>(payload: JsonRef<'a>, check: &mut Checks<'_>) -> PayloadInfo<'a> {
     let [id, metric, value, unit] = payload.pick(["sensorId", "metric", "value", "unit"]);
     let subject = check.text("sensorId", id);
-    let metric = check.one_of("metric", metric, &["temperature", "humidity", "pressure"]);
+    let metric = check.text("metric", metric);
     let value = check.read("value", value, || "a number".into(), JsonRef::as_f64);
-    let celsius = if metric.as_deref() == Some("temperature") {
+    let celsius = if metric.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("temperature")) {
         let expected = || "a temperature unit: celsius, fahrenheit, kelvin, or C, F or K".into();
         check.read("unit", unit, expected, |unit| celsius(value.unwrap_or(0.0), &unit.as_str()?))
     } else {

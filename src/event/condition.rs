@@ -35,6 +35,12 @@ impl fmt::Debug for Condition {
     }
 }
 
+impl PartialEq for Condition {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.tree() == other.0.tree()
+    }
+}
+
 impl Condition {
     /// The error completes the sentence "`where`…".
     pub fn compile(source: &str) -> Result<Self, String> {
@@ -186,7 +192,7 @@ mod tests {
             ("event.type.matches(event.source)", "as a string"),
             ("event.type.matches('(')", "not valid"),
             (r"event.type.matches(r'\w{900}')", "too large"),
-            (&format!("1{} > 0", "+1".repeat(400)), "levels deep"),
+            (&format!("1{} > 0", "+1".repeat(60)), "levels deep"),
             (&format!("{}true{}", "(".repeat(500), ")".repeat(500)), "not valid CEL"),
             (&" ".repeat(1025), "1024 bytes"),
         ] {

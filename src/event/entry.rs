@@ -11,10 +11,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{
-    json::{self, Json, JsonRef},
-    time,
-};
+use super::json::{self, Json, JsonRef};
 
 /// A position in the log: 1, 2, 3… in commit order. Zero is "before the first".
 pub type Seq = u64;
@@ -93,28 +90,10 @@ pub struct Processed {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub traceparent: Option<Arc<str>>,
-}
-
-/// When a request came in, and as part of which trace.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Arrival {
-    pub at: Timestamp,
-    pub traceparent: Option<Arc<str>>,
-}
-
-impl Arrival {
-    /// A malformed `traceparent` is ignored, as W3C Trace Context asks.
-    pub fn new(at: Timestamp, traceparent: Option<&str>) -> Self {
-        let well_formed = |text: &&str| {
-            text.split('-').map(str::len).eq([2, 32, 16, 2])
-                && text.bytes().all(|byte| matches!(byte, b'-' | b'0'..=b'9' | b'a'..=b'f'))
-        };
-        Self { at, traceparent: traceparent.filter(well_formed).map(Arc::from) }
-    }
-
-    pub fn now(traceparent: Option<&str>) -> Self {
-        Self::new(time::now(), traceparent)
-    }
+    /// The name of the key that sent it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub sent_by: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -176,12 +155,17 @@ pub struct Draft {
     pub entry: Entry,
     /// False if the timestamp defaulted to the arrival time, which differs on each resend.
     pub dated_by_sender: bool,
+    /// It came from a webhook provider, whose redeliveries may differ in anything but their id.
+    pub is_inbound: bool,
 }
 
 impl Draft {
     /// Whether every field that the sender supplied equals that of `stored`, as JSON values.
     pub fn is_duplicate_of(&self, stored: &Event) -> bool {
         let sent = &self.entry.raw;
+        if self.is_inbound {
+            return sent.source == stored.source;
+        }
         (!self.dated_by_sender || sent.timestamp == stored.timestamp)
             && sent.source == stored.source
             && sent.type_name == stored.type_name

@@ -6,9 +6,11 @@ use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::{
-    Arrival, Catalog, Draft, Entry, Event, Processed, Refusal, Violation,
+    Arrival, Catalog, Draft, Entry, Event, Expression, Processed, Refusal, Sender, Violation,
     builtin::{Checks, PayloadInfo},
+    id,
     json::{JsonRef, ObjectWriter, Text},
+    rules::subject_of,
     time,
 };
 
@@ -18,19 +20,25 @@ const MEMBERS: [&str; 5] = ["id", "timestamp", "source", "type", "payload"];
 const RESERVED_NAME: &str = "$serde_json::private::RawValue";
 
 /// An event that has passed validation.
-#[derive(Debug)]
 pub struct Submission<'a> {
     pub id: Option<Uuid>,
+    /// The sender's own id, if that is no UUID. It is kept as the attribute `id`.
+    own_id: Option<Cow<'a, str>>,
     timestamp: Option<Timestamp>,
-    source: Cow<'a, str>,
+    pub source: Cow<'a, str>,
     type_name: Cow<'a, str>,
     payload: JsonRef<'a>,
     attributes: Vec<(Text<'a>, JsonRef<'a>)>,
     info: PayloadInfo<'a>,
+    subject: Option<&'a Expression>,
 }
 
 impl Catalog {
-    pub fn validate<'a>(&self, event: JsonRef<'a>) -> Result<Submission<'a>, Refusal> {
+    pub fn validate<'a>(
+        &'a self,
+        event: JsonRef<'a>,
+        sender: &'a Sender,
+    ) -> Result<Submission<'a>, Refusal> {
         if !event.is_object() {
             let detail = format!("must be an event object, not {}", event.type_name());
             return Err(Refusal::invalid("", detail));
@@ -45,10 +53,17 @@ impl Catalog {
         let mut violations = Vec::new();
         let (members, attributes) = split_members(event, &mut violations);
         let [id, timestamp, source, type_name, payload] = members;
+        if payload.is_none() && event.pick(["specversion"])[0].is_some() {
+            let detail = "marks a CloudEvent, which is only read at POST /events";
+            return Err(Refusal::invalid("/specversion", detail));
+        }
         let mut check = Checks { parent: "", violations: &mut violations };
-        let id = id.and_then(|_| {
-            check.read("id", id, || "a UUID".into(), |id| Uuid::try_parse(&id.as_str()?).ok())
-        });
+        let id_text = id.and_then(|_| check.read("id", id, id::expected, id::text));
+        let uuid = id_text.as_ref().and_then(|text| Uuid::try_parse(text).ok());
+        let own_id = id_text.filter(|_| uuid.is_none());
+        if own_id.is_some() && attributes.iter().any(|(name, _)| name.decode() == "id") {
+            check.violations.push(Violation::new("/id", "is given twice"));
+        }
         let timestamp = timestamp.and_then(|given| {
             let text = given.as_str().unwrap_or_default();
             let instant = time::parse(&text);
@@ -57,22 +72,35 @@ impl Catalog {
             }
             instant
         });
-        let source = check.text("source", source);
+        let source = match source {
+            None => Some(sender.default_source().into()),
+            given => check.text("source", given),
+        };
         let type_name = check.text("type", type_name);
-        let payload = check.object("payload", payload);
-        let info =
-            type_name.as_ref().and_then(|name| self.check_payload(name, payload, &mut violations));
+        let payload = check.object("payload", payload.or(Some(JsonRef::EMPTY_OBJECT)));
+        let rules = type_name.as_ref().and_then(|name| {
+            let refuse = |detail| violations.push(Violation::new("/type", detail));
+            self.types.rules_for(name).map_err(refuse).ok()
+        });
+        let (Some(payload), Some(rules)) = (payload, rules) else { return Err(violations.into()) };
 
-        match (source, type_name, payload, info) {
-            (Some(source), Some(type_name), Some(payload), Some(info)) if violations.is_empty() => {
-                Ok(Submission { id, timestamp, source, type_name, payload, attributes, info })
-            }
-            _ if payload.is_none() && event.pick(["specversion"])[0].is_some() => {
-                Err(Refusal::invalid(
-                    "/specversion",
-                    "marks a CloudEvent, which is only read at POST /events",
-                ))
-            }
+        if let Some(schema) = rules.schema {
+            schema.check(payload, "/payload", &mut violations);
+        }
+        let mut check = Checks { parent: "/payload", violations: &mut violations };
+        let info = rules.built_in.map(|read| read(payload, &mut check)).unwrap_or_default();
+        match (source, type_name) {
+            (Some(source), Some(type_name)) if violations.is_empty() => Ok(Submission {
+                id: uuid.or_else(|| Some(id::within_source(&source, own_id.as_ref()?))),
+                own_id,
+                timestamp,
+                source,
+                type_name,
+                payload,
+                attributes,
+                info,
+                subject: rules.subject,
+            }),
             _ => Err(violations.into()),
         }
     }
@@ -128,22 +156,13 @@ impl Submission<'_> {
     /// Enriches the event, and classifies it by its type alone.
     pub fn into_draft(self, id: Uuid, arrival: &Arrival, now: Timestamp) -> Draft {
         let PayloadInfo { classification, tag, subject } = self.info;
-        let subject = subject.or_else(|| {
-            self.attributes.iter().find(|(name, _)| name.decode() == "subject")?.1.as_str()
-        });
-        let tag = tag.filter(|tag| *tag != self.type_name).map(Cow::into_owned);
-        let processed = Processed {
-            received_at: arrival.at,
-            enriched_at: now,
-            classification,
-            tags: [String::from(&*self.type_name)].into_iter().chain(tag).collect(),
-            subject: subject.map(Cow::into_owned),
-            traceparent: arrival.traceparent.clone(),
-        };
-        let attributes = (!self.attributes.is_empty()).then(|| {
+        let attributes = (!self.attributes.is_empty() || self.own_id.is_some()).then(|| {
             let mut object = ObjectWriter::new();
-            for (name, value) in self.attributes {
-                object.copy(name, value);
+            if let Some(id) = &self.own_id {
+                object.text("id", id);
+            }
+            for (name, value) in &self.attributes {
+                object.copy(*name, *value);
             }
             object.finish().view().to_owned()
         });
@@ -155,6 +174,24 @@ impl Submission<'_> {
             payload: self.payload.to_owned(),
             attributes,
         };
-        Draft { entry: Entry::new(0, event, processed), dated_by_sender: self.timestamp.is_some() }
+
+        let attribute =
+            || self.attributes.iter().find(|(name, _)| name.decode() == "subject")?.1.as_str();
+        let declared = self.subject.and_then(|expression| subject_of(expression, &event));
+        let tag = tag.filter(|tag| *tag != event.type_name).map(Cow::into_owned);
+        let processed = Processed {
+            received_at: arrival.at,
+            enriched_at: now,
+            classification,
+            tags: [event.type_name.clone()].into_iter().chain(tag).collect(),
+            subject: declared.or_else(|| subject.or_else(attribute).map(Cow::into_owned)),
+            traceparent: arrival.traceparent.clone(),
+            sent_by: arrival.sender.key.clone(),
+        };
+        Draft {
+            entry: Entry::new(0, event, processed),
+            dated_by_sender: self.timestamp.is_some(),
+            is_inbound: arrival.sender.is_inbound,
+        }
     }
 }

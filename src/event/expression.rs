@@ -1,6 +1,10 @@
 //! CEL expressions over JSON, for classification rules and webhook bodies.
 
-use std::{borrow::Cow, collections::HashMap, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+};
 
 use cel::{
     Context, Env,
@@ -30,7 +34,8 @@ pub struct Expression {
 impl Expression {
     /// The error gives the line and column of a syntax error.
     pub fn compile(source: &str, variable: &'static str) -> Result<Self, String> {
-        let env = Arc::new(Env::stdlib());
+        static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
+        let env = STANDARD.clone();
         let program = env.compile(source).map_err(|failure| {
             let errors = failure.errors.iter().take(1);
             let messages =

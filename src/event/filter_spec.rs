@@ -13,36 +13,60 @@ use super::{Condition, Filter, Violation, excerpt, time};
 const MAX_VALUES: usize = 100;
 
 /// Every condition that is given must hold.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(expecting = "a table", deny_unknown_fields)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(expecting = "a table", deny_unknown_fields, default)]
 #[schema(as = Filter)]
 pub struct FilterSpec {
     /// A name, or a prefix that ends in `*`.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub r#type: Option<AnyOf>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub source: Option<AnyOf>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub subject: Option<AnyOf>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub classification: Option<AnyOf>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub tag: Option<AnyOf>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub since: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub until: Option<String>,
     /// CEL over `event`.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     pub r#where: Option<String>,
 }
 
+/// A program that has no value for a condition must not get a filter without it.
+pub fn never_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(from).map(Some)
+}
+
 /// One value, or any of a list.
-#[derive(Clone, Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 #[serde(untagged)]
 pub enum AnyOf {
     One(String),
     Many(Vec<String>),
+}
+
+impl AnyOf {
+    pub fn values(&self) -> &[String] {
+        match self {
+            Self::One(value) => std::slice::from_ref(value),
+            Self::Many(values) => values,
+        }
+    }
 }
 
 impl<'de> Deserialize<'de> for AnyOf {
@@ -90,6 +114,7 @@ impl FilterSpec {
             since: instant("since", &self.since)?,
             until: instant("until", &self.until)?,
             condition: condition.map_err(|detail| Violation::new("/where", detail))?,
+            within: None,
         })
     }
 }
@@ -107,11 +132,7 @@ fn each<T>(
     given: &Option<AnyOf>,
     parse: impl Fn(&str) -> Result<T, &'static str>,
 ) -> Result<Vec<T>, Violation> {
-    let values = match given {
-        None => return Ok(Vec::new()),
-        Some(AnyOf::One(value)) => std::slice::from_ref(value),
-        Some(AnyOf::Many(values)) => values,
-    };
+    let Some(values) = given.as_ref().map(AnyOf::values) else { return Ok(Vec::new()) };
     if !(1..=MAX_VALUES).contains(&values.len()) || values.iter().any(String::is_empty) {
         let detail = format!("must have 1 to {MAX_VALUES} values, none of them empty");
         return Err(Violation::at_member(name, detail));

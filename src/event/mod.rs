@@ -1,6 +1,7 @@
 //! The one definition of every event, entry and fact, and the rules that they obey. No I/O.
 
 mod arithmetic;
+mod arrival;
 mod builtin;
 mod catalog;
 mod condition;
@@ -12,6 +13,7 @@ mod fact;
 mod filter;
 mod filter_spec;
 mod function;
+pub mod id;
 pub mod json;
 pub mod level;
 pub mod pack;
@@ -20,17 +22,20 @@ mod render;
 mod rules;
 mod schema;
 pub mod time;
+mod types;
 mod violation;
 
-pub use catalog::{Catalog, EventLimits, RECORD_TYPE};
+pub use arrival::{Arrival, Sender};
+pub use catalog::{Catalog, EventLimits};
 pub use condition::Condition;
-pub use entry::{Arrival, Classification, Draft, Entry, EntryJson, Event, MAX_SEQ, Processed, Seq};
+pub use entry::{Classification, Draft, Entry, EntryJson, Event, MAX_SEQ, Processed, Seq};
 pub use envelope::Submission;
 pub use excerpt::excerpt;
 pub use expression::Expression;
 pub use fact::{Fact, FactHeader};
 pub use filter::Filter;
-pub use filter_spec::{AnyOf, FilterSpec};
+pub use filter_spec::{AnyOf, FilterSpec, never_null};
 pub use rules::{Classifier, Rule};
 pub use schema::Schema;
+pub use types::{Declaration, RECORD_TYPE, Types};
 pub use violation::{Refusal, Violation};

@@ -1,15 +1,17 @@
 //! Many events in one queue message, as JSON lines.
 //!
-//! A header line `[receivedAt, traceparent]` applies to the events after it. Every other line is
-//! one event as its sender wrote it, with its id. A replayed event may lack an id; the header line
-//! before it then has a third element, the id to assign.
+//! A header line `[receivedAt, traceparent, id, sender]` applies to the events after it, and may
+//! lack its last two elements. Every other line is one event as its sender wrote it, with its id.
+//! A replayed event may lack an id, and then gets that of the header line before it.
+
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::Deserialize;
 use uuid::Uuid;
 
 use super::{
-    Arrival,
+    Arrival, Sender,
     json::{self, JsonRef},
 };
 
@@ -37,7 +39,7 @@ pub struct Writer {
 impl Writer {
     pub fn new(arrival: &Arrival, expected_bytes: usize) -> Self {
         Self {
-            arrival_line: json::to_string(&(arrival.at, &arrival.traceparent)) + "\n",
+            arrival_line: header_line(arrival, None),
             capacity: (expected_bytes + 192).min(TARGET_BYTES),
             parts: Vec::new(),
             last_id: None,
@@ -85,18 +87,26 @@ impl Line<'_> {
     pub fn append_to(&self, message: &mut Vec<u8>) -> bool {
         let fits = self.text.starts_with(b"{") && !self.text.contains(&b'\n');
         if fits {
-            let Arrival { at, traceparent } = &self.arrival;
-            let header = json::to_string(&(at, traceparent, self.fallback_id));
-            message.extend([header.as_bytes(), b"\n", self.text, b"\n"].into_iter().flatten());
+            let header = header_line(&self.arrival, self.fallback_id);
+            message.extend([header.as_bytes(), self.text, b"\n"].into_iter().flatten());
         }
         fits
     }
 }
 
+fn header_line(Arrival { at, traceparent, sender }: &Arrival, id: Option<Uuid>) -> String {
+    json::to_string(&(at, traceparent, id, sender.if_known())) + "\n"
+}
+
 /// Iterates over the event lines of a message, applying its header lines to them.
 pub fn read(message: &[u8], mut arrival: Arrival) -> impl Iterator<Item = Line<'_>> {
     #[derive(Deserialize)]
-    struct Header<'a>(Timestamp, #[serde(borrow)] Option<&'a str>, #[serde(default)] Option<Uuid>);
+    struct Header<'a>(
+        Timestamp,
+        #[serde(borrow)] Option<&'a str>,
+        #[serde(default)] Option<Uuid>,
+        #[serde(default)] Option<Arc<Sender>>,
+    );
 
     let (mut start, mut fallback_id) = (0, None);
     let ends = memchr::memchr_iter(b'\n', message).chain([message.len()]);
@@ -104,9 +114,9 @@ pub fn read(message: &[u8], mut arrival: Arrival) -> impl Iterator<Item = Line<'
         let text = &message[start..end];
         start = end + 1;
         if text.starts_with(b"[")
-            && let Ok(Header(at, traceparent, id)) = serde_json::from_slice(text)
+            && let Ok(Header(at, traceparent, id, sender)) = serde_json::from_slice(text)
         {
-            (arrival, fallback_id) = (Arrival::new(at, traceparent), id);
+            (arrival, fallback_id) = (Arrival::new(at, traceparent).sent_by(sender), id);
             return None;
         }
         (!text.is_empty()).then(|| Line {
@@ -136,7 +146,9 @@ mod tests {
         ) {
             let (mut message, mut sent) = (String::new(), Vec::new());
             for (second, sizes) in requests.iter().enumerate() {
-                let arrival = Arrival::new(Timestamp::from_second(second as i64).unwrap(), None);
+                let sender = (second == 1).then(|| Sender { key: Some("k".into()), ..Sender::default() });
+                let arrival = Arrival::new(Timestamp::from_second(second as i64).unwrap(), None)
+                    .sent_by(sender.map(Arc::new));
                 let mut writer = Writer::new(&arrival, 0);
                 for size in sizes {
                     let (id, text) = (Uuid::now_v7(), "x".repeat(*size));

@@ -1,4 +1,4 @@
-//! Users' classification rules.
+//! Users' classification rules, and their expressions for a subject.
 
 use cel::common::value::Val;
 
@@ -46,6 +46,16 @@ impl Classifier {
                 Err(cause) => on_error(index, cause),
             }
         }
+    }
+}
+
+/// Runs a type's `subject`. It must give a string that is not empty, or an integer.
+pub(super) fn subject_of(expression: &Expression, event: &Event) -> Option<String> {
+    match expression.evaluate(&expression.scope(event_value(event))).ok()? {
+        cel::Value::String(text) if !text.is_empty() => Some(text.to_string()),
+        cel::Value::Int(number) => Some(number.to_string()),
+        cel::Value::UInt(number) => Some(number.to_string()),
+        _ => None,
     }
 }
 

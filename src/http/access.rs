@@ -1,44 +1,36 @@
 //! Who may call: keys and their scopes, and the rules that keep other sites' pages out.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use actix_web::{
     dev::RequestHead,
-    http::{StatusCode, header, uri::Authority},
+    http::{header, uri::Authority},
 };
-use aws_lc_rs::{
-    constant_time::verify_slices_are_equal,
-    digest::{Digest, SHA256, digest},
+
+use super::{Problem, credentials::offered_key};
+use crate::{
+    config::Scope,
+    keys::{Access, Keyring},
 };
-use secrecy::ExposeSecret;
 
-use super::Problem;
-use crate::config::{ApiKey, Scope};
-
-/// A browser cannot set a header on a WebSocket, so it offers this subprotocol and `key.KEY`.
-pub const WEBSOCKET_PROTOCOL: &str = "throughline";
+/// Proxies and browsers keep URLs, so a key in one must expire within a day. The extra minute
+/// allows for the clock of the node that made it.
+const MAX_LIFE_IN_URL: Duration = Duration::from_mins(24 * 60 + 1);
 
 pub(super) struct AccessRules {
-    /// Digests are compared, so that timing reveals nothing about a key, not even its length.
-    keys: Vec<(Digest, Arc<ApiKey>)>,
+    pub keyring: Arc<Keyring>,
     pub allowed_origins: Vec<String>,
 }
 
 impl AccessRules {
-    pub fn new(keys: &[ApiKey], allowed_origins: Vec<String>) -> Self {
-        let digested = |key: &ApiKey| digest(&SHA256, key.secret.expose_secret().as_bytes());
-        Self {
-            keys: keys.iter().map(|key| (digested(key), Arc::new(key.clone()))).collect(),
-            allowed_origins,
-        }
-    }
-
     /// The `Host` rule stops DNS rebinding, and the `Origin` rule a page that calls us directly.
     pub fn check_site(&self, request: &RequestHead) -> Result<(), Problem> {
-        let forbidden = |detail| Err(Problem::new(StatusCode::FORBIDDEN, detail));
+        let forbidden = |detail| Err(Problem::forbidden(detail));
         let text = |name| request.headers.get(name).map(|value| value.to_str().unwrap_or_default());
         let host = text(header::HOST);
-        if self.keys.is_empty() && !host.is_none_or(is_local) {
+        // A provider's signature stands in for a key, also when it comes through a tunnel.
+        let is_signed = request.uri.path().starts_with("/inbound/");
+        if self.keyring.is_open() && !is_signed && !host.is_none_or(is_local) {
             return forbidden("with no key configured, only a local Host is served: set API_KEY");
         }
         let Some(origin) = text(header::ORIGIN) else { return Ok(()) };
@@ -55,42 +47,28 @@ impl AccessRules {
         }
     }
 
-    /// Returns the request's key, or `None` if this node has none.
-    pub fn check_key(
-        &self,
-        request: &RequestHead,
-        needed: Scope,
-    ) -> Result<Option<Arc<ApiKey>>, Problem> {
-        if self.keys.is_empty() {
-            return Ok(None);
+    /// Call it before [`Self::check_key`], which cannot wait.
+    pub async fn catch_up_for(&self, request: &RequestHead) {
+        if let Some(offered) = offered_key(request) {
+            self.keyring.catch_up_for(&offered.secret).await;
         }
-        let unauthorized = |detail| Problem::new(StatusCode::UNAUTHORIZED, detail);
-        let offered = offered_key(request)
-            .ok_or_else(|| unauthorized("send a key as `Authorization: Bearer KEY`"))?;
-        let offered = digest(&SHA256, offered.as_bytes());
-        let matching = self.keys.iter().fold(None, |found, (known, key)| {
-            verify_slices_are_equal(known.as_ref(), offered.as_ref()).ok().map(|()| key).or(found)
-        });
-        let key = matching.ok_or_else(|| unauthorized("this key is not known"))?;
-        if key.scopes.contains(&needed) || key.scopes.contains(&Scope::Admin) {
-            return Ok(Some(key.clone()));
-        }
-        let detail = format!("this key lacks the scope {}", needed.as_str());
-        Err(Problem::new(StatusCode::FORBIDDEN, detail))
     }
-}
 
-fn offered_key(request: &RequestHead) -> Option<&str> {
-    let bearer = request.headers.get(header::AUTHORIZATION).and_then(|value| {
-        let (scheme, key) = value.to_str().ok()?.split_once(' ')?;
-        scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
-    });
-    bearer.or_else(|| {
-        let lists = request.headers.get_all(header::SEC_WEBSOCKET_PROTOCOL);
-        let mut protocols =
-            lists.filter_map(|list| list.to_str().ok()).flat_map(|list| list.split(','));
-        protocols.find_map(|protocol| protocol.trim().strip_prefix("key."))
-    })
+    pub fn check_key(&self, request: &RequestHead, needed: Scope) -> Result<Access, Problem> {
+        if self.keyring.is_open() {
+            return Ok(Access::default());
+        }
+        let offered = offered_key(request)
+            .ok_or_else(|| Problem::unauthorized("send a key as `Authorization: Bearer KEY`"))?;
+        let key = self.keyring.find(&offered.secret)?;
+        if offered.is_in_url && key.time_left().is_none_or(|left| left > MAX_LIFE_IN_URL) {
+            return Err(Problem::unauthorized(
+                "a key in the URL must expire within 24 hours: make one with expiresIn, or send this \
+                 one as `Authorization: Bearer KEY`",
+            ));
+        }
+        Access::of(key, needed)
+    }
 }
 
 fn is_local(host: &str) -> bool {

@@ -3,13 +3,13 @@
 use std::{
     future::{Ready, ready},
     marker::PhantomData,
-    sync::Arc,
+    ops::Deref,
 };
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload, web::Data};
 
 use super::{Problem, Shutdown, access::AccessRules};
-use crate::config::ApiKey;
+use crate::keys::Access;
 
 /// The scopes as types, for [`Caller`].
 pub mod scope {
@@ -17,28 +17,40 @@ pub mod scope {
 
     pub trait Required {
         const SCOPE: Scope;
+        /// Whether its routes hold their answers to a key's filter. Others refuse a key that has one.
+        const OBEYS_FILTER: bool = false;
     }
 
     pub struct Ingest;
     pub struct Records;
     pub struct Read;
+    /// Reading figures about the whole log.
+    pub struct ReadAll;
     pub struct Consume;
     pub struct Admin;
 
     impl Required for Ingest {
         const SCOPE: Scope = Scope::Ingest;
+        const OBEYS_FILTER: bool = true;
     }
 
     impl Required for Records {
         const SCOPE: Scope = Scope::Records;
+        const OBEYS_FILTER: bool = true;
     }
 
     impl Required for Read {
+        const SCOPE: Scope = Scope::Read;
+        const OBEYS_FILTER: bool = true;
+    }
+
+    impl Required for ReadAll {
         const SCOPE: Scope = Scope::Read;
     }
 
     impl Required for Consume {
         const SCOPE: Scope = Scope::Consume;
+        const OBEYS_FILTER: bool = true;
     }
 
     impl Required for Admin {
@@ -52,14 +64,15 @@ pub mod scope {
 /// It rejects every request once the node is stopping. A route without a `Caller` is public, and
 /// keeps responding.
 pub struct Caller<S> {
-    /// `None` on a node that has no keys, where anyone may do anything.
-    key: Option<Arc<ApiKey>>,
+    access: Access,
     scope: PhantomData<S>,
 }
 
-impl<S> Caller<S> {
-    pub fn key_name(&self) -> Option<&str> {
-        self.key.as_deref().map(|key| key.name.as_str())
+impl<S> Deref for Caller<S> {
+    type Target = Access;
+
+    fn deref(&self) -> &Access {
+        &self.access
     }
 }
 
@@ -72,8 +85,14 @@ impl<S: scope::Required> FromRequest for Caller<S> {
             request.app_data::<Data<AccessRules>>().zip(request.app_data::<Data<Shutdown>>());
         ready(match shared {
             Some((rules, shutdown)) if !shutdown.stopping.is_cancelled() => {
-                let key = rules.check_key(request.head(), S::SCOPE);
-                key.map(|key| Self { key, scope: PhantomData })
+                match rules.check_key(request.head(), S::SCOPE) {
+                    Ok(access) if access.is_restricted() && !S::OBEYS_FILTER => {
+                        Err(Problem::forbidden(
+                            "this route tells of the whole log, and this key has a filter",
+                        ))
+                    }
+                    access => access.map(|access| Self { access, scope: PhantomData }),
+                }
             }
             _ => Err(Problem::unavailable("this node is stopping")),
         })

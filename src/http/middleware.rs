@@ -56,6 +56,7 @@ pub(super) async fn check_site(
     next: Next<impl MessageBody + 'static>,
 ) -> Result<ServiceResponse> {
     let Err(problem) = rules.check_site(request.head()) else {
+        rules.catch_up_for(request.head()).await;
         return Ok(next.call(request).await?.map_into_boxed_body());
     };
     let refusal = write_error(request.request(), &problem).unwrap_or_else(|| problem.response());

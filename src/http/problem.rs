@@ -1,7 +1,7 @@
 //! Errors as RFC 9457 problems. A 4xx means that nothing was stored. A 503 means that the outcome
 //! is unknown and the request should be retried.
 
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
 use actix_web::{
     HttpResponse, HttpResponseBuilder, ResponseError,
@@ -33,6 +33,9 @@ pub struct Problem {
     /// The `Allow` header of a 405.
     #[serde(skip)]
     allow: Option<Box<str>>,
+    /// The `Retry-After` header of a 429.
+    #[serde(skip)]
+    retry_after_seconds: Option<u32>,
 }
 
 impl Problem {
@@ -44,11 +47,20 @@ impl Problem {
             detail: detail.to_string(),
             errors: Vec::new(),
             allow: None,
+            retry_after_seconds: None,
         }
     }
 
     pub fn bad_request(detail: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, detail)
+    }
+
+    pub fn unauthorized(detail: impl Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, detail)
+    }
+
+    pub fn forbidden(detail: impl Display) -> Self {
+        Self::new(StatusCode::FORBIDDEN, detail)
     }
 
     pub fn not_found(detail: impl Display) -> Self {
@@ -71,11 +83,18 @@ impl Problem {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     }
 
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after_seconds: Some(wait.as_secs_f64().ceil() as u32), ..self }
+    }
+
     /// The status, and the headers that go with it.
     pub fn head(&self) -> HttpResponseBuilder {
         let mut head = HttpResponse::build(self.status_code());
         if let Some(allow) = &self.allow {
             head.insert_header((header::ALLOW, &**allow));
+        }
+        if let Some(seconds) = self.retry_after_seconds {
+            head.insert_header((header::RETRY_AFTER, seconds));
         }
         match self.status_code() {
             StatusCode::SERVICE_UNAVAILABLE => head.insert_header((header::RETRY_AFTER, "2")),

@@ -14,7 +14,7 @@ use utoipa::{
     },
 };
 
-use super::Problem;
+use super::{Problem, credentials::KEY_PARAMETER};
 use crate::event::excerpt;
 
 /// The maximum number of values for a list parameter.
@@ -72,7 +72,9 @@ fn wrong_value(parameter: &Parameter, value: &str) -> Problem {
 /// Refuses a parameter that is not among `known`, is empty, or is given too often.
 pub(super) fn check_names(query: &str, known: &[&Parameter]) -> Result<(), Problem> {
     let mut counts = vec![0; known.len()];
-    for (name, value) in form_urlencoded::parse(query.as_bytes()) {
+    for (name, value) in
+        form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name != KEY_PARAMETER)
+    {
         let Some(index) = known.iter().position(|parameter| parameter.name == name) else {
             let names: Vec<_> = known.iter().map(|parameter| parameter.name.as_str()).collect();
             let names = if names.is_empty() { "none".into() } else { names.join(", ") };

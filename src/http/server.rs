@@ -20,13 +20,14 @@ use super::{
     middleware,
     openapi::{self, Description},
 };
-use crate::{config::Config, metrics::Metrics, outage::TaskError};
+use crate::{config::Config, keys::Keyring, metrics::Metrics, outage::TaskError};
 
 /// What the server serves.
 pub struct Api {
     /// Each worker thread calls it once. The router tries the routes in the order given.
     pub add_routes: Box<dyn Fn(&mut Routes<'_>) + Send + Sync>,
     pub write_error: ErrorWriter,
+    pub keyring: Arc<Keyring>,
 }
 
 pub struct Server {
@@ -52,8 +53,8 @@ impl Server {
         let allowed_origins = config.settings.http.allowed_origins.clone();
         Self {
             listener,
+            rules: Data::new(AccessRules { keyring: api.keyring.clone(), allowed_origins }),
             api,
-            rules: Data::new(AccessRules::new(&config.keys, allowed_origins)),
             connections: Arc::new(Connections::new(metrics.connections_refused.clone())),
             responses: responses.into(),
             shutdown: Data::new(Shutdown { stopping, in_flight: TaskTracker::new() }),
@@ -114,6 +115,7 @@ impl Server {
             .app_data(Data::new(Description::new(described)))
             .app_data(Data::new(self.api.write_error))
             .app_data(self.rules.clone())
+            .app_data(Data::from(self.api.keyring.clone()))
             .app_data(self.responses.clone())
             .app_data(self.shutdown.clone())
             .app_data(PathConfig::default().error_handler(wrong_id))

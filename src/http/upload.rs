@@ -100,6 +100,10 @@ impl IncomingBody {
 }
 
 impl Upload {
+    pub fn as_sent(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// Returns `None` if the body would inflate past `max_bytes`.
     pub fn decompress(&self, max_bytes: usize) -> Result<Option<Cow<'_, [u8]>>, Problem> {
         let (sent, mut body) = (self.bytes.as_slice(), Vec::new());

@@ -58,6 +58,8 @@ pub(super) struct ParsedBatch {
     pub unparsed_levels: UnparsedCounts,
     /// For a preview: describes where the last log record's time, level and body came from.
     pub explanation: Option<String>,
+    /// What a webhook provider wants to hear back, to prove that the URL is ours.
+    pub challenge: Option<String>,
 }
 
 impl ParsedBatch {

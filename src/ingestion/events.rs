@@ -24,16 +24,26 @@ use crate::{
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes the request")]
 struct NewEvent {
-    /// Makes a repeat of the event a duplicate. One is made if it is left out.
+    /// Makes a repeat of the event a duplicate. Unless it is a UUID, it is unique within the source.
     #[schema(nullable = false)]
-    id: Option<Uuid>,
+    id: Option<EventId>,
     /// When it happened. By default, when it arrived.
     #[schema(format = DateTime, nullable = false)]
     timestamp: Option<String>,
-    source: String,
+    /// By default, the name of the key, or `http`.
+    #[schema(nullable = false)]
+    source: Option<String>,
     r#type: String,
-    #[schema(value_type = Object)]
+    #[schema(value_type = Object, required = false)]
     payload: (),
+}
+
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it only describes the request")]
+enum EventId {
+    Text(String),
+    Integer(i64),
 }
 
 #[derive(ToSchema)]
@@ -93,7 +103,7 @@ struct Rejection {
 )]
 #[post("/events")]
 pub(super) async fn send_events(
-    _: Caller<scope::Ingest>,
+    caller: Caller<scope::Ingest>,
     Query(Wait { wait }): Query<Wait>,
     idempotency: Idempotency,
     trace: TraceContext,
@@ -102,10 +112,14 @@ pub(super) async fn send_events(
     ingestion: Data<Ingestion>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
-    let (batch, _permit) =
-        ingestion.accept(body, idempotency, trace.arrival_now(), format, wait).await?;
-    let placements =
-        if wait { ingestion.wait_for(&batch.drafts, &shutdown.stopping).await } else { None };
+    let (batch, _permit) = ingestion
+        .accept(body, idempotency, trace.arrival_from(caller.sender()), &caller, format, wait)
+        .await?;
+    let placements = if wait {
+        ingestion.wait_for(&batch.drafts, &caller, &shutdown.stopping).await
+    } else {
+        None
+    };
     let status = if placements.is_some() { StatusCode::OK } else { StatusCode::ACCEPTED };
     Ok(http::json(status, &receipt(batch, placements)?))
 }
@@ -121,19 +135,11 @@ pub(super) async fn allow_cloudevents(request: HttpRequest) -> HttpResponse {
     handshake(&request)
 }
 
-pub(super) fn conflict(seq: Seq) -> Violation {
-    Violation::new(
-        "/id",
-        format!("is stored at seq {seq} with other content; this event is parked as id_conflict"),
-    )
-}
-
 fn receipt(batch: ParsedBatch, placements: Option<Placements>) -> Result<Receipt, Problem> {
     let ParsedBatch { is_batch, mut ids, rejected, .. } = batch;
     let placement = |index| placements.as_ref()?.get(&index).copied();
     if let (false, &[Some(id)]) = (is_batch, ids.as_slice()) {
-        if let Some(Placement::Conflict(seq)) = placement(0) {
-            let violation = conflict(seq);
+        if let Some(violation) = placement(0).and_then(Placement::conflict) {
             let mut problem =
                 Problem::new(StatusCode::CONFLICT, format!("the id {}", violation.detail));
             problem.errors.push(violation);
@@ -147,9 +153,9 @@ fn receipt(batch: ParsedBatch, placements: Option<Placements>) -> Result<Receipt
         rejected.into_iter().map(|r| Rejection { index: r.index, errors: r.refusal.violations });
     let mut rejected: Vec<_> = invalid.collect();
     for (index, id) in ids.iter_mut().enumerate() {
-        if let Some(Placement::Conflict(seq)) = placement(index) {
+        if let Some(violation) = placement(index).and_then(Placement::conflict) {
             *id = None;
-            rejected.push(Rejection { index, errors: vec![conflict(seq)] });
+            rejected.push(Rejection { index, errors: vec![violation] });
         }
     }
     rejected.sort_by_key(|rejection| rejection.index);

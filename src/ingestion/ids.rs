@@ -8,10 +8,10 @@ use uuid::Uuid;
 const IDEMPOTENCY_NAMESPACE: Uuid = uuid::uuid!("6f1d2a5e-93c4-4b7a-8e0d-5a7c31b9f246");
 const FINGERPRINT_NAMESPACE: Uuid = uuid::uuid!("3a9c64d1-0e72-4f5b-b8c3-e12d95a7f480");
 
-/// Without a key the id is random but time-ordered, which keeps the id index compact.
-pub(super) fn generate(idempotency_key: Option<&[u8]>, index: usize) -> Uuid {
-    let Some(key) = idempotency_key else { return Uuid::now_v7() };
-    Uuid::new_v5(&IDEMPOTENCY_NAMESPACE, &[format!("{index}:").as_bytes(), key].concat())
+/// The id of a request's event that is the same each time that the request is repeated.
+pub(super) fn idempotent(key: &[u8], index: usize, source: &str) -> Uuid {
+    let scope = format!("{index}:{}:{source}", source.len());
+    Uuid::new_v5(&IDEMPOTENCY_NAMESPACE, &[scope.as_bytes(), key].concat())
 }
 
 /// Recognises a request of log records that is sent again, byte for byte.

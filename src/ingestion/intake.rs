@@ -13,11 +13,12 @@ use super::{
 };
 use crate::{
     event::{
-        Arrival, Catalog, Refusal, Violation,
+        Arrival, Catalog, Refusal, Sender, Violation,
         json::{Compact, JsonRef, SyntaxError},
         pack,
     },
     http::{Problem, upload},
+    keys::Access,
 };
 
 /// A rejected event is parked as one message, and RabbitMQ rejects messages above 16 MiB.
@@ -51,6 +52,7 @@ pub(super) enum Keep {
 pub(super) struct IntakeOptions<'a> {
     pub catalog: &'a Catalog,
     pub arrival: &'a Arrival,
+    pub access: &'a Access,
     pub idempotency_key: Option<&'a [u8]>,
     pub fingerprint: Option<Fingerprint>,
     pub keep: Keep,
@@ -82,6 +84,15 @@ impl<'a> Intake<'a> {
 
     pub fn event_bytes(&self) -> usize {
         self.options.catalog.limits.bytes
+    }
+
+    pub fn sender(&self) -> &'a Sender {
+        &self.options.arrival.sender
+    }
+
+    /// Has the request answered with this text, which is no event.
+    pub fn answer_challenge(&mut self, challenge: &str) {
+        self.batch.challenge = Some(challenge.into());
     }
 
     pub fn mark_as_batch(&mut self) {
@@ -158,7 +169,8 @@ impl<'a> Intake<'a> {
             None if time.is_some_and(|time| self.uniqueness.is_proved_by(time)) => {
                 Err(Stop::NeedsFingerprint)
             }
-            fingerprint => Ok(fingerprint.map(|request| request.id(self.index(), source))),
+            fingerprint => Ok(fingerprint
+                .map(|request| self.sender().claim(source, request.id(self.index(), source)))),
         }
     }
 
@@ -184,21 +196,41 @@ impl<'a> Intake<'a> {
         Ok(())
     }
 
+    /// Takes an event whose id, if it has one, is one that its sender may use.
     pub fn offer(&mut self, event: JsonRef<'_>) -> Result<(), Stop> {
-        let IntakeOptions { catalog, arrival, keep, .. } = self.options;
+        let IntakeOptions { catalog, arrival, access, keep, .. } = self.options;
         let depth_check = event.check_depth(catalog.limits.depth).map_err(Refusal::from);
-        let submission = match depth_check.and_then(|()| catalog.validate(event)) {
+        let submission = match depth_check.and_then(|()| catalog.validate(event, &arrival.sender)) {
             Ok(submission) => submission,
-            Err(refusal) => return self.reject(event.get().as_bytes(), refusal),
+            Err(refusal) => return self.reject_event(event, refusal),
         };
         self.reserve(event.get().len())?;
-        let id = submission.id.unwrap_or_else(|| self.generate_id());
+        let id = submission.id.unwrap_or_else(|| self.generate_id(&submission.source));
         self.writer.push(event, id, submission.id.is_none());
-        if keep != Keep::Nothing {
-            self.batch.drafts.push((self.index(), submission.into_draft(id, arrival, arrival.at)));
+        if keep != Keep::Nothing || access.is_restricted() {
+            let draft = submission.into_draft(id, arrival, arrival.at);
+            access.check_write(&draft.entry)?;
+            self.batch.drafts.extend((keep != Keep::Nothing).then(|| (self.index(), draft)));
         }
         self.batch.ids.push(Some(id));
         Ok(())
+    }
+
+    /// The rest of a key's filter is applied if the event is ever replayed.
+    fn reject_event(&mut self, event: JsonRef<'_>, refusal: Refusal) -> Result<(), Stop> {
+        let [id, type_name, source] =
+            event.pick(["id", "type", "source"]).map(|value| value?.as_str());
+        if !self.options.access.may_see_some(type_name.as_deref(), source.as_deref()) {
+            let detail = format!(
+                "this key's filter does not allow the type or source of event {}",
+                self.index()
+            );
+            return Err(Problem::forbidden(detail).into());
+        }
+        let source = source.as_deref().unwrap_or(self.sender().default_source());
+        let id =
+            id.and_then(|id| Uuid::try_parse(&id).ok()).unwrap_or_else(|| self.generate_id(source));
+        self.reject_with_id(id, event.get().as_bytes(), refusal)
     }
 
     pub fn reject_text(&mut self, body: &[u8], error: SyntaxError) -> Result<(), Stop> {
@@ -207,6 +239,10 @@ impl<'a> Intake<'a> {
     }
 
     pub fn reject(&mut self, body: &[u8], refusal: Refusal) -> Result<(), Stop> {
+        self.reject_with_id(self.generate_id(self.sender().default_source()), body, refusal)
+    }
+
+    fn reject_with_id(&mut self, id: Uuid, body: &[u8], refusal: Refusal) -> Result<(), Stop> {
         let index = self.index();
         if body.len() > MAX_PARKED_BYTES {
             let detail = format!("event {index} is too large to be kept: {refusal}");
@@ -214,7 +250,7 @@ impl<'a> Intake<'a> {
         }
         let violation_bytes: usize = refusal.violations.iter().map(Violation::size).sum();
         self.reserve(body.len() + violation_bytes)?;
-        let (line, id, body) = (self.line, self.generate_id(), Bytes::copy_from_slice(body));
+        let (line, body) = (self.line, Bytes::copy_from_slice(body));
         self.batch.rejected.push(Rejected { index, line, refusal, id, body });
         self.batch.ids.push(None);
         Ok(())
@@ -231,8 +267,12 @@ impl<'a> Intake<'a> {
         if self.bytes > self.options.max_bytes { Err(Stop::PermitTooSmall) } else { Ok(()) }
     }
 
-    fn generate_id(&self) -> Uuid {
-        ids::generate(self.options.idempotency_key, self.index())
+    /// Without an `Idempotency-Key` the id is random but time-ordered, which keeps the id index compact.
+    fn generate_id(&self, source: &str) -> Uuid {
+        match self.options.idempotency_key {
+            Some(key) => self.sender().claim(source, ids::idempotent(key, self.index(), source)),
+            None => Uuid::now_v7(),
+        }
     }
 
     pub fn finish(self) -> ParsedBatch {

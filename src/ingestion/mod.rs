@@ -5,6 +5,7 @@ mod batch;
 mod events;
 mod formats;
 mod ids;
+mod inbound;
 mod intake;
 mod log_fields;
 mod packer;
@@ -14,16 +15,17 @@ mod shippers;
 pub mod split;
 mod wait;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use actix_web::web::Data;
 
 use crate::{
     broker::{Broker, Message, Properties, topology::WORK_QUEUE},
-    config::Limits,
+    config::{InboundSpec, Limits},
     dead_letters::{Parking, Reason},
     event::{Arrival, Catalog},
     http::{MemoryPermit, Problem, RequestBudget, Routes, upload::IncomingBody},
+    keys::Access,
     metrics::{Metrics, Stage},
     storage::{LogStore, log::Tail},
 };
@@ -41,6 +43,7 @@ const INLINE_BYTES: usize = 256 << 10;
 
 pub struct Ingestion {
     pub catalog: Arc<Catalog>,
+    pub inbound: Arc<BTreeMap<String, InboundSpec>>,
     pub limits: Limits,
     pub budget: Arc<RequestBudget>,
     pub packer: Arc<Packer>,
@@ -54,6 +57,11 @@ pub struct Ingestion {
 trait Format: Send + Sync + 'static {
     /// The memory that a body of this format usually needs, as a multiple of its size.
     const GROWTH: usize = 1;
+
+    /// Checks the bytes as they were sent, before anything is made of them.
+    fn authenticate(&self, _sent: &[u8]) -> Result<(), Problem> {
+        Ok(())
+    }
 
     fn read(&self, body: &[u8], intake: &mut Intake<'_>) -> Result<(), Stop>;
 
@@ -84,6 +92,7 @@ impl Ingestion {
             .service(events::send_events)
             .service(shippers::send_logs)
             .service(shippers::send_otlp_logs)
+            .service(inbound::receive_webhook)
             .service(events::allow_cloudevents);
     }
 
@@ -93,17 +102,20 @@ impl Ingestion {
         body: IncomingBody,
         idempotency: Idempotency,
         arrival: Arrival,
+        access: &Access,
         format: F,
         keep_drafts: bool,
     ) -> Result<(ParsedBatch, MemoryPermit), Problem> {
         self.packer.check_backlog()?;
         let (upload, mut permit) = body.receive(&self.budget, F::GROWTH).await?;
 
-        let (this, arrived) = (self.clone(), arrival.clone());
+        let (this, arrived, caller) = (self.clone(), arrival.clone(), access.clone());
         let read = Arc::new(move |permit_bytes: usize| {
+            format.authenticate(upload.as_sent())?;
             let options = IntakeOptions {
                 catalog: &this.catalog,
                 arrival: &arrived,
+                access: &caller,
                 idempotency_key: idempotency.key(),
                 fingerprint: None,
                 keep: if keep_drafts { Keep::Drafts } else { Keep::Nothing },
@@ -131,8 +143,12 @@ impl Ingestion {
         };
         drop(read);
 
+        access.spend(batch.ids.len())?;
         self.metrics.rejected.inc_by(batch.rejected.len() as u64);
-        batch.check_any_valid()?;
+        // A provider does not read why it was refused, and may never send the event again.
+        if !arrival.sender.is_inbound {
+            batch.check_any_valid()?;
+        }
         self.packer.publish(std::mem::take(&mut batch.parts)).await?;
         self.park_rejected(&batch, &arrival).await?;
         self.metrics.accepted.inc_by(batch.accepted() as u64);
@@ -150,9 +166,8 @@ impl Ingestion {
         for chunk in batch.rejected.chunks(1000) {
             let letters = chunk.iter().map(|rejected| {
                 let properties = Properties::json()
-                    .with(Properties::RECEIVED_AT, Some(arrival.at))
-                    .with(Properties::EVENT_ID, Some(rejected.id))
-                    .with(Properties::TRACEPARENT, arrival.traceparent.as_ref());
+                    .with_arrival(arrival)
+                    .with(Properties::EVENT_ID, Some(rejected.id));
                 let error = rejected.to_string();
                 let parking = Parking { reason: Reason::Invalid, error, attempts: 1 };
                 parking.message(WORK_QUEUE, properties, rejected.body.clone())

@@ -8,7 +8,10 @@ use super::{
     ids::Fingerprint,
     intake::{Intake, IntakeOptions, Keep},
 };
-use crate::event::{Arrival, Catalog, Entry};
+use crate::{
+    event::{Arrival, Catalog, Entry},
+    keys::Access,
+};
 
 pub struct Preview {
     /// Classified by its type alone.
@@ -22,6 +25,7 @@ pub fn preview(catalog: &Catalog, logs: Option<&Logs>, raw: &RawValue) -> Result
     let options = IntakeOptions {
         catalog,
         arrival: &Arrival::now(None),
+        access: &Access::default(),
         idempotency_key: None,
         fingerprint: Some(Fingerprint::of(&[], "")),
         keep: Keep::DraftsAndExplanation,

@@ -10,7 +10,7 @@ use garde::Validate;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-#[derive(IntoParams)]
+#[derive(Default, IntoParams)]
 #[into_params(parameter_in = Header)]
 pub(super) struct Idempotency {
     /// Makes a repeat of this request store nothing twice, also where its events have no ids

@@ -7,7 +7,6 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     Ingestion, Logs, MemberOverrides, ParsedBatch,
-    events::conflict,
     formats::Otlp,
     request::{Idempotency, Wait},
     wait::Placements,
@@ -95,7 +94,7 @@ struct LogRejection {
 )]
 #[post("/logs")]
 pub(super) async fn send_logs(
-    _: Caller<scope::Ingest>,
+    caller: Caller<scope::Ingest>,
     Query(mapping): Query<LogMapping>,
     Query(Wait { wait }): Query<Wait>,
     idempotency: Idempotency,
@@ -109,10 +108,11 @@ pub(super) async fn send_logs(
     let overrides =
         MemberOverrides { time: mapping.time, level: mapping.level, body: mapping.body };
     let format = Logs::new(mapping.source, &overrides);
-    let (batch, _permit) =
-        ingestion.accept(body, idempotency, trace.arrival_now(), format, wait).await?;
+    let (batch, _permit) = ingestion
+        .accept(body, idempotency, trace.arrival_from(caller.sender()), &caller, format, wait)
+        .await?;
     let placements = if wait {
-        ingestion.wait_for(&batch.drafts, &shutdown.stopping).await
+        ingestion.wait_for(&batch.drafts, &caller, &shutdown.stopping).await
     } else {
         Some(Placements::new())
     };
@@ -142,7 +142,7 @@ fn receipt(batch: &ParsedBatch, placements: &Placements) -> LogsReceipt {
     let rejected_count = batch.rejected.len() + conflicts.clone().count();
     let rejected = (batch.rejected.iter().map(|rejected| (rejected.index, rejected.to_string())))
         .chain(
-            conflicts.map(|(index, seq)| (index, Refusal::from(vec![conflict(seq)]).to_string())),
+            conflicts.map(|(index, conflict)| (index, Refusal::from(vec![conflict]).to_string())),
         )
         .map(|(index, error)| LogRejection { index, error: excerpt(&error, 200).into() });
     let unparsed = [
@@ -184,7 +184,7 @@ fn receipt(batch: &ParsedBatch, placements: &Placements) -> LogsReceipt {
 )]
 #[post("/v1/logs")]
 pub(super) async fn send_otlp_logs(
-    _: Caller<scope::Ingest>,
+    caller: Caller<scope::Ingest>,
     idempotency: Idempotency,
     trace: TraceContext,
     request: HttpRequest,
@@ -192,8 +192,9 @@ pub(super) async fn send_otlp_logs(
     ingestion: Data<Ingestion>,
 ) -> Answer {
     let format = Otlp::of(&request);
-    let (batch, _permit) =
-        ingestion.accept(body, idempotency, trace.arrival_now(), format, false).await?;
+    let (batch, _permit) = ingestion
+        .accept(body, idempotency, trace.arrival_from(caller.sender()), &caller, format, false)
+        .await?;
     Ok(format.success(&batch))
 }
 

@@ -7,7 +7,8 @@ use uuid::Uuid;
 
 use super::Ingestion;
 use crate::{
-    event::{Draft, Seq},
+    event::{Draft, Seq, Violation},
+    keys::Access,
     storage::{Result, StoreError},
 };
 
@@ -19,8 +20,8 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy)]
 pub(super) enum Placement {
     Stored(Seq),
-    /// The entry at this seq has different content.
-    Conflict(Seq),
+    /// An entry with different content has the id. Its seq is left out if the caller may not see it.
+    Conflict(Option<Seq>),
 }
 
 impl Placement {
@@ -28,8 +29,11 @@ impl Placement {
         if let Self::Stored(seq) = self { Some(seq) } else { None }
     }
 
-    pub fn conflict(self) -> Option<Seq> {
-        if let Self::Conflict(seq) = self { Some(seq) } else { None }
+    pub fn conflict(self) -> Option<Violation> {
+        let Self::Conflict(seq) = self else { return None };
+        let place = seq
+            .map_or("is taken".into(), |seq| format!("is stored at seq {seq} with other content"));
+        Some(Violation::new("/id", format!("{place}; this event is parked as id_conflict")))
     }
 }
 
@@ -42,6 +46,7 @@ impl Ingestion {
     pub(super) async fn wait_for(
         &self,
         drafts: &[(usize, Draft)],
+        access: &Access,
         stopping: &CancellationToken,
     ) -> Option<Placements> {
         let mut pending: HashMap<Uuid, Vec<&(usize, Draft)>> = HashMap::new();
@@ -54,8 +59,9 @@ impl Ingestion {
             for (_, draft) in drafts.iter().rev() {
                 while pending.contains_key(&draft.entry.raw.id) {
                     let head = self.tail.head();
-                    let lookup =
-                        self.look_for(draft.entry.raw.id, &mut pending, &mut placements).await;
+                    let lookup = self
+                        .look_for(draft.entry.raw.id, access, &mut pending, &mut placements)
+                        .await;
                     if let Err(StoreError::Damaged(_)) = lookup {
                         return None;
                     }
@@ -82,6 +88,7 @@ impl Ingestion {
     async fn look_for(
         &self,
         last: Uuid,
+        access: &Access,
         pending: &mut HashMap<Uuid, Vec<&(usize, Draft)>>,
         placements: &mut Placements,
     ) -> Result<()> {
@@ -92,11 +99,11 @@ impl Ingestion {
         let found = self.log.find_each(&ids, |stored| {
             for (index, draft) in pending.remove(&stored.raw.id).into_iter().flatten() {
                 let placement = if draft.is_duplicate_of(&stored.raw) {
-                    Placement::Stored
+                    Placement::Stored(stored.seq())
                 } else {
-                    Placement::Conflict
+                    Placement::Conflict(access.may_see(&stored).then(|| stored.seq()))
                 };
-                placements.insert(*index, placement(stored.seq()));
+                placements.insert(*index, placement);
             }
         });
         match found.await?.first() {

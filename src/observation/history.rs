@@ -1,9 +1,6 @@
 //! `GET /events` and `GET /events/{id}`.
 
-use actix_web::{
-    get,
-    web::{Data, Path},
-};
+use actix_web::{HttpRequest, get, web::Data};
 use garde::Validate;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -15,7 +12,7 @@ use super::{
     params::{FilterParams, Position},
 };
 use crate::{
-    event::{Entry, Seq},
+    event::{Entry, Seq, id},
     http::{self, Answer, Caller, PagePermit, PageSize, Problem, Query, SeqBounds, scope},
     storage::{LogStore, Order},
 };
@@ -48,7 +45,7 @@ struct EntryPage {
 )]
 #[get("/events")]
 pub(super) async fn list_events(
-    _: Caller<scope::Read>,
+    caller: Caller<scope::Read>,
     Query(bounds): Query<SeqBounds>,
     Query(CursorLog { log }): Query<CursorLog>,
     Query(PageSize { limit }): Query<PageSize>,
@@ -56,7 +53,7 @@ pub(super) async fn list_events(
     _: PagePermit,
     observation: Data<Observation>,
 ) -> Answer {
-    let (filter, order) = (filter.compile()?, bounds.order());
+    let (filter, order) = (filter.compile(&caller)?, bounds.order());
     let is_other_log = log.is_some_and(|log| log != observation.tail.log());
     let unknown = observation.unknown_cursor(Position { after: bounds.after, log }).await?;
     let unknown = unknown.or(bounds.before.filter(|_| is_other_log));
@@ -90,21 +87,48 @@ pub(super) async fn list_events(
     http::ok(&EntryPage { data: found.entries, next, log: observation.tail.log(), gap })
 }
 
+#[derive(Deserialize, Validate, IntoParams)]
+#[garde(allow_unvalidated)]
+#[into_params(parameter_in = Query)]
+struct IdSource {
+    /// The source within which the id is unique, for an id of your own
+    source: Option<String>,
+}
+
 /// The entry of one event
 #[utoipa::path(
     tag = "events",
     security(("key" = ["read"])),
-    params(("id" = Uuid, Path)),
+    params(("id" = String, Path), IdSource),
     responses((status = 200, description = "The entry", body = Entry)),
 )]
 #[get("/events/{id}")]
 pub(super) async fn get_event(
-    _: Caller<scope::Read>,
-    id: Path<Uuid>,
+    caller: Caller<scope::Read>,
+    Query(IdSource { source }): Query<IdSource>,
+    request: HttpRequest,
     _: PagePermit,
     observation: Data<Observation>,
 ) -> Answer {
     let log: &dyn LogStore = &*observation.store;
-    let entry = log.find(*id).await?;
-    http::ok(&entry.ok_or_else(|| Problem::not_found("no event with this id is in the log"))?)
+    let (given, sender) = (http::last_segment(&request), caller.sender());
+    let within = source.as_deref().unwrap_or(sender.default_source());
+    let mapped = id::within_source(within, &given);
+    let mut ids = vec![sender.claim(within, mapped), mapped];
+    ids.dedup();
+    // A CloudEvent's id is mapped even if it is a UUID, so with a source that is tried first.
+    if let Ok(uuid) = Uuid::try_parse(&given) {
+        ids.insert(if source.is_some() { ids.len() } else { 0 }, uuid);
+    }
+    for id in ids {
+        let is_wanted = |entry: &Entry| {
+            caller.may_see(entry)
+                && source.as_ref().is_none_or(|source| *source == entry.raw.source)
+        };
+        if let Some(entry) = log.find(id).await?.filter(is_wanted) {
+            return http::ok(&entry);
+        }
+    }
+    let hint = if source.is_none() { ". For an id of your own, add ?source=" } else { "" };
+    Err(Problem::not_found(format!("no event with this id is in the log{hint}")))
 }

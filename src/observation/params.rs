@@ -8,6 +8,7 @@ use uuid::Uuid;
 use crate::{
     event::{AnyOf, Filter, FilterSpec, MAX_SEQ, Seq, Violation, time},
     http::Problem,
+    keys::Access,
 };
 
 /// The position that a reader asks to resume from.
@@ -49,7 +50,8 @@ pub(super) struct FilterParams {
 }
 
 impl FilterParams {
-    pub fn compile(self) -> Result<Filter, Problem> {
+    /// The caller's own filter holds as well.
+    pub fn compile(self, access: &Access) -> Result<Filter, Problem> {
         let any_of = |values: Vec<String>| (!values.is_empty()).then_some(AnyOf::Many(values));
         let spec = FilterSpec {
             r#type: any_of(self.r#type),
@@ -61,9 +63,11 @@ impl FilterParams {
             until: self.until.map(restore_plus),
             r#where: self.r#where,
         };
-        spec.compile().map_err(|Violation { pointer, detail }| {
-            Problem::bad_request(format!("{} {detail}", pointer.trim_start_matches('/')))
-        })
+        spec.compile().map(|filter| access.restrict(filter)).map_err(
+            |Violation { pointer, detail }| {
+                Problem::bad_request(format!("{} {detail}", pointer.trim_start_matches('/')))
+            },
+        )
     }
 }
 

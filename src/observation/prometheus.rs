@@ -27,7 +27,10 @@ const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=u
     responses((status = 200, description = "OpenMetrics text", body = String, content_type = "application/openmetrics-text")),
 )]
 #[get("/metrics")]
-pub(super) async fn get_metrics(_: Caller<scope::Read>, observation: Data<Observation>) -> Answer {
+pub(super) async fn get_metrics(
+    _: Caller<scope::ReadAll>,
+    observation: Data<Observation>,
+) -> Answer {
     let gauges = gauges(&observation.stats().await, observation.backlog_limit);
     let mut text = String::new();
     encode_registry(&mut text, observation.metrics.registry())

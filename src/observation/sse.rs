@@ -27,7 +27,7 @@ use crate::http::{Answer, Caller, Problem, Query, Shutdown, header_text, scope};
 )]
 #[get("/sse")]
 pub(super) async fn follow_sse(
-    _: Caller<scope::Read>,
+    caller: Caller<scope::Read>,
     Query(position): Query<Position>,
     Query(filter): Query<FilterParams>,
     request: HttpRequest,
@@ -43,9 +43,10 @@ pub(super) async fn follow_sse(
     };
     let transport = Transport::ServerSentEvents { log: observation.tail.log().to_string() };
     let subscription =
-        Subscription::open(observation.into_inner(), position, filter.compile()?, transport)
+        Subscription::open(observation.into_inner(), position, filter.compile(&caller)?, transport)
             .await?;
     let chunks = subscription.into_chunks().map(|chunk| Ok::<_, Infallible>(chunk.bytes));
+    let chunks = chunks.take_until(caller.clone().ended());
     Ok(HttpResponse::Ok()
         .content_type("text/event-stream")
         .insert_header((header::CACHE_CONTROL, "no-store"))

@@ -76,7 +76,7 @@ enum Status {
     responses((status = 200, description = "The figures", body = Stats)),
 )]
 #[get("/stats")]
-pub(super) async fn get_stats(_: Caller<scope::Read>, observation: Data<Observation>) -> Answer {
+pub(super) async fn get_stats(_: Caller<scope::ReadAll>, observation: Data<Observation>) -> Answer {
     http::ok(&observation.stats().await)
 }
 

@@ -154,19 +154,19 @@ impl Subscription {
 
     async fn advance(&mut self) -> Option<()> {
         // A filter may skip any number of entries, and other clients share the thread.
-        if self.filter.condition.is_some() {
+        if self.filter.has_condition() {
             tokio::task::yield_now().await;
         }
         tokio::task::coop::consume_budget().await;
         if self.writer.written == 0 {
             tokio::select! {
                 biased;
-                Ok(()) = self.stats.changed() => self.write_stats(),
+                Ok(()) = self.stats.changed() => {
+                    self.write_stats();
+                    return Some(());
+                }
                 _ = self.observation.tail.wait_past(self.writer.cursor) => {}
             }
-        }
-        if !self.writer.out.is_empty() {
-            return Some(());
         }
         if self.page.is_some() {
             self.write_from_page();
@@ -178,8 +178,15 @@ impl Subscription {
 
     fn write_stats(&mut self) {
         let Writer { cursor, client_cursor, .. } = self.writer;
-        let text = self.stats.borrow().clone();
-        self.writer.frame(Frame { text, cursor: (cursor > client_cursor).then_some(cursor) });
+        let cursor = (cursor > client_cursor).then_some(cursor);
+        // Stats tell of the whole log, so they are not for a restricted key.
+        if self.filter.within.is_some() {
+            self.writer.transport.keep_alive(&mut self.writer.out, cursor);
+            self.writer.client_cursor = self.writer.cursor;
+        } else {
+            let text = self.stats.borrow().clone();
+            self.writer.frame(Frame { text, cursor });
+        }
     }
 
     /// Returns false if the next entry is not in memory.

@@ -42,6 +42,16 @@ impl Transport {
         }
     }
 
+    /// Keeps an idle connection open, and moves its cursor, with no frame. A WebSocket has its pings.
+    pub fn keep_alive(&self, out: &mut Vec<u8>, cursor: Option<Seq>) {
+        if let Self::ServerSentEvents { log } = self {
+            let _ = match cursor {
+                Some(seq) => write!(out, "id: {log}:{seq}\n\n"),
+                None => write!(out, ":\n\n"),
+            };
+        }
+    }
+
     pub fn close_frame(&self, out: &mut Vec<u8>) {
         if let Self::ServerSentEvents { .. } = self {
             out.extend(b"\n\n");

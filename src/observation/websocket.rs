@@ -25,7 +25,10 @@ use super::{
     subscription::Subscription,
     transport::Transport,
 };
-use crate::http::{Answer, Caller, Problem, Query, Shutdown, WEBSOCKET_PROTOCOL, scope};
+use crate::{
+    http::{Answer, Caller, Problem, Query, Shutdown, WEBSOCKET_PROTOCOL, scope},
+    keys::Access,
+};
 
 /// A client that has sent nothing for this many heartbeats is disconnected.
 const MAX_SILENT_HEARTBEATS: u32 = 4;
@@ -43,7 +46,7 @@ const MAX_FRAME_BYTES: usize = 4096;
 )]
 #[get("/ws")]
 pub(super) async fn follow_websocket(
-    _: Caller<scope::Read>,
+    caller: Caller<scope::Read>,
     Query(position): Query<Position>,
     Query(filter): Query<FilterParams>,
     request: HttpRequest,
@@ -51,7 +54,7 @@ pub(super) async fn follow_websocket(
     observation: Data<Observation>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
-    let filter = filter.compile()?;
+    let filter = filter.compile(&caller)?;
     let handshake = actix_ws::handle_with_protocols(&request, body, &[WEBSOCKET_PROTOCOL]);
     let (response, session, incoming) = handshake.map_err(|error| {
         Problem::bad_request(format!("this route is a WebSocket, and /sse is plain HTTP: {error}"))
@@ -60,7 +63,8 @@ pub(super) async fn follow_websocket(
     let subscription =
         Subscription::open(observation, position, filter, Transport::WebSocket).await?;
     let incoming = incoming.max_frame_size(MAX_FRAME_BYTES);
-    let controlling = control(session, incoming, heartbeat, shutdown.stopping.clone());
+    let controlling =
+        control(session, incoming, heartbeat, caller.clone(), shutdown.stopping.clone());
     actix_web::rt::spawn(shutdown.in_flight.track_future(controlling));
     Ok(response.map_body(|_, control| BodyStream::new(interleave(control, subscription)).boxed()))
 }
@@ -90,11 +94,13 @@ async fn control(
     session: Session,
     incoming: MessageStream,
     heartbeat: Duration,
+    access: Access,
     stopping: CancellationToken,
 ) {
     let reason = tokio::select! {
         Err(Closed) = send_pings(session.clone(), heartbeat) => return,
         reason = listen(incoming, session.clone(), heartbeat * MAX_SILENT_HEARTBEATS) => reason,
+        () = access.ended() => Some((CloseCode::Policy, "the key is revoked or has expired").into()),
         () = stopping.cancelled() => Some((CloseCode::Away, "this node is stopping: resume with after").into()),
     };
     let _ = timeout(CLOSE_TIMEOUT, session.close(reason)).await;

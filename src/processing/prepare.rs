@@ -34,8 +34,7 @@ impl Original {
     pub fn properties(&self) -> Properties {
         Properties { message_id: self.id.map(String::from), ..Properties::json() }
             .with(Properties::EVENT_ID, self.id)
-            .with(Properties::RECEIVED_AT, Some(self.arrival.at))
-            .with(Properties::TRACEPARENT, self.arrival.traceparent.as_ref())
+            .with_arrival(&self.arrival)
     }
 
     pub fn park(&self, parking: &Parking, delivery: &Delivery) -> Message {
@@ -53,9 +52,7 @@ impl Original {
 impl Worker {
     pub(super) fn prepare(&self, delivery: Delivery) -> Prepared {
         let (properties, body, now) = (&delivery.properties, &delivery.body, time::now());
-        let received_at = properties.header(Properties::RECEIVED_AT).and_then(time::parse);
-        let arrival =
-            Arrival::new(received_at.unwrap_or(now), properties.header(Properties::TRACEPARENT));
+        let arrival = Properties::arrival(&properties.headers);
         let events = match properties.content_type.as_deref() {
             Some(pack::CONTENT_TYPE) => pack::read(body, arrival).collect(),
             _ => {
@@ -107,11 +104,24 @@ impl Worker {
             return Err(Refusal::invalid("", "is not valid text"));
         }
         let json = self.catalog.compact(json::read(text.as_bytes())?)?;
-        let submission = self.catalog.validate(json.view())?;
-        let id = submission.id.or(original.id).ok_or_else(|| {
-            Refusal::invalid("/id", "is required over AMQP, where a message can be delivered twice")
-        })?;
+        let sender = &original.arrival.sender;
+        let submission = self.catalog.validate(json.view(), sender)?;
+        // An event comes with an id beside it only if it was parked or retried. One that ingestion
+        // rejected has not been held to its key's filter yet.
+        let unchecked = original.id.zip(sender.filter.as_ref());
+        let id =
+            unchecked.map(|(id, _)| id).or(submission.id).or(original.id).ok_or_else(|| {
+                Refusal::invalid(
+                    "/id",
+                    "is required over AMQP, where a message can be delivered twice",
+                )
+            })?;
         let mut draft = submission.into_draft(id, &original.arrival, now);
+        if let Some((_, filter)) = unchecked
+            && !filter.compile().is_ok_and(|filter| filter.matches(&draft.entry))
+        {
+            return Err(Refusal::invalid("", "is outside the filter of the key that sent it"));
+        }
         self.classifier.apply(&mut draft.entry, |rule, cause| {
             if self.metrics.rule_failed(rule) == 0 {
                 let _delivery = delivery.span(WORK_QUEUE).entered();

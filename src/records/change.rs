@@ -18,6 +18,14 @@ pub struct RecordKey {
     pub id: String,
 }
 
+impl RecordKey {
+    pub(super) const SOURCE: &str = "records";
+
+    pub(super) fn subject(kind: &str, id: &str) -> String {
+        format!("{kind}/{id}")
+    }
+}
+
 /// The content of a `record` entry.
 #[derive(Debug)]
 pub struct RecordChange<'a> {
@@ -35,7 +43,7 @@ impl RecordChange<'_> {
         let event = Event {
             id: Uuid::now_v7(),
             timestamp: arrival.at,
-            source: "records".into(),
+            source: RecordKey::SOURCE.into(),
             type_name: RECORD_TYPE.into(),
             payload: payload.finish().view().to_owned(),
             attributes: None,
@@ -45,8 +53,9 @@ impl RecordChange<'_> {
             enriched_at: time::now(),
             classification: Classification::Normal,
             tags: vec![RECORD_TYPE.into(), kind.clone()],
-            subject: Some(format!("{kind}/{id}")),
+            subject: Some(RecordKey::subject(kind, id)),
             traceparent: arrival.traceparent.clone(),
+            sent_by: arrival.sender.key.clone(),
         };
         Entry::new(0, event, processed)
     }

@@ -1,8 +1,9 @@
 //! Lists the records of a kind.
 
-use super::Records;
+use super::{RecordKey, Records};
 use crate::{
-    event::{Entry, Seq},
+    event::{Entry, RECORD_TYPE, Seq},
+    keys::Access,
     storage::{Order, PageLimit, Result, Select},
 };
 
@@ -14,7 +15,11 @@ impl Records {
         mut after: String,
         through: Seq,
         limit: usize,
+        access: &Access,
     ) -> Result<(Vec<Entry>, bool)> {
+        if !access.may_see_some(Some(RECORD_TYPE), Some(RecordKey::SOURCE)) {
+            return Ok((Vec::new(), false));
+        }
         let (mut page, mut page_limit) = (Vec::new(), PageLimit::new(limit));
         loop {
             let mut newest =
@@ -22,6 +27,7 @@ impl Records {
             newest.dedup_by(|older, newer| older.0 == newer.0);
             let Some((last, _)) = newest.last() else { return Ok((page, false)) };
             after.clone_from(last);
+            newest.retain(|(id, _)| access.may_see_subject(|| RecordKey::subject(kind, id)));
 
             let mut rest: Vec<Seq> = newest.into_iter().map(|(_, seq)| seq).collect();
             let mut batch_size = page_limit.items_left() + 1;
@@ -44,6 +50,7 @@ impl Records {
                 for entry in entries
                     .into_iter()
                     .filter(|e| e.record_change().is_some_and(|c| c.value.is_some()))
+                    .filter(|entry| access.may_see(entry))
                 {
                     if page_limit.is_full() {
                         return Ok((page, true));

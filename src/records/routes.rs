@@ -14,7 +14,6 @@ use actix_web::{
     web::{Data, Path},
 };
 use garde::Validate;
-use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
@@ -26,13 +25,14 @@ use super::{
 };
 use crate::{
     event::{
-        Arrival, MAX_SEQ, Refusal, Seq, excerpt,
+        MAX_SEQ, Refusal, Seq, excerpt,
         json::{self, Json, JsonRef},
     },
     http::{
         self, Answer, Caller, PagePermit, PageSize, Problem, Query, Routes, TraceContext, scope,
         upload::{self, IncomingBody},
     },
+    keys::Access,
 };
 
 const MAX_ID_BYTES: usize = 512;
@@ -61,16 +61,29 @@ impl Records {
         &self,
         change: RecordChange<'_>,
         preconditions: Preconditions,
-        arrival: Arrival,
+        trace: TraceContext,
+        access: &Access,
     ) -> Answer {
+        let arrival = trace.arrival_from(access.sender());
+        if access.is_restricted() && change.value.is_some() {
+            access.check_write(&change.to_entry(&arrival))?;
+        }
+        access.spend(1)?;
         let holds = |seq| preconditions.if_match(seq) && preconditions.if_none_match(seq);
-        match self.writer.write(&change, &arrival, preconditions.any().then_some(holds)).await? {
+        match self
+            .writer
+            .write(&change, &arrival, access, preconditions.any().then_some(holds))
+            .await?
+        {
             RecordWrite::Written(seq) => {
                 self.metrics.stored.inc();
                 Ok(Record::new(&change, seq).response())
             }
             RecordWrite::Unchanged(seq) => Ok(Record::new(&change, seq).response()),
             RecordWrite::Absent => Err(no_record()),
+            RecordWrite::Forbidden => {
+                Err(Problem::forbidden("this key's filter does not allow it to write this record"))
+            }
             RecordWrite::PreconditionFailed => Err(Problem::new(
                 StatusCode::PRECONDITION_FAILED,
                 "the record is not in the state that If-Match or If-None-Match asks for: read it again",
@@ -82,16 +95,13 @@ impl Records {
     }
 }
 
-/// actix's `Path` decodes in two passes, which can turn different ids into the same text.
 impl FromRequest for RecordKey {
     type Error = Problem;
     type Future = Ready<Result<Self, Problem>>;
 
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
-        let encoded_id = request.path().rsplit_once('/').map_or("", |(_, id)| id);
-        let is_allowed = |id: &str| id.len() <= MAX_ID_BYTES && !id.contains(char::is_control);
-        ready(match percent_decode_str(encoded_id).decode_utf8() {
-            Ok(id) if is_allowed(&id) => {
+        ready(match http::last_segment(request) {
+            id if id.len() <= MAX_ID_BYTES && !id.contains(char::is_control) => {
                 Ok(Self { kind: request.match_info().query("kind").into(), id: id.into() })
             }
             _ => Err(Problem::bad_request(format!(
@@ -137,7 +147,7 @@ fn no_record() -> Problem {
 )]
 #[put("/records/{kind}/{id}")]
 async fn put_record(
-    _: Caller<scope::Records>,
+    caller: Caller<scope::Records>,
     key: RecordKey,
     preconditions: Preconditions,
     trace: TraceContext,
@@ -156,7 +166,7 @@ async fn put_record(
     let value = records.catalog.compact(json::read(&text)?)?;
     records.catalog.check_record(&key.kind, value.view())?;
     let change = RecordChange { key, value: Some(value.view()) };
-    records.write(change, preconditions, trace.arrival_now()).await
+    records.write(change, preconditions, trace, &caller).await
 }
 
 /// Replace a record with a tombstone
@@ -168,14 +178,14 @@ async fn put_record(
 )]
 #[delete("/records/{kind}/{id}")]
 async fn delete_record(
-    _: Caller<scope::Records>,
+    caller: Caller<scope::Records>,
     key: RecordKey,
     preconditions: Preconditions,
     trace: TraceContext,
     records: Data<Records>,
 ) -> Answer {
     records.check_kind(&key.kind)?;
-    records.write(RecordChange { key, value: None }, preconditions, trace.arrival_now()).await
+    records.write(RecordChange { key, value: None }, preconditions, trace, &caller).await
 }
 
 /// A record's value
@@ -190,14 +200,15 @@ async fn delete_record(
 )]
 #[get("/records/{kind}/{id}")]
 async fn get_record(
-    _: Caller<scope::Read>,
+    caller: Caller<scope::Read>,
     key: RecordKey,
     preconditions: Preconditions,
     _: PagePermit,
     records: Data<Records>,
 ) -> Answer {
     records.check_kind(&key.kind)?;
-    let entry = records.store.record(&key, MAX_SEQ).await?.ok_or_else(no_record)?;
+    let entry = records.store.record(&key, MAX_SEQ).await?;
+    let entry = entry.filter(|entry| caller.may_see(entry)).ok_or_else(no_record)?;
     let change =
         entry.record_change().filter(|change| change.value.is_some()).ok_or_else(no_record)?;
     let seq = entry.seq();
@@ -240,7 +251,7 @@ struct RecordPage<'a> {
 )]
 #[get("/records/{kind}")]
 async fn list_records(
-    _: Caller<scope::Read>,
+    caller: Caller<scope::Read>,
     kind: Path<String>,
     Query(RecordCursor { after }): Query<RecordCursor>,
     Query(PageSize { limit }): Query<PageSize>,
@@ -250,7 +261,7 @@ async fn list_records(
     records.check_kind(&kind)?;
     // Two reads can see different moments, so the head comes first and bounds the rest.
     let seq = records.tail.fresh_head().await?;
-    let (entries, has_more) = records.live_records(&kind, after, seq, limit).await?;
+    let (entries, has_more) = records.live_records(&kind, after, seq, limit, &caller).await?;
     let changes: Vec<_> =
         entries.iter().filter_map(|entry| Some((entry.record_change()?, entry.seq()))).collect();
     http::ok(&RecordPage {

@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout};
 use super::RecordChange;
 use crate::{
     event::{Arrival, Entry, Seq},
+    keys::Access,
     storage::{
         Result, Store, StoreError,
         log::{AppendLock, Appender, Head, SingleAppend},
@@ -25,6 +26,8 @@ pub(super) enum RecordWrite {
     /// There was nothing to delete.
     Absent,
     PreconditionFailed,
+    /// It would replace a value that the caller may not see.
+    Forbidden,
     Refused(String),
 }
 
@@ -48,6 +51,7 @@ impl RecordWriter {
         &self,
         change: &RecordChange<'_>,
         arrival: &Arrival,
+        access: &Access,
         precondition: Option<impl Fn(Option<Seq>) -> bool>,
     ) -> Result<RecordWrite> {
         let started = Instant::now();
@@ -59,11 +63,15 @@ impl RecordWriter {
             let head = lock.read_head().await?;
             let skip = match self.store.record(&change.key, head.seq).await {
                 // A value that cannot be read can still be replaced.
-                Err(StoreError::Damaged(_)) if precondition.is_none() => None,
+                Err(StoreError::Damaged(_))
+                    if precondition.is_none() && !access.is_restricted() =>
+                {
+                    None
+                }
                 // The newest entry is this same write, from the previous iteration. It is not
                 // "unchanged": no reader of the log has seen it, so it has to be appended again.
                 Ok(Some(newest)) if Some(newest.seq()) == written_below_retention => None,
-                newest => reason_to_skip(change, newest?.as_ref(), precondition.as_ref()),
+                newest => reason_to_skip(change, newest?.as_ref(), access, precondition.as_ref()),
             };
             if let Some(answer) = skip {
                 if is_settled {
@@ -121,9 +129,16 @@ impl RecordWriter {
 fn reason_to_skip(
     change: &RecordChange<'_>,
     newest: Option<&Entry>,
+    access: &Access,
     precondition: Option<impl Fn(Option<Seq>) -> bool>,
 ) -> Option<RecordWrite> {
-    let current = newest.and_then(|entry| Some((entry.seq(), entry.record_change()?.value?)));
+    let mut current = newest.and_then(|entry| Some((entry.seq(), entry.record_change()?.value?)));
+    if newest.is_some_and(|entry| !access.may_see(entry))
+        && current.take().is_some()
+        && change.value.is_some()
+    {
+        return Some(RecordWrite::Forbidden);
+    }
     if precondition.is_some_and(|holds| !holds(current.map(|(seq, _)| seq))) {
         return Some(RecordWrite::PreconditionFailed);
     }

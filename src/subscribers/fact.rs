@@ -101,6 +101,8 @@ pub(super) struct Outgoing {
     pub subject: Option<String>,
     pub traceparent: Option<Arc<str>>,
     pub json: String,
+    /// False for a replayed one, which its subscriber's filter may no longer select.
+    pub is_from_entry: bool,
     _memory: Option<OwnedSemaphorePermit>,
 }
 
@@ -149,7 +151,8 @@ impl FactMaker {
             ),
         };
         let (seq, subject) = (content.seq(), content.subject().map(Into::into));
-        Arc::new(Outgoing { log, seq, subject, traceparent, json, _memory: memory })
+        let is_from_entry = matches!(content, Content::Entry(_));
+        Arc::new(Outgoing { log, seq, subject, traceparent, json, is_from_entry, _memory: memory })
     }
 }
 

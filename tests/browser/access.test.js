@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { createServer } from 'node:http';
 import { test } from 'node:test';
 
-import { hasRows, hasText, isLive, useBrowser } from './support/browser.js';
+import { eventually, hasRows, hasText, isLive, useBrowser } from './support/browser.js';
 import { DEADLINE_MS, Server, appEvent } from './support/server.js';
 
 const open = useBrowser();
@@ -115,4 +115,42 @@ test('a web app on a listed origin can post and listen, and one on another canno
   assert.equal(await postFrom(stranger, server, appEvent('unlisted')), 'blocked');
   assert.equal(await firstActionFrom(stranger, server), 'blocked');
   assert.equal((await server.post(appEvent('next'))).seq, 2);
+});
+
+test("a customer's page follows and sends its own events, until its key is revoked", async (t) => {
+  const origin = await webApp(t);
+  const config = `[http]\nallowed_origins = ["${origin}"]`;
+  const server = await Server.for(t, { config, env: { API_KEY } });
+  const { id, key } = await server.makeKey({
+    name: 'customer-42',
+    scopes: ['read', 'ingest'],
+    filter: { subject: 'cus_42' },
+    expiresIn: '1h',
+  });
+  await server.post([
+    { type: 'invoice.paid', subject: 'cus_7' },
+    { type: 'invoice.sent', subject: 'cus_42' },
+  ]);
+
+  const page = await open(t, origin);
+  const follow = ([url, key]) => {
+    window.seen = [];
+    window.feed = new EventSource(`${url}/sse?after=0&key=${key}`);
+    window.feed.onmessage = (message) => {
+      const { type, data } = JSON.parse(message.data);
+      window.seen.push(type === 'event' ? data.raw.type : type);
+    };
+  };
+  const beacon = ([url, key, event]) =>
+    navigator.sendBeacon(`${url}/events?key=${key}`, JSON.stringify(event));
+  const seen = () => page.evaluate(() => window.seen);
+  await page.evaluate(follow, [server.url, key]);
+  await page.evaluate(beacon, [server.url, key, { type: 'forged', subject: 'cus_7' }]);
+  await page.evaluate(beacon, [server.url, key, { type: 'page.viewed', subject: 'cus_42' }]);
+  await eventually(seen, ['hello', 'invoice.sent', 'page.viewed']);
+
+  await server.delete(`/keys/${id}`);
+  await eventually(() => page.evaluate(() => window.feed.readyState === EventSource.CLOSED), true);
+  assert.equal((await server.post({ type: 'later', subject: 'cus_42' })).seq, 4);
+  assert.deepEqual(await seen(), ['hello', 'invoice.sent', 'page.viewed']);
 });

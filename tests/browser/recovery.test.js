@@ -7,6 +7,7 @@ import { Server, appEvent, appEvents } from './support/server.js';
 const open = useBrowser();
 
 const DEPLOY = { source: 'ci', type: 'deploy', payload: { version: '1.2.3' } };
+const STRICT = { config: '[types."*"]\nenabled = false' };
 const DECLARED = { config: '[types.deploy]' };
 
 function hasLetters(page, count) {
@@ -57,7 +58,7 @@ test('a server that comes back with another log is shown as a gap', async (t) =>
 });
 
 test('a dead letter is replayed once its type is declared', async (t) => {
-  const server = await Server.for(t);
+  const server = await Server.for(t, STRICT);
   await server.post([appEvent('valid'), DEPLOY]);
   const page = await open(t, `${server.url}/#dead-letters`);
   await hasLetters(page, 1);
@@ -73,7 +74,7 @@ test('a dead letter is replayed once its type is declared', async (t) => {
 });
 
 test('one letter is discarded, and all the others of a reason are replayed', async (t) => {
-  const server = await Server.for(t);
+  const server = await Server.for(t, STRICT);
   await server.post([appEvent('valid'), DEPLOY, DEPLOY, DEPLOY]);
   const page = await open(t, `${server.url}/#dead-letters`);
   await hasLetters(page, 3);

@@ -154,6 +154,7 @@ async fn demo_sends_valid_events_of_every_type(mut site: Site) {
 }
 
 async fn dead_letters_are_listed_replayed_and_discarded(mut site: Site) {
+    site.refuse_undeclared_types();
     let mut node = site.node().await;
     node.store(Value::from_iter((0..150).map(|_| event("deploy", json!({}))).chain([app("a")])))
         .await;

@@ -21,7 +21,8 @@ fn deploys(count: usize) -> Vec<Value> {
         .collect()
 }
 
-async fn letters_are_listed_filtered_and_discarded(site: Site) {
+async fn letters_are_listed_filtered_and_discarded(mut site: Site) {
+    site.refuse_undeclared_types();
     let node = site.node().await;
     let batch = deploys(3);
     node.store(json!(batch)).await;
@@ -61,6 +62,7 @@ async fn letters_are_listed_filtered_and_discarded(site: Site) {
 }
 
 async fn a_rejected_event_is_stored_by_a_replay_once_its_type_is_declared(mut site: Site) {
+    site.refuse_undeclared_types();
     let mut node = site.node().await;
     node.store(json!(deploys(2))).await;
     let first = node.wait_for_letters(2).await;
@@ -82,6 +84,7 @@ async fn a_rejected_event_is_stored_by_a_replay_once_its_type_is_declared(mut si
 }
 
 async fn a_replay_that_dies_halfway_loses_nothing(mut site: Site) {
+    site.refuse_undeclared_types();
     const LETTERS: usize = 3000;
     let mut node = site.node().await;
     node.store(json!(deploys(LETTERS))).await;
@@ -125,6 +128,7 @@ async fn a_replay_that_dies_halfway_loses_nothing(mut site: Site) {
 }
 
 async fn a_large_replay_leaves_room_for_senders(mut site: Site) {
+    site.refuse_undeclared_types();
     const LETTERS: usize = 4000;
     let mut node = site.node().await;
     // One is no object, and so cannot be packed with the others.

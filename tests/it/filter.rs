@@ -71,5 +71,5 @@ async fn a_filter_that_cannot_match_is_refused(mut site: Site) {
             .await
             .expect(1, &[words]);
     }
-    site.configure("[types.'a*']").run(&["check"]).await.expect(78, &["*"]);
+    site.configure("[types.'a*b']").run(&["check"]).await.expect(78, &["*"]);
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::{
+    inbound,
     records::order,
     support::{client::Reply, events::*, site::Site, until},
 };
@@ -26,12 +27,34 @@ fn close(schema: &mut Value) {
     }
 }
 
+/// Makes one object of each `allOf`, whose parts could not be closed one by one.
+fn join_parts(schemas: &mut Value) {
+    let all = schemas.clone();
+    for schema in
+        schemas.as_object_mut().unwrap().values_mut().filter(|schema| schema["allOf"].is_array())
+    {
+        let (mut properties, mut required) = (serde_json::Map::new(), Vec::new());
+        for part in items(&schema["allOf"]) {
+            let part =
+                part["$ref"].as_str().map_or(part, |path| &all[path.rsplit('/').next().unwrap()]);
+            properties.extend(part["properties"].as_object().unwrap().clone());
+            required.extend(items(&part["required"]).to_vec());
+        }
+        *schema = json!({ "type": "object", "properties": properties, "required": required });
+    }
+}
+
 async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site) {
     let node = site
-        .configure("subscribers.audit.bindings = ['*.changed', 'event.critical.#']")
+        .set("API_KEY", "a-key-with-every-scope")
+        .configure(&format!(
+            "{}\nsubscribers.audit.bindings = ['*.changed', 'event.critical.#']",
+            inbound::CONFIG
+        ))
         .node()
         .await;
     let mut description = node.get("/openapi.json").await.expect(200);
+    join_parts(&mut description["components"]["schemas"]);
     close(&mut description["components"]);
     let mut seen = BTreeSet::new();
     let mut check = |method: &str, path: &str, reply: Reply| {
@@ -105,6 +128,11 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
     }
     check("get", &subscriber(""), node.get(&at("")).await);
     check("delete", &subscriber(""), node.delete(&at("")).await);
+    check("post", "/inbound/{name}", inbound::github(&node, "1", "{}").await);
+    let made = node.post("/keys", json!({ "name": "k", "scopes": ["read"], "filter": { "type": "a" }, "rate": "1/s", "expiresIn": "1h" })).await;
+    let key = format!("/keys/{}", made.json["id"].as_str().unwrap());
+    check("post", "/keys", made);
+    check("delete", "/keys/{id}", node.delete(&key).await);
     let letters = node.wait_for_letters(5).await;
     until("the audit", async || node.pages("/audit?after", "0").await.len() == 3).await;
     for (path, operations) in description["paths"].as_object().unwrap() {

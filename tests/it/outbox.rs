@@ -49,9 +49,9 @@ async fn a_placed_order_comes_back_as_a_notification_and_reaches_both_subscriber
     let facts = json!([
         {
             "log": log, "seq": 3, "kind": "sensor", "id": alarm["id"], "occurredAt": entries[2]["raw"]["timestamp"], "payload": alarm["payload"],
-            "source": "test", "classification": "critical", "tags": ["sensor", "temperature"], "attributes": { "region": "eu" },
+            "source": "test", "classification": "critical", "tags": ["sensor", "temperature"], "attributes": { "region": "eu" }, "subject": "t-7",
         },
-        { "log": log, "seq": 1, "kind": "order", "id": "o-1", "occurredAt": entries[0]["raw"]["timestamp"], "payload": order(2) },
+        { "log": log, "seq": 1, "kind": "order", "id": "o-1", "occurredAt": entries[0]["raw"]["timestamp"], "payload": order(2), "subject": "order/o-1" },
     ]);
     assert_eq!(page, json!({ "data": facts, "next": null }));
 }

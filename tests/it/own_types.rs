@@ -1,11 +1,14 @@
 //! Types, kinds and rules from the configuration.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{events::*, site::Site};
 
-crate::on_both_backends!(declared_types_are_validated_and_classified);
-crate::on_backend!(embedded: check_shows_what_would_happen_and_touches_nothing);
+crate::on_both_backends!(
+    declared_types_are_validated_and_classified,
+    an_event_is_taken_as_its_sender_has_it
+);
+crate::on_backend!(embedded: check_shows_what_would_happen_and_touches_nothing, a_declaration_gives_a_subject_or_replaces_a_rule);
 
 fn declare(site: &mut Site) -> &mut Site {
     std::fs::create_dir(site.path("schemas")).unwrap();
@@ -17,6 +20,7 @@ fn declare(site: &mut Site) -> &mut Site {
     site.write("schemas/deploy.json", schema.to_string());
     site.configure(
         r#"
+        types."*".enabled = false
         types.deploy.schema = "schemas/deploy.json"
         types."com.example.*" = {}
         types."com.example.strict.*".schema = "schemas/deploy.json"
@@ -100,4 +104,67 @@ async fn check_shows_what_would_happen_and_touches_nothing(mut site: Site) {
         .run(&["check"])
         .await
         .expect(78, &["rules.0.when", "line 1, column 12"]);
+}
+
+async fn an_event_is_taken_as_its_sender_has_it(site: Site) {
+    let node = site.node().await;
+    let paid = json!({ "id": "evt/1%2F é", "type": "invoice.paid", "total": 5 });
+    let first = node.store(&paid).await;
+    let entry = node.get("/events/evt%2F1%252F%20%C3%A9?source=http").await.expect(200);
+    assert_eq!(
+        without(entry["raw"].clone(), "timestamp"),
+        json!({ "id": first["id"], "source": "http", "type": "invoice.paid", "payload": {}, "attributes": { "id": "evt/1%2F é", "total": 5 } })
+    );
+    assert_eq!(node.store(&paid).await, first);
+    assert_eq!(node.store(&entry["raw"]).await, first);
+    node.post("/events?wait=true", with(paid.clone(), "total", 6)).await.problem(409, "seq 1");
+    assert_eq!(node.store(with(paid, "source", "other")).await["seq"], 2);
+
+    let numbered = |id: Value| json!({ "id": id, "source": "s", "type": "t" });
+    let receipt = node.store(json!([numbered(json!(17)), numbered(json!("17"))])).await;
+    assert_eq!(receipt["seqs"], json!([3, 3]));
+    assert_eq!(node.get("/events/17?source=s").await.expect(200)["seq"], 3);
+    node.get("/events/17").await.problem(404, "?source=");
+    let as_cloudevent = with(numbered(json!("17")), "specversion", "1.0");
+    assert_eq!(node.post("/events", as_cloudevent).await.expect(202)["id"], receipt["ids"][0]);
+
+    let mut seqs = Vec::new();
+    for source in ["a", "b", "a"] {
+        let body = json!({ "source": source, "type": "t" }).to_string();
+        seqs.push(
+            node.post_with("/events?wait=true", &[("idempotency-key", "1")], body)
+                .await
+                .expect(200),
+        );
+    }
+    assert_eq!(column(&seqs, "/seq"), json!([4, 5, 4]));
+}
+
+async fn a_declaration_gives_a_subject_or_replaces_a_rule(mut site: Site) {
+    site.write("order.json", json!({ "required": ["lines"] }).to_string());
+    site.configure(
+        r#"
+        types."invoice.*".subject = "event.payload.customer"
+        types."invoice.void" = {}
+        types.sensor.subject = "event.payload.site"
+        records.order.schema = "order.json"
+        "#,
+    );
+    let node = site.node().await;
+    let voltage = json!({ "sensorId": "v-1", "metric": "voltage", "value": 230, "unit": "V" });
+    node.store(json!([
+        event("invoice.paid", json!({ "customer": "cus_1" })),
+        event("invoice.void", json!({ "customer": 42 })),
+        with(event("invoice.paid", json!({})), "subject", "by attribute"),
+        event("invoice.paid", json!({ "customer": {} })),
+        event("sensor", with(voltage.clone(), "site", "north")),
+        event("sensor", voltage),
+    ]))
+    .await;
+    assert_eq!(
+        column(&node.log().await, "/processed/subject"),
+        json!(["cus_1", "42", "by attribute", null, "north", "v-1"])
+    );
+    node.put("/records/order/1", json!({ "lines": [] })).await.expect(200);
+    node.put("/records/order/1", json!({ "quantity": 1 })).await.problem(422, "lines");
 }

@@ -3,14 +3,14 @@
 mod pull;
 mod settings;
 
-use reqwest::{Method, RequestBuilder, header};
-use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use reqwest::Method;
+use serde_json::{Value, json};
 
 use super::{
     Failure, Remote,
-    client::{Client, fetch, parse},
-    output::{self, printable},
+    client::{fetch, with_json},
+    listing::{cell, list, print},
+    output,
 };
 
 const PATH: &str = "subscribers";
@@ -55,12 +55,6 @@ enum Action {
     Seek { name: String, after: u64 },
     /// Print facts as JSON lines, and ack them once they are written
     Pull(pull::Pull),
-}
-
-#[derive(Deserialize)]
-struct Page {
-    data: Vec<Box<RawValue>>,
-    next: Option<String>,
 }
 
 impl Subscribers {
@@ -109,50 +103,6 @@ impl Subscribers {
             }
             Action::Pull(pull) => pull.run(&client).await,
         }
-    }
-}
-
-fn with_json(request: RequestBuilder, body: &Value) -> RequestBuilder {
-    request.header(header::CONTENT_TYPE, "application/json").body(body.to_string())
-}
-
-async fn print(request: RequestBuilder) -> Result<(), Failure> {
-    let answer: Value = parse(&fetch(request).await?)?;
-    if output::is_terminal() {
-        output::line(format_args!("{answer:#}"))
-    } else {
-        output::line(answer)
-    }
-}
-
-/// Goes through every page. `cursor` is the parameter that takes a page's `next`.
-async fn list(
-    client: &Client,
-    path: &[&str],
-    choice: Vec<(&str, String)>,
-    cursor: &str,
-    row: fn(&Value) -> String,
-) -> Result<(), Failure> {
-    let (mut query, readable) = (choice.clone(), output::is_terminal());
-    loop {
-        let page: Page = parse(&fetch(client.request(Method::GET, path, &query)).await?)?;
-        for item in page.data {
-            if readable {
-                output::line(printable(row(&parse(item.get().as_bytes())?).trim_end()))?;
-            } else {
-                output::line(item)?;
-            }
-        }
-        let Some(next) = page.next else { return Ok(()) };
-        query = [choice.as_slice(), &[(cursor, next)]].concat();
-    }
-}
-
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => "-".into(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
     }
 }
 

@@ -11,19 +11,17 @@ use uuid::Uuid;
 use super::{Intake, Stop};
 use crate::{
     event::{
-        Refusal, Violation,
+        Refusal, Sender, Violation, id,
         json::{self, JsonRef, ObjectWriter},
     },
     http::{Problem, header_text, media_type, upload},
 };
 
-/// Part of the contract with senders: if this changes, retried events are stored as new ones.
-const NAMESPACE: Uuid = uuid::uuid!("c2b7e0a4-51f8-4d36-9a1e-7d40f6c8b593");
 /// These become members of the event. The rest, `id` among them, become its attributes.
 const MAPPED: [&str; 5] = ["source", "type", "time", "data", "data_base64"];
 
 pub(super) fn offer(intake: &mut Intake<'_>, sent: JsonRef<'_>) -> Result<(), Stop> {
-    let id = match identity(sent) {
+    let id = match identity(sent, intake.sender()) {
         Ok(id) => id,
         Err(refusal) => return intake.reject(sent.get().as_bytes(), refusal),
     };
@@ -58,7 +56,7 @@ pub(super) fn offer(intake: &mut Intake<'_>, sent: JsonRef<'_>) -> Result<(), St
 }
 
 /// A CloudEvent is identified by the combination of its source and its id.
-fn identity(sent: JsonRef<'_>) -> Result<Uuid, Refusal> {
+fn identity(sent: JsonRef<'_>, sender: &Sender) -> Result<Uuid, Refusal> {
     let texts = sent
         .pick(["specversion", "source", "id"])
         .map(|value| value?.as_str().filter(|t| !t.is_empty()));
@@ -69,9 +67,7 @@ fn identity(sent: JsonRef<'_>) -> Result<Uuid, Refusal> {
         }
         [_, None, _] => Err(Refusal::invalid("/source", required)),
         [_, _, None] => Err(Refusal::invalid("/id", required)),
-        [_, Some(source), Some(id)] => {
-            Ok(Uuid::new_v5(&NAMESPACE, format!("{}:{source}{id}", source.len()).as_bytes()))
-        }
+        [_, Some(source), Some(id)] => Ok(sender.claim(&source, id::within_source(&source, &id))),
     }
 }
 

@@ -56,6 +56,9 @@ pub(super) fn encode(entry: &Entry) -> RawDocumentBuf {
     if let Some(traceparent) = added.traceparent.as_deref() {
         processed.append(cstr!("traceparent"), traceparent);
     }
+    if let Some(sent_by) = added.sent_by.as_deref() {
+        processed.append(cstr!("sentBy"), sent_by);
+    }
 
     let mut document = payload::with_capacity(entry.size() + 128);
     document.append(cstr!("_id"), entry.seq() as i64);
@@ -77,9 +80,9 @@ pub(super) fn decode(document: &RawDocument) -> Result<Entry> {
         fields(raw.document(), ["id", "timestamp", "source", "type", "payload", "attributes"])?;
     let [exact_timestamp, exact_payload, exact_attributes] =
         fields(exact.document(), ["timestamp", "payload", "attributes"])?;
-    let [received_at, enriched_at, classification, tags, subject, traceparent] = fields(
+    let [received_at, enriched_at, classification, tags, subject, traceparent, sent_by] = fields(
         processed.document(),
-        ["receivedAt", "enrichedAt", "classification", "tags", "subject", "traceparent"],
+        ["receivedAt", "enrichedAt", "classification", "tags", "subject", "traceparent", "sentBy"],
     )?;
 
     let json = |native: &Field<'_>, exact: &Field<'_>| -> Result<Json> {
@@ -109,6 +112,7 @@ pub(super) fn decode(document: &RawDocument) -> Result<Entry> {
             .collect::<Result<_>>()?,
         subject: subject.text().map(Into::into),
         traceparent: traceparent.text().map(Into::into),
+        sent_by: sent_by.text().map(Into::into),
     };
     Ok(Entry::new(id_of(document)?, event, processed))
 }

@@ -17,6 +17,8 @@ use crate::{
     config::HandlerSpec,
     event::{Fact, json},
     http::{Answer, Caller, JsonBody, PageSize, Problem, Query, Shutdown, scope},
+    keys::Access,
+    storage::{Order, Select},
     subscribers::{
         Subscribers,
         actions::conflict,
@@ -60,8 +62,20 @@ struct PullReceipt {
 
 impl Subscribers {
     /// With its `ack_timeout`.
-    async fn find_pulled(&self, name: &str) -> Result<(Arc<Subscriber>, Duration), Problem> {
-        let subscriber = self.find(name).await?;
+    async fn find_pulled(
+        &self,
+        name: &str,
+        access: &Access,
+    ) -> Result<(Arc<Subscriber>, Duration), Problem> {
+        let found = match self.find(name).await {
+            Err(problem) if problem.status >= 500 => return Err(problem),
+            found => found,
+        };
+        access.check_subscriber(
+            name,
+            found.as_ref().ok().map(|found| &found.spec.selection.filter),
+        )?;
+        let subscriber = found?;
         match subscriber.spec.handler {
             _ if subscriber.origin == Origin::Orphaned => {
                 Err(conflict("this subscriber has left the configuration file"))
@@ -71,8 +85,40 @@ impl Subscribers {
         }
     }
 
-    async fn settle(&self, name: &str, receipt: &str, failure: Option<Failure>) -> Answer {
-        let (subscriber, _) = self.find_pulled(name).await?;
+    /// A replayed dead letter may be from when its subscriber had a wider filter. A restricted key
+    /// gets it only if the log shows that it is the key's. Otherwise it is soon parked again.
+    async fn check_replayed(
+        &self,
+        subscriber: &Subscriber,
+        pulled: &Pulled,
+        access: &Access,
+    ) -> Result<(), Problem> {
+        for fact in pulled.facts.iter().filter(|fact| access.is_restricted() && !fact.is_from_entry)
+        {
+            let entry = self
+                .context
+                .store
+                .read(Select::Seqs(vec![fact.seq]), Order::OldestFirst, 1)
+                .await?
+                .pop();
+            if !entry.is_some_and(|entry| access.may_see(&entry)) {
+                let cause =
+                    "a replayed fact is not known to be within the filter of the worker's key";
+                subscriber.settle_loan(pulled.loan, Some(Failure::new(Blame::Nack, cause))).await?;
+                return Err(Problem::unavailable(format!("{cause}; repeat the request")));
+            }
+        }
+        Ok(())
+    }
+
+    async fn settle(
+        &self,
+        name: &str,
+        access: &Access,
+        receipt: &str,
+        failure: Option<Failure>,
+    ) -> Answer {
+        let (subscriber, _) = self.find_pulled(name, access).await?;
         let loan = receipt.strip_prefix(&format!("{}-", subscriber.id().simple()));
         if let Some(Ok(loan)) = loan.map(str::parse)
             && subscriber.settle_loan(loan, failure).await?
@@ -92,7 +138,7 @@ impl Subscribers {
 )]
 #[post("/subscribers/{name}/pull")]
 pub(super) async fn pull_facts(
-    _: Caller<scope::Consume>,
+    caller: Caller<scope::Consume>,
     name: Path<String>,
     Query(PageSize { limit }): Query<PageSize>,
     Query(PullWait { wait }): Query<PullWait>,
@@ -100,19 +146,27 @@ pub(super) async fn pull_facts(
     shutdown: Data<Shutdown>,
 ) -> Answer {
     let (deadline, stopping) = (Instant::now() + wait.unwrap_or_default(), &shutdown.stopping);
-    let (facts, receipt) = loop {
-        let (subscriber, ack_timeout) = subscribers.find_pulled(&name).await?;
-        if !subscriber.is_active() {
-            let changed = stopping.run_until_cancelled(subscriber.replaced.cancelled());
-            let _ = tokio::time::timeout_at(deadline, changed).await;
-        } else if let Some(Pulled { loan, facts }) =
-            subscriber.pull(limit, ack_timeout, deadline, stopping).await?
-        {
-            break (facts, Some(format!("{}-{loan}", subscriber.id().simple())));
+    let pulling = async {
+        loop {
+            let (subscriber, ack_timeout) = subscribers.find_pulled(&name, &caller).await?;
+            if !subscriber.is_active() {
+                let changed = stopping.run_until_cancelled(subscriber.replaced.cancelled());
+                let _ = tokio::time::timeout_at(deadline, changed).await;
+            } else if let Some(pulled) =
+                subscriber.pull(limit, ack_timeout, deadline, stopping).await?
+            {
+                subscribers.check_replayed(&subscriber, &pulled, &caller).await?;
+                let receipt = format!("{}-{}", subscriber.id().simple(), pulled.loan);
+                return Ok::<_, Problem>((pulled.facts, Some(receipt)));
+            }
+            if Instant::now() >= deadline || stopping.is_cancelled() {
+                return Ok((Vec::new(), None));
+            }
         }
-        if Instant::now() >= deadline || stopping.is_cancelled() {
-            break (Vec::new(), None);
-        }
+    };
+    let (facts, receipt) = tokio::select! {
+        pulled = pulling => pulled?,
+        () = caller.clone().ended() => return Err(Problem::unauthorized("this key is revoked or has expired")),
     };
     let data = json_array(&facts.iter().map(|fact| &fact.json).collect::<Vec<_>>());
     let body = format!(r#"{{"data":{data},"receipt":{}}}"#, json::to_string(&receipt));
@@ -129,12 +183,12 @@ pub(super) async fn pull_facts(
 )]
 #[post("/subscribers/{name}/ack")]
 pub(super) async fn ack_facts(
-    _: Caller<scope::Consume>,
+    caller: Caller<scope::Consume>,
     name: Path<String>,
     JsonBody(PullReceipt { receipt }): JsonBody<PullReceipt>,
     subscribers: Data<Subscribers>,
 ) -> Answer {
-    subscribers.settle(&name, &receipt, None).await
+    subscribers.settle(&name, &caller, &receipt, None).await
 }
 
 /// Give the pulled facts back
@@ -147,12 +201,12 @@ pub(super) async fn ack_facts(
 )]
 #[post("/subscribers/{name}/nack")]
 pub(super) async fn nack_facts(
-    _: Caller<scope::Consume>,
+    caller: Caller<scope::Consume>,
     name: Path<String>,
     JsonBody(PullReceipt { receipt }): JsonBody<PullReceipt>,
     subscribers: Data<Subscribers>,
 ) -> Answer {
     subscribers
-        .settle(&name, &receipt, Some(Failure::new(Blame::Nack, "a worker gave it back")))
+        .settle(&name, &caller, &receipt, Some(Failure::new(Blame::Nack, "a worker gave it back")))
         .await
 }

@@ -94,6 +94,14 @@ export class Server {
     return this.#call('GET', path);
   }
 
+  makeKey(settings) {
+    return this.#call('POST', '/keys', JSON.stringify(settings));
+  }
+
+  delete(path) {
+    return this.#call('DELETE', path);
+  }
+
   async #call(method, path, body) {
     const key = this.#env.API_KEY;
     const headers = {
@@ -104,6 +112,6 @@ export class Server {
     const response = await fetch(this.url + path, { method, headers, body, signal });
     const text = await response.text();
     assert.ok(response.ok, `${method} ${path}: ${response.status} ${text}`);
-    return JSON.parse(text);
+    return text ? JSON.parse(text) : undefined;
   }
 }

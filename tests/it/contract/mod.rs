@@ -11,10 +11,10 @@ use throughline::event::{Arrival, Catalog, Draft, EventLimits};
 /// An event as the consumer would hand it to the appender.
 pub fn draft(event: impl ToString) -> Draft {
     let mut catalog = Catalog::new(EventLimits { bytes: 1 << 20, depth: 64 });
-    catalog.declare_type("*", None).unwrap();
+    catalog.types.declare("*", Default::default()).unwrap();
     let (text, arrival) = (event.to_string(), Arrival::now(None));
     let json = catalog.compact(serde_json::from_str(&text).unwrap()).unwrap();
-    let submission = catalog.validate(json.view()).unwrap();
+    let submission = catalog.validate(json.view(), &arrival.sender).unwrap();
     let id = submission.id.unwrap();
     submission.into_draft(id, &arrival, arrival.at)
 }

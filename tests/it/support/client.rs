@@ -81,6 +81,12 @@ impl Client {
         Self { key: key.map(Into::into), ..self.clone() }
     }
 
+    /// Makes a key, and returns a client that has it, and the path that revokes it.
+    pub async fn new_key(&self, settings: Value) -> (Self, String) {
+        let made = self.post("/keys", settings).await.expect(201);
+        (self.with_key(made["key"].as_str()), format!("/keys/{}", made["id"].as_str().unwrap()))
+    }
+
     pub fn url(&self, path: &str) -> String {
         format!("http://127.0.0.1:{}{path}", self.port)
     }

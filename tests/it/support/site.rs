@@ -113,6 +113,10 @@ impl Site {
         self
     }
 
+    pub fn refuse_undeclared_types(&mut self) -> &mut Self {
+        self.set("THROUGHLINE__TYPES__*__ENABLED", false)
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

@@ -12,6 +12,7 @@ fn take(format: Otlp, body: &[u8]) -> Result<ParsedBatch, Stop> {
     let options = IntakeOptions {
         catalog: &Catalog::new(EventLimits { bytes: 1 << 20, depth: 64 }),
         arrival: &Arrival::now(None),
+        access: &Default::default(),
         idempotency_key: None,
         fingerprint: None,
         keep: Keep::Drafts,

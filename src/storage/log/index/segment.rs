@@ -70,7 +70,8 @@ impl Keys {
             Self::any_of(Field::Classification, &classifications.collect::<Vec<_>>()),
             time,
         ];
-        conditions.into_iter().flatten().collect()
+        let of_key = filter.within.iter().flat_map(|outer| Self::of(outer, known_types));
+        of_key.chain(conditions.into_iter().flatten()).collect()
     }
 
     fn any_of(field: Field, values: &[impl AsRef<str>]) -> Option<Self> {

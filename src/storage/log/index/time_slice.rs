@@ -12,7 +12,7 @@ pub struct TimeSlice(Option<Instant>);
 impl TimeSlice {
     /// Without a `where`, a filter costs less than reading the clock.
     pub fn for_filter(filter: &Filter) -> Self {
-        Self(filter.condition.as_ref().map(|_| Instant::now() + SLICE))
+        Self(filter.has_condition().then(|| Instant::now() + SLICE))
     }
 
     pub fn is_over(&self) -> bool {
