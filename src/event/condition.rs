@@ -15,7 +15,7 @@ use regex_automata::meta::Regex;
 use super::{Classifier, Entry, Expression, rules::event_value};
 
 const MAX_SOURCE_BYTES: usize = 1024;
-const MAX_DEPTH: usize = 48;
+const MAX_DEPTH: u16 = 24;
 /// Of a pattern once it is compiled.
 const MAX_PATTERN_BYTES: usize = 256 << 10;
 /// The steps of all loops together, on one entry.
@@ -47,9 +47,9 @@ impl Condition {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(format!("must be at most {MAX_SOURCE_BYTES} bytes long"));
         }
-        let expression = Expression::compile(source, Classifier::VARIABLE)
+        let expression = Expression::compile_to_depth(source, Classifier::VARIABLE, MAX_DEPTH)
             .map_err(|cause| format!("is not valid CEL {cause}"))?;
-        Review::default().visit(expression.tree(), 0)?;
+        Review::default().visit(expression.tree())?;
         Ok(Self(Arc::new(expression)))
     }
 
@@ -73,13 +73,10 @@ struct Review<'a> {
 }
 
 impl<'a> Review<'a> {
-    fn visit(&mut self, node: &'a IdedExpr, depth: usize) -> Result<(), String> {
-        if depth > MAX_DEPTH {
-            return Err(format!("must be nested at most {MAX_DEPTH} levels deep"));
-        }
+    fn visit(&mut self, node: &'a IdedExpr) -> Result<(), String> {
         let children: Vec<&IdedExpr> = match &node.expr {
             Expr::Ident(name) => return self.check_name(name),
-            Expr::Comprehension(each) => return self.visit_loop(each, depth + 1),
+            Expr::Comprehension(each) => return self.visit_loop(each),
             Expr::Select(select) => {
                 let is_event = matches!(&select.operand.expr, Expr::Ident(name) if name == "event");
                 if is_event && !EVENT_MEMBERS.contains(&select.field.as_str()) {
@@ -103,21 +100,21 @@ impl<'a> Review<'a> {
             Expr::Struct(_) => return Err("must not build a message".into()),
             Expr::Literal(_) | Expr::Unspecified => Vec::new(),
         };
-        children.into_iter().try_for_each(|child| self.visit(child, depth + 1))
+        children.into_iter().try_for_each(|child| self.visit(child))
     }
 
-    fn visit_loop(&mut self, each: &'a ComprehensionExpr, depth: usize) -> Result<(), String> {
+    fn visit_loop(&mut self, each: &'a ComprehensionExpr) -> Result<(), String> {
         // Each `map` over the result of another could multiply its size.
         let builds_list = matches!(each.accu_init.expr, Expr::List(_));
         if builds_list && std::mem::replace(&mut self.has_list_builder, true) {
             return Err("may use only one map() or filter(): use exists() or all()".into());
         }
-        self.visit(&each.iter_range, depth)?;
+        self.visit(&each.iter_range)?;
         let outer = self.loop_variables.len();
         let variables = [&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2);
         self.loop_variables.extend(variables.map(String::as_str));
         for part in [&each.accu_init, &each.loop_cond, &each.loop_step, &each.result] {
-            self.visit(part, depth)?;
+            self.visit(part)?;
         }
         self.loop_variables.truncate(outer);
         Ok(())
@@ -192,7 +189,7 @@ mod tests {
             ("event.type.matches(event.source)", "as a string"),
             ("event.type.matches('(')", "not valid"),
             (r"event.type.matches(r'\w{900}')", "too large"),
-            (&format!("1{} > 0", "+1".repeat(60)), "levels deep"),
+            (&format!("1{} > 0", "+1".repeat(60)), "limit"),
             (&format!("{}true{}", "(".repeat(500), ")".repeat(500)), "not valid CEL"),
             (&" ".repeat(1025), "1024 bytes"),
         ] {

@@ -24,6 +24,9 @@ use super::{
     patterns::Patterns,
 };
 
+/// The default of the `cel` crate.
+const MAX_DEPTH: u16 = 96;
+
 /// A compiled expression of one variable.
 pub struct Expression {
     tree: IdedExpr,
@@ -34,19 +37,28 @@ pub struct Expression {
 impl Expression {
     /// The error gives the line and column of a syntax error.
     pub fn compile(source: &str, variable: &'static str) -> Result<Self, String> {
+        Self::compile_to_depth(source, variable, MAX_DEPTH)
+    }
+
+    /// The parser takes much stack for each level of nesting.
+    pub(super) fn compile_to_depth(
+        source: &str,
+        variable: &'static str,
+        depth: u16,
+    ) -> Result<Self, String> {
         static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
         let env = STANDARD.clone();
-        let program = env.compile(source).map_err(|failure| {
-            let errors = failure.errors.iter().take(1);
-            let messages =
-                errors.map(|e| format!("at line {}, column {}: {}", e.pos.0, e.pos.1, e.msg));
-            messages.collect::<String>()
-        })?;
+        let mut tree =
+            env.parser().max_recursion_depth(depth).parse(source).map_err(|failure| {
+                let errors = failure.errors.iter().take(1);
+                let messages =
+                    errors.map(|e| format!("at line {}, column {}: {}", e.pos.0, e.pos.1, e.msg));
+                messages.collect::<String>()
+            })?;
         let (mut root, patterns) = (Context::with_env(env), Patterns::default());
         let matches: Function = Box::new(move |call| patterns.matches(call));
         root.add_function("matches", matches).map_err(|error| error.to_string())?;
         arithmetic::add_functions(&mut root)?;
-        let mut tree = program.expression().clone();
         arithmetic::replace_operators(&mut tree);
         Ok(Self { tree, variable, root })
     }

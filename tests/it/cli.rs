@@ -29,7 +29,7 @@ fn json_lines(text: &str) -> Vec<Value> {
 async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Site) {
     let node = site.node().await;
     site.set("PORT", node.port);
-    let (good, bad) = (without(app("é"), "id"), without(app("a"), "source"));
+    let (good, bad) = (without(app("é"), "id"), without(app("a"), "type"));
     let lines = format!("{good}\r\n\r\n{bad}\r\n{{\"cut\":[\r\n{good}\r\n{good}");
     let utf16: Vec<u8> =
         format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -42,7 +42,7 @@ async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Si
         (
             lines.clone().into(),
             "3 accepted, 2 rejected",
-            &["line 3: /source is required", "line 4: a value that is cut short is not JSON"],
+            &["line 3: /type is required", "line 4: a value that is cut short is not JSON"],
         ),
         (utf16, "3 accepted, 2 rejected", &["line 3: ", "line 4: "]),
         (
