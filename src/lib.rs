@@ -1,6 +1,7 @@
 //! Throughline's parts. The product is the binary: this library exists for its tests and
 //! benchmarks, and is not a stable interface. `docs/architecture.md` is the map.
 
+pub mod alerts;
 pub mod app;
 pub mod backup;
 pub mod broker;

@@ -1,12 +1,13 @@
 //! `cargo bench --bench pipeline [-- WORD…]`: see `docs/performance.md`.
 //!
 //! The words choose measures by name, and `embedded` or `services` one back end. `RUNS` sets how
-//! many runs each median is of, except for `retention`, which is one long run.
+//! many runs each median is of, except for `retention` and `questions`, which are one long run.
 #![expect(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
 mod bare;
 mod growth;
 mod latency;
+mod questions;
 mod readers;
 mod report;
 mod rules;
@@ -24,7 +25,7 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 20] = [
+const MEASURES: [&str; 22] = [
     "batches",
     "singles",
     "declared",
@@ -41,6 +42,8 @@ const MEASURES: [&str; 20] = [
     "subjects",
     "backfill",
     "webhook",
+    "alerts",
+    "questions",
     "history",
     "scaling",
     "retention",
@@ -68,7 +71,7 @@ async fn main() {
             continue;
         }
         for measure in measures.iter().filter(|name| **name != "nodes" || kind == Kind::Services) {
-            let runs = if *measure == "retention" { 1 } else { runs };
+            let runs = if ["retention", "questions"].contains(measure) { 1 } else { runs };
             let mut report = Report::default();
             for _ in 0..runs {
                 take(measure, kind, &mut report).await;
@@ -96,6 +99,8 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "subjects" => subscribers::by_subject(kind, report).await,
         "backfill" => subscribers::backfill(kind, report).await,
         "webhook" => subscribers::latency(kind, report).await,
+        "alerts" => questions::ingestion_with_alerts(kind, report).await,
+        "questions" => questions::on_a_long_log(kind, report).await,
         "history" => growth::history(kind, report).await,
         "scaling" => growth::scaling(kind, report).await,
         "retention" => growth::retention(kind, report).await,

@@ -12,3 +12,7 @@ CREATE TABLE subscriber_lists (
 ) STRICT;
 CREATE INDEX subscriber_lists_by_lane ON subscriber_lists (subscriber, lane, position)
     WHERE lane IS NOT NULL;
+
+-- The two parts of each index segment's summary. One of another version is rebuilt from the log.
+CREATE TABLE segment_columns (number INTEGER PRIMARY KEY, version INTEGER NOT NULL, bytes BLOB NOT NULL) STRICT;
+CREATE TABLE segment_words (number INTEGER PRIMARY KEY, version INTEGER NOT NULL, bytes BLOB NOT NULL) STRICT;

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use super::Backend;
 use crate::{
+    alerts::{self, Alerts},
     config::{Config, HandlerSpec},
     dead_letters::{DeadLetters, LetterRetention},
     health::Health,
@@ -46,6 +47,7 @@ pub(super) struct Stream {
     records: Arc<Records>,
     observation: Arc<Observation>,
     subscribers: Arc<Subscribers>,
+    alerts: Arc<Alerts>,
     dead_letters: Arc<DeadLetters>,
     audit: Arc<Audit>,
 }
@@ -64,6 +66,7 @@ impl Stream {
         Ok(Self {
             backend: context.backend.clone(),
             ingestion: context.start_ingestion(),
+            alerts: context.start_alerts(index.clone(), appender.clone()).await?,
             records: context.records(appender),
             observation: context.start_observation(index, subscribers.clone()),
             dead_letters: context.start_dead_letters(subscribers.clone()),
@@ -78,6 +81,7 @@ impl Stream {
         self.records.add_routes(routes);
         self.observation.add_routes(routes);
         self.subscribers.add_routes(routes);
+        self.alerts.add_routes(routes);
         self.dead_letters.add_routes(routes);
         self.audit.add_routes(routes);
     }
@@ -96,6 +100,7 @@ impl StreamContext<'_> {
         self.tasks.spawn(Phase::Log, "tail", tail.clone(), Tail::follow);
         let index = Arc::new(Index::new(store.clone(), tail.clone()));
         self.tasks.spawn(Phase::Log, "index", index.clone(), Index::run);
+        self.tasks.spawn(Phase::Intake, "index rebuild", index.clone(), Index::rebuild);
         let watchdog = Watchdog { store, tail, appender, health: self.health.clone() };
         self.tasks.spawn(Phase::Log, "watchdog", Arc::new(watchdog), Watchdog::run);
         let backend = Arc::new(self.backend.clone());
@@ -196,6 +201,22 @@ impl StreamContext<'_> {
             Subscribers::maintain,
         );
         Ok(subscribers)
+    }
+
+    async fn start_alerts(
+        &self,
+        index: Arc<Index>,
+        appender: Arc<Appender>,
+    ) -> Result<Arc<Alerts>, OpenError> {
+        let Backend { store, tail, broker, .. } = self.backend.clone();
+        let (health, metrics, settled) =
+            (self.health.clone(), self.metrics.clone(), Default::default());
+        let context =
+            alerts::Context { store, tail, index, appender, broker, health, metrics, settled };
+        let alerts =
+            Arc::new(Alerts::start(context, &self.config.alerts, self.tasks.clone()).await?);
+        self.tasks.spawn(Phase::Intake, "alerts", alerts.clone(), Alerts::run);
+        Ok(alerts)
     }
 
     fn start_ingestion(&self) -> Arc<Ingestion> {

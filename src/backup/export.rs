@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
+    alerts,
     broker::{QueueContents, QueuedMessage},
     dead_letters::LetterQuery,
     event::{Seq, time},
@@ -46,6 +47,10 @@ pub async fn export(
         Err(StoreError::Damaged(_)) => None,
         saved => Some(saved?),
     };
+    let alerts = match alerts::saved(store).await {
+        Err(StoreError::Damaged(_)) => None,
+        saved => Some(saved?),
+    };
     let header = header(store, stored).await?;
     let (trimmed, head) = (header.trimmed.through, header.head);
     progress.set_length(head - trimmed);
@@ -66,6 +71,12 @@ pub async fn export(
     for saved in subscribers.into_iter().flatten() {
         lists.extend(ListKind::ALL.map(|kind| kind.of(saved.definition.id)));
         writer.write(&Line::Subscriber(saved))?;
+    }
+    match alerts {
+        Some(alerts) => {
+            alerts.into_iter().try_for_each(|value| writer.write(&Line::Alert(value)))?
+        }
+        None => writer.record_loss("the alerts".into()),
     }
     match StoredKey::load_all(store).await {
         Err(StoreError::Damaged(_)) => writer.record_loss("the keys".into()),

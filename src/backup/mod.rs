@@ -16,7 +16,7 @@ use crate::{
     event::{Entry, Seq},
     keys::StoredKey,
     storage::{
-        AuditLine,
+        AuditLine, StateValue,
         state::{Totals, Trimmed},
     },
     subscribers::{ListItem, definition::Saved},
@@ -35,6 +35,8 @@ enum Line {
     Header(Header),
     /// These come first, so that the facts further on find their subscriber.
     Subscriber(Saved),
+    /// An alert's settings, or its progress.
+    Alert(StateValue),
     /// A key that was made over HTTP, as its hash.
     Key(StoredKey),
     /// The entries above `trimmed` come first, in order, then the record values retained up to it.

@@ -38,12 +38,13 @@ pub(super) fn run(
 ) -> Result<(), Failure> {
     let (config, settings) = (&setup.config, &setup.config.settings);
     output::line(format_args!(
-        "The configuration is valid: {} back end; declared types: {}, rules: {}, record kinds: {}, subscribers: {}, keys: {}.",
+        "The configuration is valid: {} back end; declared types: {}, rules: {}, record kinds: {}, subscribers: {}, alerts: {}, keys: {}.",
         setup.backend_name(),
         settings.types.keys().filter(|name| *name != "*").count(),
         settings.rules.len(),
         settings.records.len(),
         config.subscribers.len(),
+        config.alerts.len(),
         config.keys.len(),
     ))?;
     setup.warnings.iter().for_each(|warning| eprintln!("Warning: {warning}."));

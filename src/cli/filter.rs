@@ -29,11 +29,14 @@ pub(super) struct FilterArgs {
     /// Only events for which this CEL holds, such as 'event.payload.total > 100'
     #[arg(long = "where", value_name = "CEL")]
     condition: Option<String>,
+    /// Only events in which all of these words occur
+    #[arg(long, short, value_name = "WORDS")]
+    q: Option<String>,
 }
 
 impl FilterArgs {
     /// Those that are given, by their names in the API.
-    pub fn conditions(self) -> impl Iterator<Item = (&'static str, Vec<String>)> {
+    fn conditions(self) -> impl Iterator<Item = (&'static str, Vec<String>)> {
         let all = [
             ("type", self.types),
             ("source", self.source),
@@ -43,8 +46,15 @@ impl FilterArgs {
             ("since", Vec::from_iter(self.since)),
             ("until", Vec::from_iter(self.until)),
             ("where", Vec::from_iter(self.condition)),
+            ("q", Vec::from_iter(self.q)),
         ];
         all.into_iter().filter(|(_, values)| !values.is_empty())
+    }
+
+    pub fn into_query(self) -> Vec<(&'static str, String)> {
+        let pairs =
+            |(name, values): (_, Vec<String>)| values.into_iter().map(move |value| (name, value));
+        self.conditions().flat_map(pairs).collect()
     }
 
     pub fn into_json(self) -> Map<String, Value> {

@@ -1,20 +1,24 @@
 //! Arguments, signals and exit codes.
 
+mod alerts;
 mod backup;
 mod check;
 mod client;
 mod dead_letters;
 mod demo;
+mod entries;
 mod exit;
 mod filter;
 mod input;
 mod keys;
 mod listing;
 mod output;
+mod questions;
 mod send;
 mod serve;
 mod subscribers;
 mod tail;
+mod trial;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
@@ -43,6 +47,16 @@ enum Command {
     Send(send::Send),
     /// Follow the feed
     Tail(tail::Tail),
+    /// Print the stored entries that have some words, newest first
+    Search(questions::Search),
+    /// Count entries, by time and by key
+    Counts(questions::Counts),
+    /// Print each subject's latest entry
+    Latest(questions::Latest),
+    /// List, make and delete alerts
+    Alerts(alerts::Alerts),
+    /// Show what a rule or an alert would have done with the stored events
+    Try(Box<trial::Trial>),
     /// Send sample traffic
     Demo(demo::Demo),
     /// Make, inspect and steer webhooks and pulled subscribers
@@ -82,6 +96,11 @@ async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failu
         Some(Command::Import(import)) => import.run(&setup()?).await,
         Some(Command::Send(send)) => send.run().await,
         Some(Command::Tail(tail)) => tail.run().await,
+        Some(Command::Search(search)) => search.run().await,
+        Some(Command::Counts(counts)) => counts.run().await,
+        Some(Command::Latest(latest)) => latest.run().await,
+        Some(Command::Alerts(alerts)) => alerts.run().await,
+        Some(Command::Try(trial)) => trial.run(file.as_deref(), &environment).await,
         Some(Command::Demo(demo)) => demo.run().await,
         Some(Command::Subscribers(subscribers)) => subscribers.run().await,
         Some(Command::Keys(keys)) => keys.run().await,

@@ -8,15 +8,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use sse_stream::{Sse, SseByteStream};
 
-use super::{
-    Failure, Remote,
-    client::{parse, refusal},
-    filter::FilterArgs,
-    output::{self, printable},
-};
-use crate::event::{Classification, Entry, excerpt};
+use super::{Failure, Remote, client::refusal, entries, filter::FilterArgs};
 
-/// The node sends a `stats` frame at least every few seconds.
+/// The node sends something at least every few seconds.
 const MAX_SILENCE: Duration = Duration::from_secs(15);
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
@@ -42,11 +36,8 @@ struct Frame<'a> {
 impl Tail {
     pub async fn run(self) -> Result<(), Failure> {
         let client = self.remote.connect_with_timeout(MAX_SILENCE)?;
-        let mut query: Vec<_> =
-            self.after.map(|seq| ("after", seq.to_string())).into_iter().collect();
-        for (name, values) in self.filter.conditions() {
-            query.extend(values.into_iter().map(|value| (name, value)));
-        }
+        let mut query = self.filter.into_query();
+        query.extend(self.after.map(|seq| ("after", seq.to_string())));
 
         let (mut last_id, mut reached) = (String::new(), false);
         loop {
@@ -73,11 +64,10 @@ impl Tail {
 
 /// Prints frames until the stream ends. `last_id` advances only after its frame is printed.
 async fn follow(response: Response, last_id: &mut String) -> Result<(), Failure> {
-    let (mut events, readable) =
-        (SseByteStream::new(response.bytes_stream()), output::is_terminal());
+    let mut events = SseByteStream::new(response.bytes_stream());
     while let Some(Ok(Sse { data, id, .. })) = events.next().await {
         if let Some(frame) = data {
-            print(&frame, readable)?;
+            print(&frame)?;
         }
         if let Some(id) = id {
             *last_id = id;
@@ -86,36 +76,14 @@ async fn follow(response: Response, last_id: &mut String) -> Result<(), Failure>
     Ok(())
 }
 
-fn print(frame: &str, readable: bool) -> Result<(), Failure> {
+fn print(frame: &str) -> Result<(), Failure> {
     let Frame { kind, data } = serde_json::from_str(frame).map_err(Failure::new)?;
     match kind {
-        "event" if readable => output::line(describe(&parse(data.get().as_bytes())?)),
-        "event" => output::line(data),
+        "event" => entries::print(data),
         "gap" => {
             eprintln!("throughline: a gap in the feed: {data}");
             Ok(())
         }
         _ => Ok(()),
     }
-}
-
-fn describe(entry: &Entry) -> String {
-    let (raw, classification) = (&entry.raw, entry.processed.classification);
-    let colour = match classification {
-        _ if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) => ["", ""],
-        Classification::Normal => ["\x1b[2m", "\x1b[0m"],
-        Classification::Warning => ["\x1b[33m", "\x1b[0m"],
-        Classification::Critical => ["\x1b[1;31m", "\x1b[0m"],
-    };
-    format!(
-        "{:>7}  {:.3}  {}{:<8}{}  {:<10}  {:<14}  {}",
-        entry.seq(),
-        raw.timestamp,
-        colour[0],
-        classification.as_str(),
-        colour[1],
-        printable(&raw.type_name),
-        printable(&excerpt(&raw.source, 40)),
-        printable(&excerpt(raw.payload.view().get(), 200)),
-    )
 }

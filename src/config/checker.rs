@@ -13,6 +13,7 @@ use super::{
     extract::extract,
     sources::{self, Environment, Source},
 };
+use crate::event::Violation;
 
 /// All configuration errors, one line each.
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +57,12 @@ impl<'a> Checker<'a> {
         if self.errors.iter().all(|(known, _)| *known != setting) {
             self.errors.push((setting, detail.to_string()));
         }
+    }
+
+    /// Records an error whose pointer begins at `table`.
+    pub(super) fn report_within(&mut self, table: &[&str], violation: &Violation) {
+        let path = table.iter().copied().chain(violation.pointer.split('/').skip(1));
+        self.report(&path.collect::<Vec<_>>(), &violation.detail);
     }
 
     /// Returns the value, or records the error against the setting at `path` and returns `None`.

@@ -1,6 +1,7 @@
 //! Loads and checks all of the configuration, before anything runs.
 
 mod access;
+mod alerts;
 mod checker;
 mod events;
 mod extract;
@@ -18,6 +19,7 @@ use url::Url;
 
 use crate::event::{Catalog, Classifier};
 pub use access::ApiKey;
+pub use alerts::{AlertSettings, AlertSpec, Trigger};
 pub use checker::{Checker, ConfigError};
 pub use grant::{Grant, Rate, Scope};
 pub use inbound::{InboundSpec, Provider};
@@ -38,6 +40,7 @@ pub struct Config {
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub subscribers: Vec<Arc<SubscriberSpec>>,
+    pub alerts: BTreeMap<String, Arc<AlertSpec>>,
     pub webhook_proxy: Option<Url>,
 }
 
@@ -65,6 +68,7 @@ impl Config {
                 inbound: Arc::new(inbound::specs(&settings, &mut check)),
                 classifier: Arc::new(events::classifier(&settings, &mut check)),
                 subscribers: subscribers::specs(&settings, &catalog, &mut check),
+                alerts: alerts::specs(&settings, &mut check),
                 catalog: Arc::new(catalog),
                 settings,
             };

@@ -11,7 +11,9 @@ use serde::Deserialize;
 use super::values::{
     duration, duration_within, exchange_name, level, networks, origins, size_within, whole_number,
 };
-use super::{RetryPolicy, SubscriberSettings, access::KeySettings, inbound::InboundSettings};
+use super::{
+    AlertSettings, RetryPolicy, SubscriberSettings, access::KeySettings, inbound::InboundSettings,
+};
 use crate::{broker::BacklogLimit, event::Classification};
 
 #[derive(Debug, Deserialize, Validate)]
@@ -45,6 +47,7 @@ pub struct Settings {
     pub records: BTreeMap<String, Kind>,
     #[garde(dive)]
     pub subscribers: BTreeMap<String, SubscriberSettings>,
+    pub alerts: BTreeMap<String, AlertSettings>,
 }
 
 #[derive(Debug, Deserialize, Validate)]

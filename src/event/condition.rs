@@ -154,12 +154,7 @@ mod tests {
     use super::*;
 
     fn holds(source: &str, payload: Value) -> bool {
-        let entry = json!({
-            "seq": 1,
-            "raw": { "id": uuid::Uuid::nil(), "timestamp": "2026-01-01T00:00:00Z", "source": "s", "type": "t", "payload": payload },
-            "processed": { "receivedAt": "2026-01-01T00:00:00Z", "enrichedAt": "2026-01-01T00:00:00Z", "classification": "normal", "tags": [], "subject": null },
-        });
-        Condition::compile(source).unwrap().holds(&Entry::from_json(&entry.to_string()).unwrap())
+        Condition::compile(source).unwrap().holds(&crate::event::example(payload))
     }
 
     #[test]

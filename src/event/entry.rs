@@ -42,7 +42,18 @@ impl Event {
 }
 
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Classification {
@@ -106,6 +117,15 @@ pub struct Entry {
     json: OnceLock<ByteString>,
 }
 
+/// The short values of an entry that many others share.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Labels<'a> {
+    pub type_name: &'a str,
+    pub source: &'a str,
+    pub classification: Classification,
+    pub tags: &'a [String],
+}
+
 /// An entry serialised as the JSON that readers receive.
 pub struct EntryJson {
     pub seq: Seq,
@@ -124,6 +144,16 @@ impl Entry {
 
     pub fn seq(&self) -> Seq {
         self.seq
+    }
+
+    pub fn labels(&self) -> Labels<'_> {
+        let Processed { classification, tags, .. } = &self.processed;
+        Labels {
+            type_name: &self.raw.type_name,
+            source: &self.raw.source,
+            classification: *classification,
+            tags,
+        }
     }
 
     pub fn renumber(&mut self, seq: Seq) {
@@ -172,4 +202,15 @@ impl Draft {
             && sent.payload.view() == stored.payload.view()
             && sent.attributes() == stored.attributes()
     }
+}
+
+#[cfg(test)]
+pub(crate) fn example(payload: serde_json::Value) -> Entry {
+    let time = "2026-01-01T00:00:00Z";
+    let entry = serde_json::json!({
+        "seq": 1,
+        "raw": { "id": Uuid::nil(), "timestamp": time, "source": "s", "type": "t", "payload": payload },
+        "processed": { "receivedAt": time, "enrichedAt": time, "classification": "normal", "tags": [], "subject": null },
+    });
+    Entry::from_json(&entry.to_string()).unwrap()
 }

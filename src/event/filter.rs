@@ -1,10 +1,10 @@
-//! Which entries a reader wants. The feed, the history, subscribers and keys share it.
+//! Which entries a reader wants. The feed, the history, counts, subscribers, alerts and keys share it.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::{Classification, Condition, Entry};
+use super::{Classification, Condition, Entry, Labels, WordQuery};
 
 /// An entry must match every condition that is set. A list matches if any of its values does.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +20,7 @@ pub struct Filter {
     /// Exclusive, on the event's own time.
     pub until: Option<Timestamp>,
     pub condition: Option<Condition>,
+    pub words: Option<WordQuery>,
     /// The filter of the reader's key.
     pub within: Option<Arc<Filter>>,
 }
@@ -35,17 +36,25 @@ impl Filter {
             since,
             until,
             condition,
+            words,
             within,
         } = self;
         [types, sources, subjects, tags].iter().all(|values| values.is_empty())
             && classifications.is_empty()
             && since.or(*until).is_none()
             && condition.is_none()
+            && words.is_none()
             && within.is_none()
     }
 
-    pub fn has_condition(&self) -> bool {
-        self.condition.is_some() || self.within.as_ref().is_some_and(|outer| outer.has_condition())
+    /// Whether it looks into the payload, which is costly, and which the index cannot answer alone.
+    pub fn reads_content(&self) -> bool {
+        self.layers().any(|filter| filter.condition.is_some() || filter.words.is_some())
+    }
+
+    /// The key's filter comes first, so that a reader's `where` never runs on a hidden entry.
+    fn layers(&self) -> impl Iterator<Item = &Self> {
+        self.within.as_deref().into_iter().chain([self])
     }
 
     pub fn allows_type(&self, name: &str) -> bool {
@@ -56,10 +65,6 @@ impl Filter {
         any(&self.sources, |wanted| wanted == source)
     }
 
-    pub fn allows_subject(&self, subject: Option<&str>) -> bool {
-        any(&self.subjects, |wanted| Some(&**wanted) == subject)
-    }
-
     /// Whether `inner` repeats or narrows each of the conditions that a key's filter can have.
     pub fn covers(&self, inner: &Self) -> bool {
         fn narrows(outer: &[String], inner: &[String], allows: impl Fn(&str) -> bool) -> bool {
@@ -68,7 +73,7 @@ impl Filter {
         narrows(&self.types, &inner.types, |name| self.allows_type(name))
             && narrows(&self.sources, &inner.sources, |source| self.allows_source(source))
             && narrows(&self.subjects, &inner.subjects, |subject| {
-                self.allows_subject(Some(subject))
+                self.matches_subject(Some(subject))
             })
             && (self.condition.is_none() || self.condition == inner.condition)
     }
@@ -78,17 +83,31 @@ impl Filter {
     }
 
     pub fn matches(&self, entry: &Entry) -> bool {
-        let (raw, processed) = (&entry.raw, &entry.processed);
-        // The key's filter comes first, so that a reader's `where` never runs on a hidden entry.
-        self.within.as_ref().is_none_or(|outer| outer.matches(entry))
-            && self.allows_type(&raw.type_name)
-            && self.allows_source(&raw.source)
-            && self.allows_subject(processed.subject.as_deref())
-            && any(&self.classifications, |wanted| *wanted == processed.classification)
-            && any(&self.tags, |tag| processed.tags.contains(tag))
-            && self.since.is_none_or(|since| raw.timestamp >= since)
-            && self.until.is_none_or(|until| raw.timestamp < until)
-            && self.condition.as_ref().is_none_or(|condition| condition.holds(entry))
+        self.matches_subject(entry.processed.subject.as_deref())
+            && self.matches_labels(entry.labels())
+            && self.matches_time(entry.raw.timestamp)
+            && self.layers().all(|filter| {
+                filter.words.as_ref().is_none_or(|words| words.matches(entry))
+                    && filter.condition.as_ref().is_none_or(|condition| condition.holds(entry))
+            })
+    }
+
+    pub fn matches_labels(&self, labels: Labels<'_>) -> bool {
+        self.layers().all(|filter| {
+            filter.allows_type(labels.type_name)
+                && filter.allows_source(labels.source)
+                && any(&filter.classifications, |wanted| *wanted == labels.classification)
+                && any(&filter.tags, |tag| labels.tags.contains(tag))
+        })
+    }
+
+    pub fn matches_subject(&self, subject: Option<&str>) -> bool {
+        self.layers().all(|filter| any(&filter.subjects, |wanted| Some(&**wanted) == subject))
+    }
+
+    /// A key's filter has no times.
+    pub fn matches_time(&self, time: Timestamp) -> bool {
+        self.since.is_none_or(|since| time >= since) && self.until.is_none_or(|until| time < until)
     }
 }
 

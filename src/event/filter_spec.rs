@@ -8,7 +8,7 @@ use serde::{
 };
 use utoipa::ToSchema;
 
-use super::{Condition, Filter, Violation, excerpt, time};
+use super::{Condition, Filter, Violation, WordQuery, excerpt, time};
 
 const MAX_VALUES: usize = 100;
 
@@ -43,6 +43,10 @@ pub struct FilterSpec {
     #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub r#where: Option<String>,
+    /// Words that must all occur.
+    #[serde(deserialize_with = "never_null", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub q: Option<String>,
 }
 
 /// A program that has no value for a condition must not get a filter without it.
@@ -105,6 +109,7 @@ impl FilterSpec {
             given.as_ref().map(parse).transpose()
         };
         let condition = self.r#where.as_deref().map(Condition::compile).transpose();
+        let words = self.q.as_deref().map(WordQuery::parse).transpose();
         Ok(Filter {
             types: each("type", &self.r#type, type_pattern)?,
             sources: each("source", &self.source, text)?,
@@ -114,6 +119,7 @@ impl FilterSpec {
             since: instant("since", &self.since)?,
             until: instant("until", &self.until)?,
             condition: condition.map_err(|detail| Violation::new("/where", detail))?,
+            words: words.map_err(|detail| Violation::new("/q", detail))?,
             within: None,
         })
     }

@@ -6,6 +6,8 @@ use super::{Expression, Schema, builtin, json};
 
 /// The type of the entries that change a record. No sender may use it.
 pub const RECORD_TYPE: &str = "record";
+/// The type of the events that tell of an alert's changes.
+pub const ALERT_TYPE: &str = "throughline.alert";
 /// Of the events that Throughline writes itself.
 const RESERVED_PREFIX: &str = "throughline.";
 /// Leaves room for the rest of a routing key, which is limited to 255 bytes.

@@ -24,7 +24,7 @@ pub mod scope {
     pub struct Ingest;
     pub struct Records;
     pub struct Read;
-    /// Reading figures about the whole log.
+    /// Reading what tells of the whole log.
     pub struct ReadAll;
     pub struct Consume;
     pub struct Admin;

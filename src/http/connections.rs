@@ -3,7 +3,7 @@
 //! At that limit a server can only leave new connections hanging in the listen queue, and its store
 //! and broker cannot reconnect either. So a little below it, a new connection is refused at once.
 
-use std::{any::Any, net::Shutdown, sync::Arc};
+use std::{any::Any, net::Shutdown, os::fd::AsRawFd, sync::Arc};
 
 use actix_web::{dev::Extensions, rt::net::TcpStream};
 use parking_lot::Mutex;
@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::SockRef;
 use tokio::sync::Semaphore;
 
-use super::Problem;
+use super::{Departure, Problem};
 use crate::outage::LogThrottle;
 
 /// Linux's default ceiling, used when the hard limit is "unlimited".
@@ -83,6 +83,7 @@ impl Connections {
             return;
         };
         extensions.insert(slot);
+        extensions.insert(Departure(Some(socket.as_raw_fd())));
         // The kernel would otherwise take megabytes for each client that has stopped reading.
         #[cfg(target_os = "linux")]
         let _ = socket.set_tcp_notsent_lowat(256 << 10);

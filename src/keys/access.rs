@@ -63,7 +63,7 @@ impl Access {
     }
 
     pub fn may_see_subject(&self, subject: impl FnOnce() -> String) -> bool {
-        self.filter.as_ref().is_none_or(|filter| filter.allows_subject(Some(&subject())))
+        self.filter.as_ref().is_none_or(|filter| filter.matches_subject(Some(&subject())))
     }
 
     /// A key may write what it could read.

@@ -1,12 +1,15 @@
-//! Everything that reads: the live feed, the history, stats, health and the dashboard.
+//! Everything that reads: the live feed, the history, counts, latest values, stats, health and the dashboard.
 
+mod counts;
 mod dashboard;
 mod feed;
 mod feed_page;
 mod health;
 mod history;
+mod latest;
 mod params;
 mod prometheus;
+mod question;
 mod sse;
 mod stats;
 mod subscription;
@@ -56,6 +59,8 @@ pub struct Shared {
     rates: watch::Sender<[f64; 2]>,
     /// Limits the pages that have been read but are not yet counted in the response budget.
     page_permits: Semaphore,
+    /// Limits the counts and latest values that are being worked out, each in a few MiB.
+    question_permits: Semaphore,
     /// Runs a client's page reads, off the thread that sends to the client.
     runtime: Handle,
 }
@@ -66,6 +71,7 @@ impl Default for Shared {
             stats_frame: watch::Sender::default(),
             rates: watch::Sender::default(),
             page_permits: Semaphore::new(4),
+            question_permits: Semaphore::new(16),
             runtime: Handle::current(),
         }
     }
@@ -79,6 +85,8 @@ impl Observation {
             .service(history::get_event)
             .service(websocket::follow_websocket)
             .service(sse::follow_sse)
+            .service(counts::get_counts)
+            .service(latest::list_latest)
             .service(stats::get_stats)
             .service(prometheus::get_metrics);
     }

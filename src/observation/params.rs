@@ -47,6 +47,8 @@ pub(super) struct FilterParams {
     until: Option<String>,
     /// A condition in CEL, such as event.payload.total > 100
     r#where: Option<String>,
+    /// Words that must all occur, with quotes around those that must be side by side
+    q: Option<String>,
 }
 
 impl FilterParams {
@@ -62,6 +64,7 @@ impl FilterParams {
             since: self.since.map(restore_plus),
             until: self.until.map(restore_plus),
             r#where: self.r#where,
+            q: self.q,
         };
         spec.compile().map(|filter| access.restrict(filter)).map_err(
             |Violation { pointer, detail }| {

@@ -154,7 +154,7 @@ impl Subscription {
 
     async fn advance(&mut self) -> Option<()> {
         // A filter may skip any number of entries, and other clients share the thread.
-        if self.filter.has_condition() {
+        if self.filter.reads_content() {
             tokio::task::yield_now().await;
         }
         tokio::task::coop::consume_budget().await;

@@ -30,6 +30,8 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const FIRST_REPEAT: Duration = Duration::from_millis(100);
 const MAX_REPEAT: Duration = Duration::from_secs(60);
 const ANSWER_POLL: Duration = Duration::from_millis(100);
+/// An answer of this age is from a consumer that is gone.
+const OLD_ANSWER_MICROS: u64 = 3_600_000_000;
 
 pub struct RollCall {
     pub store: Arc<dyn StateStore>,
@@ -57,6 +59,16 @@ impl RollCall {
             }
             previous = answered.map(|answered| (head, answered));
             sleep(INTERVAL).await;
+        }
+    }
+
+    /// Returns once every event that has been accepted so far is in the log, or parked.
+    pub async fn wait_for_backlog(&self) -> Result<(), TaskError> {
+        loop {
+            if let Some(Answered { call, .. }) = self.call().await? {
+                let old = call.saturating_sub(OLD_ANSWER_MICROS);
+                return Ok(self.store.delete_state_below(ANSWER_PREFIX, old).await?);
+            }
         }
     }
 

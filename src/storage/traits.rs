@@ -1,7 +1,7 @@
 //! What a store must provide. A write that returns `Ok` is durable, a read sees only durable
 //! writes, and every future may be dropped at any point.
 
-use std::{collections::HashSet, ops::RangeInclusive, time::Duration};
+use std::{collections::HashSet, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::{
     Order, PageLimit, Result, StoreError,
-    log::index::{Keys, Segment},
+    log::index::{Keys, Segment, Summary, SummaryPart},
 };
 use crate::{
     dead_letters::DeadLetterStore,
@@ -163,6 +163,20 @@ pub trait IndexStore: Send + Sync {
     /// The requested segments that exist, oldest first.
     async fn segments(&self, numbers: Vec<u64>) -> Result<Vec<Segment>>;
 
+    /// Replaces those that are stored.
+    async fn put_summaries(&self, summaries: Vec<Arc<Summary>>) -> Result<()>;
+
+    /// One page of the requested summaries that exist in this release's version, oldest first.
+    async fn summary_parts(
+        &self,
+        part: SummaryPart,
+        numbers: Vec<u64>,
+    ) -> Result<Vec<(u64, Vec<u8>)>>;
+
+    /// The segments that have a whole summary of this release's version, oldest first.
+    async fn summarised(&self, numbers: RangeInclusive<u64>) -> Result<Vec<u64>>;
+
+    /// Removes their summaries too.
     async fn remove_segments_below(&self, number: u64) -> Result<()>;
 }
 

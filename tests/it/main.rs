@@ -2,6 +2,7 @@
 #![expect(clippy::unwrap_used, clippy::expect_used, reason = "a test fails by panicking")]
 
 mod access;
+mod alerts;
 mod backup;
 mod cli;
 mod contract;
@@ -22,6 +23,7 @@ mod operations;
 mod outbox;
 mod own_types;
 mod pipeline;
+mod questions;
 mod records;
 mod restricted;
 mod retention;

@@ -38,7 +38,7 @@ fn join_parts(schemas: &mut Value) {
             let part =
                 part["$ref"].as_str().map_or(part, |path| &all[path.rsplit('/').next().unwrap()]);
             properties.extend(part["properties"].as_object().unwrap().clone());
-            required.extend(items(&part["required"]).to_vec());
+            required.extend(part["required"].as_array().cloned().unwrap_or_default());
         }
         *schema = json!({ "type": "object", "properties": properties, "required": required });
     }
@@ -133,6 +133,13 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
     let key = format!("/keys/{}", made.json["id"].as_str().unwrap());
     check("post", "/keys", made);
     check("delete", "/keys/{id}", node.delete(&key).await);
+    for _ in 0..2 {
+        check("put", "/alerts/{name}", node.put("/alerts/a", json!({ "silent_for": "1h" })).await);
+    }
+    check("get", "/alerts", node.get("/alerts").await);
+    check("get", "/alerts/{name}", node.get("/alerts/a").await);
+    check("delete", "/alerts/{name}", node.delete("/alerts/a").await);
+    check("get", "/counts", node.get("/counts?step=1m&by=type&value=payload.value").await);
     let letters = node.wait_for_letters(5).await;
     until("the audit", async || node.pages("/audit?after", "0").await.len() == 3).await;
     for (path, operations) in description["paths"].as_object().unwrap() {

@@ -77,6 +77,13 @@ async fn no_route_shows_a_restricted_key_the_data_of_another(mut site: Site) {
                     ("/events?where=true&type=*", none.clone(), 200, json!([4, 2])),
                     ("/events?subject=zz-theirs", none.clone(), 200, json!([])),
                 ],
+                "GET /alerts" | "GET /alerts/{name}" => {
+                    vec![(&named, none.clone(), 403, none.clone())]
+                }
+                "GET /counts" => {
+                    vec![("/counts?by=source", none.clone(), 200, json!([null, null]))]
+                }
+                "GET /latest" => vec![(path, none.clone(), 200, json!([2, 4]))],
                 "GET /events/{id}" => vec![(&by_id, none.clone(), 404, none.clone())],
                 "POST /events" => {
                     vec![(path, json!([invoice("a"), invoice("b")]), 403, none.clone())]

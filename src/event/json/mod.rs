@@ -154,6 +154,18 @@ impl<'a> JsonRef<'a> {
         found
     }
 
+    /// Visits every string and number at any depth, but not the names of members.
+    pub fn each_scalar(self, mut visit: impl FnMut(&str)) {
+        let mut tokens = self.tokens();
+        while let Some(token) = tokens.next() {
+            match token {
+                Token::Text(text) if !tokens.is_after_name() => visit(&text.decode()),
+                Token::Number(number) => visit(number),
+                _ => {}
+            }
+        }
+    }
+
     /// For error messages.
     pub fn type_name(self) -> &'static str {
         match self.0.as_bytes().first() {

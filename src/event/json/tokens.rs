@@ -46,6 +46,11 @@ impl<'a> Tokens<'a> {
         Self { text, at: 0 }
     }
 
+    /// Whether the token that was just read is a member's name.
+    pub(super) fn is_after_name(&self) -> bool {
+        self.text.as_bytes().get(self.at) == Some(&b':')
+    }
+
     /// Consumes the next complete value, and returns its text.
     pub(super) fn value(&mut self) -> &'a str {
         self.skip_separator();

@@ -1,6 +1,7 @@
-//! The `segments` collection: one document per segment, with a multikey index on its keys.
+//! The index: in `segments`, one document per segment, with a multikey index on its keys. Each part
+//! of a summary has a collection of its own.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use async_trait::async_trait;
 use mongodb::{
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::storage::{
     IndexStore, Order, Result,
-    log::index::{Keys, Segment},
+    log::index::{Keys, Segment, Summary, SummaryPart},
 };
 
 const SEGMENTS: &str = "segments";
@@ -67,7 +68,43 @@ impl IndexStore for MongoStore {
         self.page(SEGMENTS, (doc! { "_id": any_of(numbers) }, options), count, read, |_| 0).await
     }
 
+    async fn put_summaries(&self, summaries: Vec<Arc<Summary>>) -> Result<()> {
+        for (summary, part) in
+            summaries.iter().flat_map(|summary| SummaryPart::ALL.map(|part| (summary, part)))
+        {
+            let (collection, id) =
+                (self.collection(part.table()), doc! { "_id": summary.number as i64 });
+            let document =
+                rawdoc! { "version": Summary::VERSION, "bytes": binary(summary.part(part)) };
+            self.run(async move { Ok(collection.replace_one(id, document).upsert(true).await?) })
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn summary_parts(
+        &self,
+        part: SummaryPart,
+        numbers: Vec<u64>,
+    ) -> Result<Vec<(u64, Vec<u8>)>> {
+        let (count, mut options) = (numbers.len(), by_id(Order::OldestFirst));
+        options.projection = Some(doc! { "bytes": 1 });
+        let filter = doc! { "_id": any_of(numbers), "version": Summary::VERSION };
+        let read =
+            |found: &RawDocument| Ok((id_of(found)?, found.get_binary("bytes")?.bytes.to_vec()));
+        self.page(part.table(), (filter, options), count, read, |(_, bytes)| bytes.len()).await
+    }
+
+    async fn summarised(&self, numbers: RangeInclusive<u64>) -> Result<Vec<u64>> {
+        let count = numbers.clone().count();
+        let filter = doc! { "_id": between(numbers), "version": Summary::VERSION };
+        self.ids(SummaryPart::Words.table(), (filter, by_id(Order::OldestFirst)), count).await
+    }
+
     async fn remove_segments_below(&self, number: u64) -> Result<()> {
-        self.remove(SEGMENTS, doc! { "_id": { "$lt": number as i64 } }).await.map(drop)
+        for collection in SummaryPart::ALL.map(SummaryPart::table).into_iter().chain([SEGMENTS]) {
+            self.remove(collection, doc! { "_id": { "$lt": number as i64 } }).await?;
+        }
+        Ok(())
     }
 }

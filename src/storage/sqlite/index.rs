@@ -1,17 +1,17 @@
-//! The `segments` and `segment_keys` tables.
+//! The tables of the index.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use async_trait::async_trait;
 use rusqlite::Row;
 
-use super::{SqliteStore, direction};
+use super::{SqliteStore, direction, page};
 use crate::{
     database::Growth,
     event::json,
     storage::{
         IndexStore, Order, Result,
-        log::index::{Keys, Segment},
+        log::index::{Keys, Segment, Summary, SummaryPart},
     },
 };
 
@@ -92,8 +92,60 @@ impl IndexStore for SqliteStore {
         Ok(read.await?)
     }
 
+    async fn put_summaries(&self, summaries: Vec<Arc<Summary>>) -> Result<()> {
+        let growth = Growth::Pipeline(summaries.iter().map(|summary| summary.size()).sum());
+        let write = self.database.write(growth, move |connection| {
+            for part in SummaryPart::ALL {
+                let mut put = connection
+                    .prepare_cached(&format!("REPLACE INTO {} VALUES (?, ?, ?)", part.table()))?;
+                for summary in &summaries {
+                    put.execute((summary.number, Summary::VERSION, summary.part(part)))?;
+                }
+            }
+            Ok(())
+        });
+        Ok(write.await?)
+    }
+
+    async fn summary_parts(
+        &self,
+        part: SummaryPart,
+        numbers: Vec<u64>,
+    ) -> Result<Vec<(u64, Vec<u8>)>> {
+        let read = self.database.read(move |connection| {
+            let sql = format!(
+                "SELECT number, bytes FROM {}
+                 WHERE number IN (SELECT value FROM json_each(?)) AND version = ? ORDER BY number",
+                part.table()
+            );
+            let query = (&*sql, (json::to_string(&numbers), Summary::VERSION));
+            page(
+                connection,
+                query,
+                numbers.len(),
+                |row| row.try_into(),
+                |(_, bytes): &(u64, Vec<u8>)| bytes.len(),
+            )
+        });
+        Ok(read.await?)
+    }
+
+    async fn summarised(&self, numbers: RangeInclusive<u64>) -> Result<Vec<u64>> {
+        let read = self.database.read(move |connection| {
+            let sql = "SELECT number FROM segment_words WHERE number BETWEEN ? AND ? AND version = ? ORDER BY number";
+            let parameters = (numbers.start(), numbers.end(), Summary::VERSION);
+            connection.prepare_cached(sql)?.query_map(parameters, |row| row.get(0))?.collect()
+        });
+        Ok(read.await?)
+    }
+
     async fn remove_segments_below(&self, number: u64) -> Result<()> {
         let write = self.database.write(Growth::None, move |connection| {
+            for part in SummaryPart::ALL {
+                connection
+                    .prepare_cached(&format!("DELETE FROM {} WHERE number < ?", part.table()))?
+                    .execute([number])?;
+            }
             let sql = "DELETE FROM segments WHERE number < ? RETURNING number, postings";
             let removed: rusqlite::Result<Vec<_>> =
                 connection.prepare_cached(sql)?.query_map([number], segment)?.collect();

@@ -16,7 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::{
     config::HandlerSpec,
     event::{Fact, json},
-    http::{Answer, Caller, JsonBody, PageSize, Problem, Query, Shutdown, scope},
+    http::{Answer, Caller, Departure, JsonBody, PageSize, Problem, Query, Shutdown, scope},
     keys::Access,
     storage::{Order, Select},
     subscribers::{
@@ -142,6 +142,7 @@ pub(super) async fn pull_facts(
     name: Path<String>,
     Query(PageSize { limit }): Query<PageSize>,
     Query(PullWait { wait }): Query<PullWait>,
+    departure: Departure,
     subscribers: Data<Subscribers>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
@@ -165,7 +166,7 @@ pub(super) async fn pull_facts(
         }
     };
     let (facts, receipt) = tokio::select! {
-        pulled = pulling => pulled?,
+        pulled = departure.or(pulling) => pulled?,
         () = caller.clone().ended() => return Err(Problem::unauthorized("this key is revoked or has expired")),
     };
     let data = json_array(&facts.iter().map(|fact| &fact.json).collect::<Vec<_>>());

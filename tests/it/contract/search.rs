@@ -78,6 +78,7 @@ async fn a_search_finds_what_a_scan_would(site: Site) {
             since,
             until,
             condition: None,
+            words: None,
             within: None,
         });
     let mut with_matches = 0;

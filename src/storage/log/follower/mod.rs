@@ -136,6 +136,12 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         self.wants_refresh.notify_one();
     }
 
+    /// For a job that must not act on a change before it is durable. Returns false if someone else
+    /// has changed the progress. The job should then return, and is run again on theirs.
+    pub async fn save_now(&self) -> Result<bool> {
+        Ok(!self.save().await?)
+    }
+
     /// Runs `job` whenever this node holds the lease. At `stop` it saves the progress and gives the
     /// lease up, so that another node goes on at once, and repeats nothing.
     pub async fn run(

@@ -2,13 +2,17 @@
 //!
 //! A database index on each filtered field would slow down every append. This index is written once
 //! per [`Segment`] of the log, off the commit path, with one key for each distinct value in the
-//! segment. The newest segments live in memory.
+//! segment. The newest segments live in memory. Each has a [`Summary`] too, for words and counts.
 
+mod columns;
 mod matches;
 mod search;
 mod segment;
+mod summary;
+mod tally;
 mod time_slice;
 mod watch;
+mod word_filters;
 
 use std::{
     sync::{
@@ -32,10 +36,14 @@ use crate::{
         state::{self, Totals},
     },
 };
+pub use columns::{Row, Rows};
 pub use matches::Matches;
 pub use search::Found;
 use segment::Unstored;
 pub use segment::{Keys, Segment};
+use summary::SummaryBuilder;
+pub use summary::{Summary, SummaryPart};
+pub use tally::Tally;
 pub use time_slice::TimeSlice;
 pub use watch::Watch;
 use watch::Watches;
@@ -59,6 +67,8 @@ pub struct Index {
     watches: Arc<Watches>,
     /// Bounds the memory and the load of the searches by readers that are catching up.
     reader_searches: Semaphore,
+    /// Questions about the whole log take turns, and together get at most half of the cores.
+    tally_turns: Semaphore,
 }
 
 impl Index {
@@ -72,6 +82,9 @@ impl Index {
             is_damaged: false.into(),
             watches: Arc::default(),
             reader_searches: Semaphore::new(MAX_READER_SEARCHES),
+            tally_turns: Semaphore::new(
+                std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
+            ),
         }
     }
 
@@ -114,8 +127,9 @@ impl Index {
 
     async fn follow(&self) -> Result<(), TaskError> {
         let mut unstored = self.unstored.subscribe();
+        let mut builder = SummaryBuilder::after(unstored.borrow().through());
         loop {
-            let _ = unstored.wait_for(|segments| segments.full.len() < 2 * SAVE_THRESHOLD).await;
+            let _ = unstored.wait_for(|segments| segments.weight() < 2 * SAVE_THRESHOLD).await;
             let cursor = unstored.borrow().through();
             match self.tail.next(cursor, usize::MAX).await? {
                 TailRead::Entries(entries) => {
@@ -124,8 +138,11 @@ impl Index {
                         let counted = totals.seq;
                         entries.iter().filter(|e| e.seq() > counted).for_each(|e| totals.count(e));
                     });
-                    self.unstored
-                        .send_modify(|segments| entries.iter().for_each(|e| segments.add(e)));
+                    let summaries: Vec<_> = entries.iter().filter_map(|e| builder.add(e)).collect();
+                    self.unstored.send_modify(|segments| {
+                        entries.iter().for_each(|e| segments.add(e));
+                        segments.summaries.extend(summaries);
+                    });
                 }
                 TailRead::Damaged(through) => {
                     self.totals.send_modify(|totals| {
@@ -139,7 +156,8 @@ impl Index {
                     return Err(TaskError::Restart);
                 }
                 TailRead::Trimmed(through) => {
-                    _ = self.unstored.send_replace(Unstored::after(through))
+                    builder = SummaryBuilder::after(through);
+                    self.unstored.send_replace(Unstored::after(through));
                 }
             }
         }
@@ -150,16 +168,21 @@ impl Index {
         loop {
             let _ = timeout(
                 SAVE_INTERVAL,
-                unstored.wait_for(|segments| segments.full.len() >= SAVE_THRESHOLD),
+                unstored.wait_for(|segments| segments.weight() >= SAVE_THRESHOLD),
             )
             .await;
             let (totals, full) = (self.totals.borrow().clone(), unstored.borrow().full.clone());
             if let Some(last) = full.last().map(|last| last.number) {
                 if !self.is_damaged.load(Relaxed) {
+                    // A segment is not built again once it is stored, so its summary goes first.
+                    let summaries = unstored.borrow().summaries.clone();
+                    self.unless_damaged(self.store.put_summaries(summaries).await)?;
                     self.unless_damaged(self.store.add_segments(full).await)?;
                 }
-                self.unstored
-                    .send_modify(|segments| segments.full.retain(|full| full.number > last));
+                self.unstored.send_modify(|segments| {
+                    segments.full.retain(|full| full.number > last);
+                    segments.summaries.retain(|summary| summary.number > last);
+                });
             }
             if totals.seq > saved {
                 state::TOTALS.save(&*self.store, totals.seq, &totals).await?;

@@ -1,10 +1,10 @@
 //! Finds a page of the entries that match a filter.
 
-use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
 
-use super::{Index, Keys, Segment, TimeSlice};
+use super::{Index, Keys, Segment, SummaryPart, TimeSlice, word_filters::likely_blocks};
 use crate::{
-    event::{Entry, Filter, Seq},
+    event::{Entry, Filter, Seq, WordQuery},
     storage::{
         Order, PageLimit, Result, Select, Store, StoreError,
         log::damage::{Salvaged, read_consecutive},
@@ -18,6 +18,8 @@ const MAX_SEGMENTS: usize = 32;
 const MIN_READ_ENTRIES: usize = 32;
 /// A page ends once this much has been read in vain, which is about 40,000 small entries.
 const MAX_PASSED_OVER_BYTES: usize = 16 << 20;
+/// Reading this many bytes of word filters costs about as much as one byte of entries.
+const FILTER_BYTES_PER_ENTRY_BYTE: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Found {
@@ -82,6 +84,7 @@ impl Index {
         };
         let (found, limit) = (Found::default(), PageLimit::new(limit));
         let mut search = Search {
+            index: self,
             store: &*self.store,
             filter,
             range,
@@ -104,7 +107,7 @@ impl Index {
                     }
                 }
                 Part::Unstored(seqs) => search.fetch(seqs).await?,
-                Part::Unindexed(range) => search.scan(range).await?,
+                Part::Unindexed(range) => search.scan_for_words(range).await?,
             }
         }
         if let Some(skipped) = skipped.filter(|_| !search.found.more) {
@@ -116,6 +119,7 @@ impl Index {
 }
 
 struct Search<'a> {
+    index: &'a Index,
     store: &'a dyn Store,
     filter: &'a Filter,
     range: RangeInclusive<Seq>,
@@ -162,6 +166,13 @@ impl Search<'_> {
     /// Reads the candidates, which are given oldest first, and keeps those that match.
     async fn fetch(&mut self, mut seqs: Vec<Seq>) -> Result<()> {
         seqs.retain(|seq| self.range.contains(seq));
+        if let Some(words) = self.filter.words.as_ref().filter(|_| !self.found.more) {
+            let mut numbers: Vec<u64> = seqs.iter().copied().map(Segment::holding).collect();
+            numbers.dedup();
+            let blocks = self.blocks_with(words, &numbers).await?;
+            let block_of = |seq| blocks.get(blocks.partition_point(|(_, last)| *last < seq));
+            seqs.retain(|seq| block_of(*seq).is_some_and(|(first, _)| first <= seq));
+        }
         let seqs = self.order.arrange(seqs);
         let (mut rest, mut read_size) = (seqs.as_slice(), MIN_READ_ENTRIES);
         while !rest.is_empty() && !self.found.more {
@@ -189,6 +200,47 @@ impl Search<'_> {
         let is_complete = PageLimit::reached(seqs.len(), page.iter().map(Entry::size))
             && page.iter().zip(seqs).all(|(entry, seq)| entry.seq() == *seq);
         Ok(is_complete.then_some(page))
+    }
+
+    /// The first and last seqs of the parts of these segments that may have the words, oldest first.
+    async fn blocks_with(&mut self, words: &WordQuery, numbers: &[u64]) -> Result<Vec<(Seq, Seq)>> {
+        let whole = |number: &u64| (*number, vec![Segment::seqs(*number).into_inner()]);
+        let mut blocks: BTreeMap<_, _> = numbers.iter().map(whole).collect();
+        let visit = |number, filters: &[u8]| {
+            self.passed_over_bytes += filters.len() / FILTER_BYTES_PER_ENTRY_BYTE;
+            let likely = likely_blocks(filters, *Segment::seqs(number).start(), words);
+            blocks.extend(likely.map(|likely| (number, likely)));
+            Ok::<_, StoreError>(())
+        };
+        self.index.each_summary(SummaryPart::Words, numbers, visit).await?;
+        Ok(blocks.into_values().flatten().collect())
+    }
+
+    /// Scans only the blocks that may have the filter's words, if it has any.
+    async fn scan_for_words(&mut self, mut range: RangeInclusive<Seq>) -> Result<()> {
+        let Some(words) = &self.filter.words else { return self.scan(range).await };
+        let mut batch_size = 1;
+        while !range.is_empty() && !self.found.more {
+            let (first, last) = (Segment::holding(*range.start()), Segment::holding(*range.end()));
+            let numbers = match self.order {
+                Order::OldestFirst => first..=last.min(first + batch_size - 1),
+                Order::NewestFirst => first.max(last.saturating_sub(batch_size - 1))..=last,
+            };
+            let reached = self.order.last(&Segment::seqs(self.order.last(&numbers)));
+            let blocks = self.blocks_with(words, &Vec::from_iter(numbers)).await?;
+            for (first, last) in self.order.arrange(blocks) {
+                self.scan(first.max(*range.start())..=last.min(*range.end())).await?;
+            }
+            (range, batch_size) =
+                (self.order.rest(&range, reached), (batch_size * 4).min(MAX_SEGMENTS as u64));
+            if !range.is_empty()
+                && !self.found.more
+                && self.passed_over_bytes > MAX_PASSED_OVER_BYTES
+            {
+                (self.found.more, self.found.gave_up_at) = (true, Some(reached));
+            }
+        }
+        Ok(())
     }
 
     async fn scan(&mut self, mut range: RangeInclusive<Seq>) -> Result<()> {

@@ -3,11 +3,12 @@
 //!
 //! The keys and the layout of `postings` are part of the stored format.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use jiff::Timestamp;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::Summary;
 use crate::event::{Entry, Filter, Seq};
 
 const ENTRIES: u64 = 4096;
@@ -163,6 +164,7 @@ fn matching_all<'k, I: Iterator<Item = u16>>(
 /// The newest segments, which are in memory and not yet known to be in the store.
 pub(super) struct Unstored {
     pub full: Vec<Segment>,
+    pub summaries: Vec<Arc<Summary>>,
     /// The postings of the segment that is being filled.
     postings: Vec<(i64, u16)>,
     through: Seq,
@@ -170,16 +172,24 @@ pub(super) struct Unstored {
 
 impl Unstored {
     pub fn after(seq: Seq) -> Self {
-        Self { full: Vec::new(), postings: Vec::new(), through: seq }
+        Self { full: Vec::new(), summaries: Vec::new(), postings: Vec::new(), through: seq }
     }
 
-    fn filling(&self) -> u64 {
+    /// How many segments are complete, which is also the number of the one that is being filled.
+    pub fn sealed_segments(&self) -> u64 {
         Segment::holding(self.through + 1)
+    }
+
+    /// How much waits to be stored, in segments. One with a large summary counts as several.
+    pub fn weight(&self) -> usize {
+        self.full
+            .len()
+            .max(self.summaries.iter().map(|summary| summary.size()).sum::<usize>() >> 18)
     }
 
     /// The last seq that the stored segments cover.
     pub fn stored_through(&self) -> Seq {
-        self.full.first().map_or(self.filling(), |first| first.number) * ENTRIES
+        self.full.first().map_or(self.sealed_segments(), |first| first.number) * ENTRIES
     }
 
     pub fn through(&self) -> Seq {
@@ -198,7 +208,7 @@ impl Unstored {
 
     /// Skips entries that cannot be read.
     pub fn skip_through(&mut self, seq: Seq) {
-        let last = *Segment::seqs(self.filling()).end();
+        let last = *Segment::seqs(self.sealed_segments()).end();
         if seq >= last {
             self.through = last;
             self.seal();
@@ -220,7 +230,7 @@ impl Unstored {
     }
 
     pub fn candidates(&self, conditions: &[Keys]) -> Vec<Seq> {
-        let filling = matching_all(self.filling(), conditions, |keys| {
+        let filling = matching_all(self.sealed_segments(), conditions, |keys| {
             self.postings.iter().filter(|(key, _)| keys.contains(*key)).map(|(_, offset)| *offset)
         });
         self.full.iter().flat_map(|full| full.candidates(conditions)).chain(filling).collect()

@@ -10,9 +10,9 @@ const SLICE: Duration = Duration::from_millis(100);
 pub struct TimeSlice(Option<Instant>);
 
 impl TimeSlice {
-    /// Without a `where`, a filter costs less than reading the clock.
+    /// Without `where` or `q`, a filter costs less than reading the clock.
     pub fn for_filter(filter: &Filter) -> Self {
-        Self(filter.has_condition().then(|| Instant::now() + SLICE))
+        Self(filter.reads_content().then(|| Instant::now() + SLICE))
     }
 
     pub fn is_over(&self) -> bool {

@@ -1,0 +1,16 @@
+//! Alerts: followers of the log that write an event of their own whenever a key starts or stops
+//! firing.
+
+mod alert;
+mod change;
+mod outages;
+mod registry;
+mod routes;
+mod stored;
+mod tracker;
+
+pub use alert::Context;
+pub use change::Change;
+pub use registry::Alerts;
+pub use stored::{restore, saved};
+pub use tracker::Tracker;

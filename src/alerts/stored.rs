@@ -1,0 +1,58 @@
+//! What the store has of an alert: its progress, and its settings if it was made over HTTP.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{Change, Tracker};
+use crate::{
+    event::{Seq, json},
+    storage::{Result, StateStore, StateValue, Store, state},
+};
+
+pub(super) const SETTINGS_PREFIX: &str = "alert:";
+const PROGRESS_PREFIX: &str = "alert-progress:";
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Progress {
+    /// Its events' ids are derived from it. Nil for an alert that has been deleted.
+    pub id: Uuid,
+    pub cursor: Seq,
+    /// What the tracker's keys are of. If that changes, they are forgotten.
+    pub subject_matter: String,
+    pub tracker: Tracker,
+    /// They are saved here before they are appended, so that any node appends the same ones.
+    pub pending: Vec<Change>,
+}
+
+impl Progress {
+    pub fn key(name: &str) -> String {
+        format!("{PROGRESS_PREFIX}{name}")
+    }
+
+    pub async fn load(store: &dyn StateStore, name: &str) -> Result<Option<Self>> {
+        let stored = store.state_value(&Self::key(name)).await?;
+        Ok(stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?)
+    }
+
+    /// Has a new alert start at the head. The version is from the clock, so that a node that still
+    /// runs a deleted alert of this name cannot write over it.
+    pub async fn create_if_absent(store: &dyn Store, name: &str) -> Result<()> {
+        let progress = Self { id: Uuid::new_v4(), cursor: store.head().await?, ..Self::default() };
+        let value = StateValue {
+            key: Self::key(name),
+            version: state::latest(),
+            value: json::to_string(&progress),
+        };
+        store.compare_and_set_state(None, value).await.map(drop)
+    }
+}
+
+/// All that a backup needs of alerts.
+pub async fn saved(store: &dyn StateStore) -> Result<Vec<StateValue>> {
+    Ok([store.state(PROGRESS_PREFIX).await?, store.state(SETTINGS_PREFIX).await?].concat())
+}
+
+pub async fn restore(store: &dyn StateStore, value: StateValue) -> Result<()> {
+    store.delete_state(&value.key).await?;
+    store.advance_state(value).await
+}
