@@ -9,6 +9,7 @@ pub mod cli;
 pub mod config;
 pub mod database;
 pub mod dead_letters;
+pub mod erasure;
 pub mod event;
 #[cfg(test)]
 mod fuzz;

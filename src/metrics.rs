@@ -35,6 +35,11 @@ pub enum Stage {
 
 const STAGES: [&str; 6] = ["ingest", "queue", "append", "feed", "relay", "deliver"];
 
+pub fn new_registry(stream: Option<&str>) -> Registry {
+    let label = stream.map(|name| ("stream".into(), name.to_owned().into()));
+    Registry::with_prefix_and_labels("throughline", label.into_iter())
+}
+
 pub struct Metrics {
     pub accepted: Counter,
     pub rejected: Counter,
@@ -55,6 +60,13 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
+        Self::new(None)
+    }
+}
+
+impl Metrics {
+    /// With a `stream`, every series has that label.
+    pub fn new(stream: Option<&str>) -> Self {
         fn add<M>(registry: &mut Registry, name: &str, help: &str) -> M
         where
             M: prometheus_client::registry::Metric + Clone + Default,
@@ -63,7 +75,7 @@ impl Default for Metrics {
             registry.register(name, help, metric.clone());
             metric
         }
-        let mut registry = Registry::with_prefix("throughline");
+        let mut registry = new_registry(stream);
         let r = &mut registry;
         let stages = Family::<Labels<1>, _>::new_with_constructor(|| {
             Histogram::new(exponential_buckets(0.00025, 2.0, 18))
@@ -93,9 +105,7 @@ impl Default for Metrics {
         }
         metrics
     }
-}
 
-impl Metrics {
     pub fn registry(&self) -> &Registry {
         &self.registry
     }

@@ -11,6 +11,7 @@ mod questions;
 mod readers;
 mod report;
 mod rules;
+mod streams;
 mod subscribers;
 #[path = "../../tests/it/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use more of it")]
@@ -25,7 +26,7 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 22] = [
+const MEASURES: [&str; 24] = [
     "batches",
     "singles",
     "declared",
@@ -42,6 +43,8 @@ const MEASURES: [&str; 22] = [
     "subjects",
     "backfill",
     "webhook",
+    "streams",
+    "quiet",
     "alerts",
     "questions",
     "history",
@@ -101,6 +104,8 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "webhook" => subscribers::latency(kind, report).await,
         "alerts" => questions::ingestion_with_alerts(kind, report).await,
         "questions" => questions::on_a_long_log(kind, report).await,
+        "streams" => streams::beside_each_other(kind, report).await,
+        "quiet" => streams::idle(kind, report).await,
         "history" => growth::history(kind, report).await,
         "scaling" => growth::scaling(kind, report).await,
         "retention" => growth::retention(kind, report).await,

@@ -10,6 +10,7 @@ use crate::{
         client::Client,
         node::Node,
         site::{Kind, Site},
+        until,
     },
     traffic::{drive, request, time_of},
 };
@@ -100,6 +101,11 @@ pub async fn on_a_long_log(kind: Kind, report: &mut Report) {
         time_get(&node, 51, &format!("/events?q={COMMON_WORD}")).await / plain,
     );
     report.add("memory at its peak, MiB", node.process.memory("VmHWM"));
+    let erasure = json!({ "filter": { "q": RARE_WORD } });
+    let (started, begun) = (Instant::now(), node.post("/erasures", erasure).await.expect(202));
+    let status = format!("/erasures/{}", begun["id"].as_str().unwrap());
+    until("the erasure", async || node.get(&status).await.json["state"] == "done").await;
+    report.add("erasing the rare word's entries, ms", started.elapsed().as_secs_f64() * 1000.0);
     node.stop().await;
     report.add(
         "the index's disk over the log's, %",

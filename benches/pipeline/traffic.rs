@@ -108,18 +108,21 @@ pub fn requests(mix: Mix, range: std::ops::Range<u64>, each: u64) -> Vec<Vec<u8>
         .collect()
 }
 
-pub struct Connection(TcpStream, Vec<u8>);
+/// With a buffer for answers, and the prefix of its client's stream.
+pub struct Connection(TcpStream, Vec<u8>, String);
 
 impl Connection {
     pub async fn open(node: &Client) -> Self {
         let stream = TcpStream::connect(("127.0.0.1", node.port)).await.unwrap();
         stream.set_nodelay(true).unwrap();
-        Self(stream, Vec::with_capacity(1 << 15))
+        Self(stream, Vec::with_capacity(1 << 15), node.prefix.clone())
     }
 
     pub async fn post(&mut self, request: &[u8]) {
-        let Self(stream, answer) = self;
-        stream.write_all(request).await.unwrap();
+        let Self(stream, answer, prefix) = self;
+        let prefixed =
+            (!prefix.is_empty()).then(|| [b"POST ", prefix.as_bytes(), &request[5..]].concat());
+        stream.write_all(prefixed.as_deref().unwrap_or(request)).await.unwrap();
         answer.clear();
         // The answer is one JSON object, and holds no other.
         while !answer.ends_with(b"}") {
@@ -131,7 +134,13 @@ impl Connection {
 
 /// Sends the requests as fast as they are answered, and returns the events per second from the
 /// first POST until a feed client has every event and the relay has caught up.
-pub async fn drive(nodes: &[Node], requests: &[Vec<u8>], events: u64, connections: usize) -> f64 {
+pub async fn drive(
+    nodes: &[impl AsRef<Client>],
+    requests: &[Vec<u8>],
+    events: u64,
+    connections: usize,
+) -> f64 {
+    let nodes: Vec<&Client> = nodes.iter().map(AsRef::as_ref).collect();
     let mut feed = nodes[0].feed("").await;
     let head = feed.hello["head"].as_u64().unwrap();
     let mut connections =

@@ -16,3 +16,6 @@ CREATE INDEX subscriber_lists_by_lane ON subscriber_lists (subscriber, lane, pos
 -- The two parts of each index segment's summary. One of another version is rebuilt from the log.
 CREATE TABLE segment_columns (number INTEGER PRIMARY KEY, version INTEGER NOT NULL, bytes BLOB NOT NULL) STRICT;
 CREATE TABLE segment_words (number INTEGER PRIMARY KEY, version INTEGER NOT NULL, bytes BLOB NOT NULL) STRICT;
+
+-- Format 1 did not overwrite what it deleted, so the first erasure has to rewrite such a file.
+INSERT INTO state SELECT 'needs-vacuum', 0, 'true' WHERE EXISTS (SELECT 1 FROM state);

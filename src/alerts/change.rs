@@ -5,11 +5,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::outages::Millis;
-use crate::event::{
-    ALERT_TYPE, Classification, Draft, Entry, Event, Processed, Seq,
-    json::{self, Json},
-    time,
-};
+use crate::event::{ALERT_TYPE, Classification, Draft, Entry, Seq, json::Json};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
@@ -47,27 +43,13 @@ impl Change {
         };
         let key = Some(&*self.key).filter(|key| !key.is_empty());
         let payload = Payload { name, key, state, count: self.count, since: timestamp(self.since) };
-        let event = Event {
-            id: Uuid::new_v5(&alert, format!("{state}:{}:{}", self.cause, self.key).as_bytes()),
-            timestamp: timestamp(self.at),
-            source: "throughline".into(),
-            type_name: ALERT_TYPE.into(),
-            payload: Json::parse(json::to_string(&payload))?,
-            attributes: None,
-        };
-        let processed = Processed {
-            received_at: time::now(),
-            enriched_at: time::now(),
-            classification,
-            tags: vec![ALERT_TYPE.into(), state.into()],
-            subject: Some(key.map_or(name.into(), |key| format!("{name}/{key}"))),
-            traceparent: None,
-            sent_by: None,
-        };
-        Ok(Draft {
-            entry: Entry::new(0, event, processed),
-            dated_by_sender: true,
-            is_inbound: false,
-        })
+        let id = Uuid::new_v5(&alert, format!("{state}:{}:{}", self.cause, self.key).as_bytes());
+        let mut draft = Draft::own(id, timestamp(self.at), ALERT_TYPE, &payload)?;
+        let Entry { raw, processed, .. } = &mut draft.entry;
+        raw.attributes = Some(Json::parse(format!(r#"{{"cause":{}}}"#, self.cause))?);
+        processed.classification = classification;
+        processed.tags.push(state.into());
+        processed.subject = Some(key.map_or(name.into(), |key| format!("{name}/{key}")));
+        Ok(draft)
     }
 }

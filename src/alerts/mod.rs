@@ -3,6 +3,7 @@
 
 mod alert;
 mod change;
+pub mod erasure;
 mod outages;
 mod registry;
 mod routes;
@@ -12,5 +13,5 @@ mod tracker;
 pub use alert::Context;
 pub use change::Change;
 pub use registry::Alerts;
-pub use stored::{restore, saved};
+pub use stored::STATE_PREFIXES;
 pub use tracker::Tracker;

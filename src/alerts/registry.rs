@@ -11,11 +11,11 @@ use super::{
     stored::{Progress, SETTINGS_PREFIX},
 };
 use crate::{
-    config::{AlertSettings, AlertSpec},
+    config::{AlertSettings, AlertSpec, Config},
     event::{Refusal, json},
     http::Problem,
     outage::TaskError,
-    storage::{Result, StateValue, StoreError, log::Lease, state},
+    storage::{Result, StateValue, Store, StoreError, log::Lease, state},
     supervisor::{Phase, Spawner, TaskHandle},
 };
 
@@ -56,29 +56,39 @@ fn spawn(tasks: &Spawner, alert: &Arc<Alert>) -> TaskHandle {
 }
 
 impl Alerts {
-    /// Starts those of the file. One of them replaces a stored alert of its name.
-    pub async fn start(
-        context: Context,
-        in_file: &BTreeMap<String, Arc<AlertSpec>>,
-        tasks: Spawner,
-    ) -> Result<Self> {
-        let (store, context, mut started) =
-            (context.store.clone(), Arc::new(context), BTreeMap::new());
-        for (name, spec) in in_file {
+    /// Has a new one of the file start at the head. It replaces a stored alert of its name.
+    pub async fn declare(store: &dyn Store, config: &Config) -> Result<()> {
+        for name in config.alerts.keys() {
             store.delete_state(&settings_key(name)).await?;
-            Progress::create_if_absent(&*store, name).await?;
+            Progress::create_if_absent(store, name).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts those of the file.
+    pub fn start(context: Context, config: &Config, tasks: Spawner) -> Self {
+        let (store, context, mut in_file) =
+            (context.store.clone(), Arc::new(context), BTreeMap::new());
+        for (name, spec) in &config.alerts {
             let lease = Lease::new(store.clone(), &settings_key(name));
             let alert = Arc::new(Alert::new(context.clone(), spec.clone(), lease));
             spawn(&tasks, &alert);
-            started.insert(name.clone(), alert);
+            in_file.insert(name.clone(), alert);
         }
-        Ok(Self {
+        Self {
             context,
             tasks,
             shared_lease: Lease::new(store, SHARED_LEASE),
-            in_file: started,
+            in_file,
             stored: Mutex::default(),
-        })
+        }
+    }
+
+    /// Has each alert look for what an erasure has changed in its progress.
+    pub async fn refresh_progress(&self) {
+        let stored = self.stored.lock().await;
+        let all = stored.values().map(|running| &running.alert).chain(self.in_file.values());
+        all.for_each(|alert| alert.follower.refresh_soon());
     }
 
     pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
@@ -151,6 +161,9 @@ impl Alerts {
     /// Returns whether it is new.
     pub(super) async fn put(&self, name: &str, settings: AlertSettings) -> Result<bool, Problem> {
         self.check_not_in_file(name)?;
+        if settings.stream.is_some() {
+            return Err(Refusal::invalid("/stream", "is only for the configuration file").into());
+        }
         let spec =
             AlertSpec::compile(name, settings).map_err(|wrong| Refusal::from(vec![wrong]))?;
         let (store, key) = (&*self.context.store, settings_key(name));

@@ -1,7 +1,5 @@
 //! `/alerts`.
 
-use std::sync::Arc;
-
 use actix_web::{
     HttpResponse, delete, get,
     http::StatusCode,
@@ -46,13 +44,8 @@ fn no_alert() -> Problem {
 }
 
 impl Alerts {
-    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
-        routes
-            .app_data(Data::from(self.clone()))
-            .service(list_alerts)
-            .service(get_alert)
-            .service(put_alert)
-            .service(delete_alert);
+    pub fn add_routes(routes: &mut Routes<'_>) {
+        routes.service(list_alerts).service(get_alert).service(put_alert).service(delete_alert);
     }
 
     async fn view(&self, alert: &Alert) -> Result<AlertView, Problem> {

@@ -10,7 +10,9 @@ use crate::{
 };
 
 pub(super) const SETTINGS_PREFIX: &str = "alert:";
-const PROGRESS_PREFIX: &str = "alert-progress:";
+pub(super) const PROGRESS_PREFIX: &str = "alert-progress:";
+/// All that a backup needs of alerts.
+pub const STATE_PREFIXES: [&str; 2] = [PROGRESS_PREFIX, SETTINGS_PREFIX];
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Progress {
@@ -45,14 +47,4 @@ impl Progress {
         };
         store.compare_and_set_state(None, value).await.map(drop)
     }
-}
-
-/// All that a backup needs of alerts.
-pub async fn saved(store: &dyn StateStore) -> Result<Vec<StateValue>> {
-    Ok([store.state(PROGRESS_PREFIX).await?, store.state(SETTINGS_PREFIX).await?].concat())
-}
-
-pub async fn restore(store: &dyn StateStore, value: StateValue) -> Result<()> {
-    store.delete_state(&value.key).await?;
-    store.advance_state(value).await
 }

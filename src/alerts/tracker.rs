@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     config::{AlertSpec, Trigger},
-    event::{ALERT_TYPE, Entry, Grouping, Seq},
+    event::{ALERT_TYPE, ERASED_TYPE, Entry, Grouping, Seq},
 };
 
 /// A key keeps at most about this many arrival times. With a higher `above`, they are rounded down
@@ -65,9 +65,18 @@ impl Tracker {
         self.keys.iter().filter(|(_, tracked)| tracked.firing.is_some()).map(|(key, _)| &**key)
     }
 
+    /// Each with the seq at which it was last seen.
+    pub(super) fn keys(&self) -> impl Iterator<Item = (&str, Seq)> {
+        self.keys.iter().map(|(key, tracked)| (&**key, tracked.seen.1))
+    }
+
+    pub(super) fn forget(&mut self, key: &str) {
+        self.keys.remove(key);
+    }
+
     /// Takes an entry that matches the alert's filter.
     pub fn observe(&mut self, spec: &AlertSpec, entry: &Entry, changes: &mut Vec<Change>) {
-        if entry.raw.type_name == ALERT_TYPE {
+        if [ALERT_TYPE, ERASED_TYPE].contains(&&*entry.raw.type_name) || entry.processed.erased {
             return;
         }
         let arrival = (entry.processed.received_at.as_millisecond(), entry.seq());

@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use secrecy::ExposeSecret;
 use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
 use super::{Setup, backend_choice::BackendChoice};
 use crate::{
+    alerts::Alerts,
     broker::{
         Broker,
         embedded::EmbeddedBroker,
@@ -71,9 +71,9 @@ pub(super) async fn open_store(
             let database = Arc::new(open(data_dir)?);
             Ok((Arc::new(SqliteStore::new(database.clone())), Queues::Embedded(database)))
         }
-        BackendChoice::Services { mongo_uri, mongo_db_name, amqp } => {
+        BackendChoice::Services { mongo, mongo_db_name, amqp } => {
             let is_read_only = purpose == Purpose::ReadOnly;
-            let open = || MongoStore::open(mongo_uri.expose_secret(), mongo_db_name, is_read_only);
+            let open = || MongoStore::open(mongo, mongo_db_name, is_read_only);
             Ok((Arc::new(retry_while_starting(&setup.config, open).await?), Queues::RabbitMq(amqp)))
         }
     }
@@ -111,6 +111,8 @@ impl Backend {
             .await?;
         }
         retry_while_starting(config, || async { Ok(Subscribers::declare(&store, config).await?) })
+            .await?;
+        retry_while_starting(config, || async { Ok(Alerts::declare(&*store, config).await?) })
             .await?;
         Ok(Self { store, tail: Arc::new(tail), broker, topology })
     }
@@ -190,8 +192,7 @@ where
     /// Long, since a migration may build an index. It only catches a peer that has stopped
     /// responding.
     const ATTEMPT_TIMEOUT: Duration = Duration::from_mins(10);
-    let (deadline, mut outage) =
-        (Instant::now() + config.settings.lifecycle.start_wait, Outage::new("start"));
+    let (deadline, mut outage) = (Instant::now() + config.start_wait, Outage::new("start"));
     loop {
         let timed_out = |_| Err(OpenError::Unreachable("a service has stopped answering".into()));
         match timeout(ATTEMPT_TIMEOUT, open()).await.unwrap_or_else(timed_out) {

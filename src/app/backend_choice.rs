@@ -1,13 +1,13 @@
 //! Which back end the settings ask for.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::ExposeSecret;
 
 use crate::{
     broker::rabbitmq::Addresses,
     config::{BackendName, Checker, Settings},
-    storage::mongodb::MongoStore,
+    storage::mongodb::{Deployment, MongoStore},
 };
 
 const MONGO_URI: [&str; 2] = ["storage", "mongo_uri"];
@@ -15,7 +15,7 @@ const AMQP_URL: [&str; 2] = ["broker", "amqp_url"];
 
 pub(super) enum BackendChoice {
     Embedded { data_dir: PathBuf },
-    Services { mongo_uri: SecretString, mongo_db_name: String, amqp: Addresses },
+    Services { mongo: Arc<Deployment>, mongo_db_name: String, amqp: Addresses },
 }
 
 impl BackendChoice {
@@ -41,12 +41,51 @@ impl BackendChoice {
         let mongo_db_name = settings.storage.mongo_db_name.clone();
         check.ok_or_report(&MONGO_URI, MongoStore::check_uri(mongo_uri.expose_secret()));
         check.ok_or_report(&["storage", "mongo_db_name"], MongoStore::check_name(&mongo_db_name));
-        let ca = settings.broker.ca_file.as_ref().and_then(|file| {
-            let pem = check.read_file(file).1.and_then(Addresses::check_ca);
-            check.ok_or_report(&["broker", "ca_file"], pem)
-        });
-        let amqp = check.ok_or_report(&AMQP_URL, Addresses::parse(amqp_url.expose_secret(), ca))?;
-        Some(Self::Services { mongo_uri, mongo_db_name, amqp })
+        let amqp = Addresses::parse(amqp_url.expose_secret(), private_ca(settings, check));
+        let mongo = Arc::new(Deployment::new(mongo_uri, 1 + settings.streams.len()));
+        Some(Self::Services { mongo, mongo_db_name, amqp: check.ok_or_report(&AMQP_URL, amqp)? })
+    }
+
+    /// Where another stream lies, given that this is the choice for `main`. It shares the services
+    /// of `main` unless it names its own.
+    pub fn of_stream(
+        &self,
+        name: &str,
+        settings: &Settings,
+        check: &mut Checker<'_>,
+    ) -> Option<Self> {
+        let given = settings.streams.get(name)?;
+        let (mut mongo, shared_name, mut amqp) = match self {
+            Self::Embedded { data_dir } => {
+                return Some(Self::Embedded { data_dir: data_dir.join("streams").join(name) });
+            }
+            Self::Services { mongo, mongo_db_name, amqp } => {
+                (mongo.clone(), mongo_db_name, amqp.clone())
+            }
+        };
+        let own_uri = check.secret(
+            ["streams", name, "mongo_uri"],
+            given.mongo_uri.as_ref(),
+            given.mongo_uri_env.as_ref(),
+        );
+        if let Some((setting, uri)) = own_uri {
+            check.ok_or_report(&["streams", name, &setting], MongoStore::check_uri(&uri));
+            mongo = Arc::new(Deployment::new(uri.into(), 1));
+        }
+        let own_url = check.secret(
+            ["streams", name, "amqp_url"],
+            given.amqp_url.as_ref(),
+            given.amqp_url_env.as_ref(),
+        );
+        if let Some((setting, url)) = own_url {
+            let parsed = Addresses::parse(&url, private_ca(settings, check));
+            amqp = check.ok_or_report(&["streams", name, &setting], parsed)?;
+        }
+        let mongo_db_name = format!("{shared_name}--{name}");
+        let is_usable = MongoStore::check_name(&mongo_db_name)
+            .map_err(|wrong| format!("has the database {mongo_db_name:?}, whose name {wrong}"));
+        check.ok_or_report(&["streams", name], is_usable);
+        Some(Self::Services { mongo, mongo_db_name, amqp: amqp.of_stream(name) })
     }
 
     /// Warnings for settings that have no effect on this back end. They are not errors, since one
@@ -66,6 +105,17 @@ impl BackendChoice {
                 ));
             }
         }
+        for (name, given) in &settings.streams {
+            if given.mongo_uri.is_some()
+                || given.mongo_uri_env.is_some()
+                || given.amqp_url.is_some()
+                || given.amqp_url_env.is_some()
+            {
+                warnings.push(format!(
+                    "the services of the stream {name} are not used: this is the embedded back end"
+                ));
+            }
+        }
         warnings
     }
 
@@ -77,4 +127,9 @@ impl BackendChoice {
             Self::Services { .. } => 32,
         }
     }
+}
+
+fn private_ca(settings: &Settings, check: &mut Checker<'_>) -> Option<String> {
+    let pem = check.read_file(settings.broker.ca_file.as_ref()?).1.and_then(Addresses::check_ca);
+    check.ok_or_report(&["broker", "ca_file"], pem)
 }

@@ -15,7 +15,7 @@ use super::{
     backend::{self, Purpose, Queues},
 };
 use crate::{
-    backup::{self, BackupError, Exported, Header, Spool},
+    backup::{self, BackupError, Contents, Exported, Header, Spool},
     broker::{
         QueueContents,
         embedded::EmbeddedBroker,
@@ -43,6 +43,7 @@ pub enum TransferError {
 /// Writes a backup, and also returns warnings about data that it cannot include.
 pub async fn export(
     setup: &Setup,
+    contents: Contents,
     out: impl Write + Send + 'static,
     progress: &ProgressBar,
 ) -> Result<(Exported, Vec<String>), TransferError> {
@@ -52,13 +53,16 @@ pub async fn export(
         Queues::Embedded(database) => {
             let queues = EmbeddedBroker::new(database.clone(), topology);
             let spool = Spool::new(out, has_log_grown(database));
-            Ok((export_to(spool, &*store, Some(&queues), progress).await?, Vec::new()))
+            Ok((export_to(spool, &*store, Some(&queues), contents, progress).await?, Vec::new()))
         }
         Queues::RabbitMq(addresses) => {
             // Count first: a message that is still queued now may be missing from the backup, even
             // if it leaves the queue during the export.
             let warnings = left_in_rabbitmq(addresses, &topology).await;
-            Ok((export_to(Spool::new(out, || false), &*store, None, progress).await?, warnings))
+            Ok((
+                export_to(Spool::new(out, || false), &*store, None, contents, progress).await?,
+                warnings,
+            ))
         }
     }
 }
@@ -73,10 +77,11 @@ async fn export_to(
     mut spool: Spool<impl Fn() -> bool>,
     store: &dyn Store,
     queues: Option<&dyn QueueContents>,
+    contents: Contents,
     progress: &ProgressBar,
 ) -> Result<Exported, BackupError> {
     let mut out = BufWriter::with_capacity(1 << 16, &mut spool);
-    let exported = backup::export(store, queues, &mut out, progress).await;
+    let exported = backup::export(store, queues, contents, &mut out, progress).await;
     drop(out);
     store.close().await;
     spool.finish()?;

@@ -5,6 +5,7 @@ mod backend_choice;
 mod backup;
 mod setup;
 mod stream;
+mod streams;
 
 use std::{
     io,
@@ -16,11 +17,9 @@ use std::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    health::Health,
-    http::{Api, RequestBudget, Routes, Server},
+    http::{Api, Routes, Server},
     ingestion,
     keys::Keyring,
-    metrics::Metrics,
     observation,
     outage::OpenError,
     supervisor::{Aborted, Phase, Supervisor},
@@ -29,7 +28,8 @@ pub use backend::Backend;
 pub use backup::{TransferError, export, import};
 pub use setup::Setup;
 pub use stream::Handlers;
-use stream::{Stream, StreamContext};
+use stream::Stream;
+use streams::Streams;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -43,7 +43,7 @@ pub enum StartError {
 pub struct App {
     address: SocketAddr,
     supervisor: Supervisor,
-    stream: Arc<Stream>,
+    streams: Arc<Streams>,
     drain: Duration,
 }
 
@@ -65,33 +65,26 @@ impl App {
         let address = listener.local_addr().map_err(cannot_listen)?;
 
         let supervisor = Supervisor::new(shutdown.clone());
-        let (health, metrics) = (Arc::new(Health::default()), Arc::new(Metrics::default()));
-        let context = StreamContext {
-            config,
-            backend,
-            prefetch: config.settings.worker.prefetch.unwrap_or(setup.backend.default_prefetch()),
-            tasks: supervisor.spawner(health.clone(), metrics.clone()),
-            requests: Arc::new(RequestBudget::new(&config.settings.limits, health.clone())),
-            responses: Arc::default(),
-            health,
-            metrics,
-        };
-        let stream = Arc::new(Stream::start(&context, handlers).await?);
+        let streams = Arc::new(Streams::start(setup, backend, handlers, &supervisor).await?);
+        let (tasks, responses) = (&streams.main.tasks, streams.shared.responses.clone());
+        tasks.spawn(Phase::Consumers, "keys", keyring.clone(), Keyring::run);
+        tasks.spawn(Phase::Intake, "key expiry", keyring.clone(), Keyring::remove_expired);
 
-        context.tasks.spawn(Phase::Consumers, "keys", keyring.clone(), Keyring::run);
-        context.tasks.spawn(Phase::Intake, "key expiry", keyring.clone(), Keyring::remove_expired);
-
-        let served = stream.clone();
+        let overview = streams.clone();
         let add_routes = Box::new(move |routes: &mut Routes<'_>| {
-            served.add_routes(routes);
+            Stream::add_routes(routes);
             Keyring::add_routes(routes);
-            observation::add_node_routes(routes);
+            observation::add_node_routes(routes, overview.clone());
         });
-        let api = Api { add_routes, write_error: ingestion::write_error, keyring };
-        let server =
-            Server::new(listener, config, api, context.responses, &context.metrics, shutdown);
-        context.tasks.spawn_draining(Phase::Intake, "http", Arc::new(server), Server::run);
-        Ok(Self { address, supervisor, stream, drain: config.settings.lifecycle.drain })
+        let api = Api {
+            add_routes,
+            write_error: ingestion::write_error,
+            keyring,
+            streams: streams.clone(),
+        };
+        let server = Server::new(listener, config, api, responses, &streams.main.metrics, shutdown);
+        tasks.spawn_draining(Phase::Intake, "http", Arc::new(server), Server::run);
+        Ok(Self { address, supervisor, streams, drain: config.settings.lifecycle.drain })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -101,7 +94,7 @@ impl App {
     /// Serves until the shutdown token is cancelled, then stops in the reverse order.
     pub async fn run(self) -> Result<(), Aborted> {
         let ended = self.supervisor.run(self.drain).await;
-        self.stream.close().await;
+        self.streams.close().await;
         ended
     }
 }

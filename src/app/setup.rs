@@ -1,24 +1,57 @@
 //! The configuration, with the back end that it asks for.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use super::backend_choice::BackendChoice;
-use crate::config::{Config, ConfigError, Environment};
+use crate::{
+    config::{Config, ConfigError, Environment, MAIN_STREAM},
+    outage::OpenError,
+};
 
+/// It is that of the stream `main`, and holds those of the others.
 pub struct Setup {
     pub config: Config,
     /// Warnings about settings that have no effect on this back end.
     pub warnings: Vec<String>,
     pub(super) backend: BackendChoice,
+    pub(super) others: Vec<Arc<Setup>>,
 }
 
 impl Setup {
     pub fn load(file: Option<&Path>, environment: &Environment) -> Result<Self, ConfigError> {
-        let (config, (warnings, backend)) = Config::load(file, environment, |settings, check| {
-            let backend = BackendChoice::of(settings, check);
-            (backend.warnings(settings, check), backend)
-        })?;
-        Ok(Self { config, warnings, backend })
+        let (config, (warnings, backend, others)) =
+            Config::load(file, environment, |settings, check| {
+                let backend = BackendChoice::of(settings, check);
+                let others = settings.streams.keys().filter_map(|name| {
+                    Some((name.clone(), backend.of_stream(name, settings, check)?))
+                });
+                let others: Vec<_> = others.collect();
+                (backend.warnings(settings, check), backend, others)
+            })?;
+        let other = |(name, backend): (String, _)| {
+            Arc::new(Self {
+                config: config.for_stream(&name),
+                warnings: Vec::new(),
+                backend,
+                others: Vec::new(),
+            })
+        };
+        Ok(Self {
+            others: others.into_iter().map(other).collect(),
+            config: config.for_stream(MAIN_STREAM),
+            warnings,
+            backend,
+        })
+    }
+
+    /// `main` comes first.
+    pub fn streams(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.others.iter().map(Arc::as_ref))
+    }
+
+    pub fn stream(&self, name: &str) -> Result<&Self, OpenError> {
+        let found = self.streams().find(|stream| stream.config.stream == name);
+        found.ok_or_else(|| OpenError::Refused(format!("the configuration has no stream {name:?}")))
     }
 
     pub fn backend_name(&self) -> &'static str {

@@ -1,27 +1,29 @@
 //! One log and everything that belongs to it: its store and broker, its planes, their tasks and
-//! routes. A stream has no global state, so a node could create several.
+//! routes. Nothing in it knows that there are other streams.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use actix_web::{dev::Extensions, web::Data};
 
 use super::Backend;
 use crate::{
     alerts::{self, Alerts},
     config::{Config, HandlerSpec},
     dead_letters::{DeadLetters, LetterRetention},
+    erasure::{Erasures, NodeMemory},
     health::Health,
     http::{RequestBudget, ResponseBudget, Routes},
     ingestion::{Ingestion, Packer},
     metrics::Metrics,
     observation::{Observation, Shared},
-    outage::OpenError,
     outbox::{
         Handler, LogHandler, Relay, Subscriber, SubscriberContext,
         audit::{Audit, AuditRetention},
     },
-    processing::{RollCall, Worker},
+    processing::{BeforeAnswer, RollCall, Worker},
     records::{RecordWriter, Records},
     storage::log::{Appender, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
-    subscribers::{self, AttemptLog, Clients, Subscribers},
+    subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
     supervisor::{Phase, Spawner},
 };
 
@@ -36,9 +38,15 @@ pub(super) struct StreamContext<'a> {
     pub tasks: Spawner,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
-    /// The two memory budgets are shared by the whole node.
+    pub shared: &'a NodeParts,
+}
+
+/// What all streams of a node share.
+pub(super) struct NodeParts {
     pub requests: Arc<RequestBudget>,
     pub responses: Arc<ResponseBudget>,
+    pub facts: FactBudget,
+    pub clients: Arc<Clients>,
 }
 
 pub(super) struct Stream {
@@ -49,41 +57,71 @@ pub(super) struct Stream {
     subscribers: Arc<Subscribers>,
     alerts: Arc<Alerts>,
     dead_letters: Arc<DeadLetters>,
+    erasures: Arc<Erasures>,
     audit: Arc<Audit>,
 }
 
 impl Stream {
-    pub async fn start(context: &StreamContext<'_>, handlers: Handlers) -> Result<Self, OpenError> {
+    pub async fn start(context: &StreamContext<'_>, handlers: Handlers) -> Self {
         let Backend { store, tail, .. } = &context.backend;
         let appender = Arc::new(Appender::new(store.clone(), tail.clone()));
         let audit = Arc::new(Audit { store: store.clone(), log: tail.log() });
         let index = context.start_log(appender.clone());
         context.start_relay();
-        context.start_worker(appender.clone());
         context.start_queue_subscribers(handlers, &audit);
-        let subscribers = context.start_subscribers(index.clone()).await?;
+        let subscribers = context.start_subscribers(index.clone()).await;
         context.start_retention(subscribers.clone());
-        Ok(Self {
+        let alerts = context.start_alerts(index.clone(), appender.clone());
+        let memory = NodeMemory::new(
+            store.clone(),
+            tail.clone(),
+            index.clone(),
+            subscribers.clone(),
+            alerts.clone(),
+        );
+        let erasures = context.start_erasures(index.clone(), appender.clone(), memory);
+        context.start_worker(appender.clone(), erasures.memory.clone());
+        Self {
             backend: context.backend.clone(),
             ingestion: context.start_ingestion(),
-            alerts: context.start_alerts(index.clone(), appender.clone()).await?,
             records: context.records(appender),
             observation: context.start_observation(index, subscribers.clone()),
             dead_letters: context.start_dead_letters(subscribers.clone()),
             subscribers,
+            alerts,
+            erasures,
             audit,
-        })
+        }
     }
 
-    /// The busiest routes come first, since the router tries them in order.
-    pub fn add_routes(&self, routes: &mut Routes<'_>) {
-        self.ingestion.add_routes(routes);
-        self.records.add_routes(routes);
-        self.observation.add_routes(routes);
-        self.subscribers.add_routes(routes);
-        self.alerts.add_routes(routes);
-        self.dead_letters.add_routes(routes);
-        self.audit.add_routes(routes);
+    /// All streams share these. The busiest come first, since the router tries them in order.
+    pub fn add_routes(routes: &mut Routes<'_>) {
+        Ingestion::add_routes(routes);
+        Records::add_routes(routes);
+        Observation::add_routes(routes);
+        Subscribers::add_routes(routes);
+        Alerts::add_routes(routes);
+        DeadLetters::add_routes(routes);
+        Audit::add_routes(routes);
+        Erasures::add_routes(routes);
+    }
+
+    /// What those routes are given in a request to this stream.
+    pub fn data(&self) -> Extensions {
+        let mut data = Extensions::new();
+        data.insert(Data::from(self.ingestion.clone()));
+        data.insert(Data::from(self.records.clone()));
+        data.insert(Data::from(self.observation.clone()));
+        data.insert(Data::from(self.subscribers.clone()));
+        data.insert(Data::from(self.alerts.clone()));
+        data.insert(Data::from(self.dead_letters.clone()));
+        data.insert(Data::from(self.audit.clone()));
+        data.insert(Data::from(self.erasures.clone()));
+        data
+    }
+
+    pub fn observation(&self) -> &Observation {
+        &self.observation
     }
 
     /// Call it once its tasks have stopped.
@@ -110,7 +148,7 @@ impl StreamContext<'_> {
 
     fn start_retention(&self, subscribers: Arc<Subscribers>) {
         let Backend { store, tail, broker, .. } = self.backend.clone();
-        let settings = &self.config.settings.retention;
+        let settings = &self.config.retention;
         if let Some(max_age) = settings.audit_max_age {
             let audit = Arc::new(AuditRetention { store: store.clone(), max_age });
             self.tasks.spawn(Phase::Intake, "audit retention", audit, AuditRetention::run);
@@ -121,8 +159,11 @@ impl StreamContext<'_> {
         }
         let max_bytes = settings.max_bytes.map(|size| size.as_u64());
         if settings.max_age.is_some() || max_bytes.is_some() {
-            let policy =
-                RetentionPolicy { max_age: settings.max_age, max_bytes, min_age: settings.min_age };
+            let policy = RetentionPolicy {
+                max_age: settings.max_age,
+                max_bytes,
+                min_age: settings.min_age.unwrap_or(Duration::MAX),
+            };
             let retention =
                 Retention::new(store.clone(), tail.clone(), policy).notifying(subscribers);
             self.tasks.spawn(Phase::Intake, "retention", Arc::new(retention), Retention::run);
@@ -138,12 +179,13 @@ impl StreamContext<'_> {
         self.tasks.spawn_draining(Phase::Followers, "relay", Arc::new(relay), Relay::run);
     }
 
-    fn start_worker(&self, appender: Arc<Appender>) {
+    fn start_worker(&self, appender: Arc<Appender>, before_answer: Arc<dyn BeforeAnswer>) {
         let worker = Worker {
             broker: self.backend.broker.clone(),
             store: self.backend.store.clone(),
             health: self.health.clone(),
             appender,
+            before_answer,
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
             metrics: self.metrics.clone(),
@@ -172,11 +214,8 @@ impl StreamContext<'_> {
         }
     }
 
-    async fn start_subscribers(&self, index: Arc<Index>) -> Result<Arc<Subscribers>, OpenError> {
+    async fn start_subscribers(&self, index: Arc<Index>) -> Arc<Subscribers> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
-        let clients = Clients::new(self.config).map_err(|error| {
-            OpenError::Refused(format!("cannot make an HTTPS client: {error:?}"))
-        })?;
         let attempts = Arc::new(AttemptLog::new(store.clone()));
         self.tasks.spawn_draining(Phase::Log, "delivery log", attempts.clone(), AttemptLog::run);
         let (metrics, overdue) = (self.metrics.clone(), self.tasks.overdue());
@@ -187,7 +226,8 @@ impl StreamContext<'_> {
             broker,
             metrics,
             attempts,
-            clients,
+            clients: self.shared.clients.clone(),
+            facts: self.shared.facts.clone(),
             overdue,
         };
         let subscribers = Arc::new(Subscribers::new(context, self.config, self.tasks.clone()));
@@ -200,23 +240,41 @@ impl StreamContext<'_> {
             subscribers.clone(),
             Subscribers::maintain,
         );
-        Ok(subscribers)
+        subscribers
     }
 
-    async fn start_alerts(
-        &self,
-        index: Arc<Index>,
-        appender: Arc<Appender>,
-    ) -> Result<Arc<Alerts>, OpenError> {
+    fn start_alerts(&self, index: Arc<Index>, appender: Arc<Appender>) -> Arc<Alerts> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let (health, metrics, settled) =
             (self.health.clone(), self.metrics.clone(), Default::default());
         let context =
             alerts::Context { store, tail, index, appender, broker, health, metrics, settled };
-        let alerts =
-            Arc::new(Alerts::start(context, &self.config.alerts, self.tasks.clone()).await?);
+        let alerts = Arc::new(Alerts::start(context, self.config, self.tasks.clone()));
         self.tasks.spawn(Phase::Intake, "alerts", alerts.clone(), Alerts::run);
-        Ok(alerts)
+        alerts
+    }
+
+    fn start_erasures(
+        &self,
+        index: Arc<Index>,
+        appender: Arc<Appender>,
+        memory: NodeMemory,
+    ) -> Arc<Erasures> {
+        let Backend { store, tail, broker, topology } = self.backend.clone();
+        let erasures = Arc::new(Erasures {
+            store,
+            tail,
+            index,
+            appender,
+            broker,
+            queues: topology.queues.into_iter().map(|queue| queue.name).collect(),
+            catalog: self.config.catalog.clone(),
+            classifier: self.config.classifier.clone(),
+            memory: Arc::new(memory),
+            has_news: Default::default(),
+        });
+        self.tasks.spawn_draining(Phase::Intake, "erasures", erasures.clone(), Erasures::run);
+        erasures
     }
 
     fn start_ingestion(&self) -> Arc<Ingestion> {
@@ -231,7 +289,7 @@ impl StreamContext<'_> {
             catalog: self.config.catalog.clone(),
             inbound: self.config.inbound.clone(),
             limits,
-            budget: self.requests.clone(),
+            budget: self.shared.requests.clone(),
             packer,
             broker,
             log: store,
@@ -247,7 +305,7 @@ impl StreamContext<'_> {
             store,
             tail,
             catalog: self.config.catalog.clone(),
-            budget: self.requests.clone(),
+            budget: self.shared.requests.clone(),
             metrics: self.metrics.clone(),
         })
     }
@@ -267,7 +325,7 @@ impl StreamContext<'_> {
             subscribers,
             backlog_limit: self.config.settings.limits.backlog_limit(),
             health: self.health.clone(),
-            responses: self.responses.clone(),
+            responses: self.shared.responses.clone(),
             heartbeat: self.config.settings.feed.heartbeat,
             shared: Shared::default(),
         });

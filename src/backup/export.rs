@@ -6,15 +6,16 @@ use std::{io::Write, ops::RangeInclusive};
 use indicatif::ProgressBar;
 use uuid::Uuid;
 
-use super::{BackupError, Body, FORMAT, Header, Line};
+use super::{BackupError, Body, Contents, FORMAT, Header, Line};
 use crate::{
     alerts,
     broker::{QueueContents, QueuedMessage},
     dead_letters::LetterQuery,
+    erasure,
     event::{Seq, time},
     keys::StoredKey,
     storage::{
-        Order, Result, Select, Store, StoreError,
+        Order, Result, Select, StateValue, Store, StoreError,
         log::damage::{Salvaged, read_consecutive, salvage},
         state::{self, Totals, Trimmed},
     },
@@ -34,6 +35,7 @@ pub struct Exported {
 pub async fn export(
     store: &dyn Store,
     queues: Option<&dyn QueueContents>,
+    contents: Contents,
     out: &mut dyn Write,
     progress: &ProgressBar,
 ) -> Result<Exported, BackupError> {
@@ -47,11 +49,11 @@ pub async fn export(
         Err(StoreError::Damaged(_)) => None,
         saved => Some(saved?),
     };
-    let alerts = match alerts::saved(store).await {
+    let values = match saved_state(store).await {
         Err(StoreError::Damaged(_)) => None,
         saved => Some(saved?),
     };
-    let header = header(store, stored).await?;
+    let header = header(store, stored, contents).await?;
     let (trimmed, head) = (header.trimmed.through, header.head);
     progress.set_length(head - trimmed);
 
@@ -72,11 +74,11 @@ pub async fn export(
         lists.extend(ListKind::ALL.map(|kind| kind.of(saved.definition.id)));
         writer.write(&Line::Subscriber(saved))?;
     }
-    match alerts {
-        Some(alerts) => {
-            alerts.into_iter().try_for_each(|value| writer.write(&Line::Alert(value)))?
+    match values {
+        Some(values) => {
+            values.into_iter().try_for_each(|value| writer.write(&Line::State(value)))?
         }
-        None => writer.record_loss("the alerts".into()),
+        None => writer.record_loss("the alerts and erasures".into()),
     }
     match StoredKey::load_all(store).await {
         Err(StoreError::Damaged(_)) => writer.record_loss("the keys".into()),
@@ -112,6 +114,14 @@ pub async fn export(
     Ok(Exported { head, losses: writer.losses })
 }
 
+async fn saved_state(store: &dyn Store) -> Result<Vec<StateValue>> {
+    let mut values = Vec::new();
+    for prefix in alerts::STATE_PREFIXES.into_iter().chain(erasure::STATE_PREFIXES) {
+        values.extend(store.state(prefix).await?);
+    }
+    Ok(values)
+}
+
 const OVERTAKEN: &str = "retention trimmed entries before they were exported: export again";
 
 #[derive(Default)]
@@ -145,7 +155,11 @@ async fn trimmed_through(store: &dyn Store) -> Result<Seq> {
     }
 }
 
-async fn header(store: &dyn Store, stored: Option<StoredState>) -> Result<Header, BackupError> {
+async fn header(
+    store: &dyn Store,
+    stored: Option<StoredState>,
+    contents: Contents,
+) -> Result<Header, BackupError> {
     let has_state = stored.is_some();
     let StoredState { is_importing, log, mut trimmed, mut totals, relayed } =
         stored.unwrap_or_default();
@@ -175,6 +189,7 @@ async fn header(store: &dyn Store, stored: Option<StoredState>) -> Result<Header
     Ok(Header {
         format: FORMAT,
         exported_at: time::now(),
+        contents,
         log,
         head,
         needs_new_log_id: !has_state || stored_head != Some(head) || head < reached,

@@ -8,7 +8,6 @@ use uuid::Uuid;
 
 use super::{BackupError, Body, FORMAT, Header, Line};
 use crate::{
-    alerts,
     broker::{
         Broker, Destination, Message, QueueContents,
         topology::{Topology, WORK_QUEUE, subscriber_queue},
@@ -135,7 +134,10 @@ impl Import<'_> {
                     saved.progress.limit_to(self.header.head);
                     saved.restore(&**self.store).await?;
                 }
-                Line::Alert(value) => alerts::restore(&**self.store, value).await?,
+                Line::State(value) => {
+                    self.store.delete_state(&value.key).await?;
+                    self.store.advance_state(value).await?;
+                }
                 Line::Key(key) => key.save(&**self.store).await?,
                 // A kept entry names no log, and its payload must stay as it is.
                 Line::Item(item) if item.is_ready_fact() => {

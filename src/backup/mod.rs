@@ -35,8 +35,8 @@ enum Line {
     Header(Header),
     /// These come first, so that the facts further on find their subscriber.
     Subscriber(Saved),
-    /// An alert's settings, or its progress.
-    Alert(StateValue),
+    /// An alert's settings or progress, or an erasure.
+    State(StateValue),
     /// A key that was made over HTTP, as its hash.
     Key(StoredKey),
     /// The entries above `trimmed` come first, in order, then the record values retained up to it.
@@ -67,6 +67,8 @@ enum Line {
 pub struct Header {
     format: usize,
     exported_at: Timestamp,
+    #[serde(flatten)]
+    pub contents: Contents,
     pub log: Uuid,
     pub head: Seq,
     /// The log has lost its newest entries or its id. An import must then assign a new log id, so
@@ -76,6 +78,21 @@ pub struct Header {
     relayed: Seq,
     trimmed: Trimmed,
     totals: Totals,
+}
+
+/// A backup is of one stream.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Contents {
+    #[serde(default = "main_stream")]
+    pub stream: String,
+    #[serde(default)]
+    pub lacks_streams: Vec<String>,
+}
+
+/// Format 1 had no other.
+fn main_stream() -> String {
+    crate::config::MAIN_STREAM.into()
 }
 
 #[derive(Serialize, Deserialize)]

@@ -47,6 +47,9 @@ pub trait Broker: Send + Sync {
 
     async fn depth(&self, queue: &str) -> Result<Depth, BrokerError>;
 
+    /// How many messages wait to return to this queue after a delay.
+    async fn delayed(&self, queue: &str) -> Result<u64, BrokerError>;
+
     /// Whether a publish could be tried now.
     async fn ready(&self) -> Result<(), BrokerError>;
 

@@ -7,12 +7,30 @@ use uuid::Uuid;
 use super::{Failure, input, output};
 use crate::{
     app::{self, Setup},
-    backup::{self, Exported},
+    backup::{self, Contents, Exported},
+    config::MAIN_STREAM,
 };
 
-pub(super) async fn export(setup: &Setup) -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub(super) struct Export {
+    /// The stream to write. Each has a backup of its own
+    #[arg(long, value_name = "NAME", default_value = MAIN_STREAM)]
+    stream: String,
+}
+
+pub(super) async fn export(setup: &Setup, Export { stream }: Export) -> Result<(), Failure> {
     let progress = output::progress(Some(0), false);
-    let exported = app::export(setup, io::stdout(), &progress).await;
+    let names = setup.streams().map(|other| other.config.stream.clone());
+    let contents =
+        Contents { lacks_streams: names.filter(|name| *name != stream).collect(), stream };
+    if let others @ [_, ..] = &*contents.lacks_streams {
+        eprintln!(
+            "Warning: this backup lacks the streams {}. Export each with --stream.",
+            others.join(", ")
+        );
+    }
+    let exported =
+        app::export(setup.stream(&contents.stream)?, contents, io::stdout(), &progress).await;
     progress.finish_and_clear();
 
     let (Exported { head, losses }, warnings) = exported?;
@@ -36,6 +54,9 @@ pub(super) struct Import {
     /// that they notice
     #[arg(long)]
     new_log_id: bool,
+    /// The stream to read it into [default: the one that it was taken of]
+    #[arg(long, value_name = "NAME")]
+    stream: Option<String>,
 }
 
 impl Import {
@@ -45,10 +66,15 @@ impl Import {
         let is_new_log = self.new_log_id || header.needs_new_log_id;
         let (log, head) = (if is_new_log { Uuid::new_v4() } else { header.log }, header.head);
 
+        let setup = setup.stream(self.stream.as_ref().unwrap_or(&header.contents.stream))?;
+        let others = header.contents.lacks_streams.join(", ");
         let imported = app::import(setup, header, log, &mut input).await;
         progress.finish_and_clear();
         imported?;
         eprintln!("Imported the log {log} up to seq {head}.");
+        if !others.is_empty() {
+            eprintln!("Warning: this backup lacks the streams {others}.");
+        }
         Ok(())
     }
 }

@@ -38,14 +38,15 @@ pub(super) fn run(
 ) -> Result<(), Failure> {
     let (config, settings) = (&setup.config, &setup.config.settings);
     output::line(format_args!(
-        "The configuration is valid: {} back end; declared types: {}, rules: {}, record kinds: {}, subscribers: {}, alerts: {}, keys: {}.",
+        "The configuration is valid: {} back end; declared types: {}, rules: {}, record kinds: {}, subscribers: {}, alerts: {}, keys: {}, streams: {}.",
         setup.backend_name(),
         settings.types.keys().filter(|name| *name != "*").count(),
         settings.rules.len(),
         settings.records.len(),
-        config.subscribers.len(),
-        config.alerts.len(),
+        setup.streams().map(|stream| stream.config.subscribers.len()).sum::<usize>(),
+        settings.alerts.len(),
         config.keys.len(),
+        setup.streams().count(),
     ))?;
     setup.warnings.iter().for_each(|warning| eprintln!("Warning: {warning}."));
     let Some(samples) = samples else { return Ok(()) };

@@ -24,6 +24,9 @@ pub(super) struct Remote {
     /// A key, where the node has any
     #[arg(long, global = true, env = "API_KEY", hide_env_values = true)]
     key: Option<String>,
+    /// The stream to work on [default: main]
+    #[arg(long, global = true, value_name = "NAME")]
+    pub stream: Option<String>,
 }
 
 impl Remote {
@@ -42,9 +45,12 @@ impl Remote {
         if self.url.is_none() {
             http = http.no_proxy();
         }
-        let base = self.url.map_or_else(|| local.parse(), Ok).map_err(Failure::new)?;
+        let mut base = self.url.map_or_else(|| local.parse(), Ok).map_err(Failure::new)?;
         if !matches!(base.scheme(), "http" | "https") {
             return Err(Failure::new("--url must begin with http:// or https://"));
+        }
+        if let (Some(stream), Ok(mut segments)) = (&self.stream, base.path_segments_mut()) {
+            segments.pop_if_empty().extend(["streams", stream]);
         }
         Ok(Client {
             http: http.build()?,

@@ -53,13 +53,14 @@ struct NewKey {
 }
 
 impl NewKey {
-    fn into_json(self) -> Value {
+    fn into_json(self, streams: Option<String>) -> Value {
         let filter = self.filter.into_json();
-        let members: [(_, Option<Value>); 6] = [
+        let members: [(_, Option<Value>); 7] = [
             ("name", Some(self.name.into())),
             ("scopes", Some(self.scopes.into())),
             ("subscribers", (!self.subscribers.is_empty()).then(|| self.subscribers.into())),
             ("filter", (!filter.is_empty()).then(|| filter.into())),
+            ("streams", streams.map(|names| names.split(',').collect())),
             ("rate", self.rate.map(Into::into)),
             ("expiresIn", self.expires_in.map(Into::into)),
         ];
@@ -69,12 +70,18 @@ impl NewKey {
 }
 
 impl Keys {
-    pub async fn run(self) -> Result<(), Failure> {
+    pub async fn run(mut self) -> Result<(), Failure> {
+        // Keys belong to the node. Here the option names the streams that a new one is for.
+        let streams = self.remote.stream.take();
         let client = self.remote.connect()?;
         match self.action {
             Action::List => list(&client, &[PATH], Vec::new(), "after", row).await,
             Action::Create(new) => {
-                print(with_json(client.request(Method::POST, &[PATH], &[]), &new.into_json())).await
+                print(with_json(
+                    client.request(Method::POST, &[PATH], &[]),
+                    &new.into_json(streams),
+                ))
+                .await
             }
             Action::Revoke { id } => {
                 fetch(client.request(Method::DELETE, &[PATH, &id], &[])).await?;

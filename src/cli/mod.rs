@@ -7,6 +7,7 @@ mod client;
 mod dead_letters;
 mod demo;
 mod entries;
+mod erase;
 mod exit;
 mod filter;
 mod input;
@@ -65,8 +66,10 @@ enum Command {
     Keys(keys::Keys),
     /// List, replay or discard dead letters
     DeadLetters(dead_letters::DeadLetters),
-    /// Write a backup of everything to standard output
-    Export,
+    /// Erase the entries that match a filter, and every copy of them
+    Erase(erase::Erase),
+    /// Write a backup of a stream to standard output
+    Export(backup::Export),
     /// Read a backup into an empty store
     Import(backup::Import),
     /// Exit with 0 if a node is ready, and with 1 if not
@@ -92,7 +95,8 @@ async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failu
     match command {
         None => serve::run(setup()?).await,
         Some(Command::Check(check)) => check::run(&setup()?, check),
-        Some(Command::Export) => backup::export(&setup()?).await,
+        Some(Command::Erase(erase)) => erase.run().await,
+        Some(Command::Export(export)) => backup::export(&setup()?, export).await,
         Some(Command::Import(import)) => import.run(&setup()?).await,
         Some(Command::Send(send)) => send.run().await,
         Some(Command::Tail(tail)) => tail.run().await,

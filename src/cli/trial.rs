@@ -59,9 +59,9 @@ impl Trial {
                 let in_file = file.map(|file| Setup::load(Some(file), environment)).transpose()?;
                 let known = match (
                     &name,
-                    in_file
-                        .zip(name.as_ref())
-                        .and_then(|(setup, name)| setup.config.alerts.get(name).cloned()),
+                    in_file.zip(name.as_ref()).and_then(|(setup, name)| {
+                        setup.streams().find_map(|stream| stream.config.alerts.get(name).cloned())
+                    }),
                 ) {
                     (_, Some(spec)) => parse(json::to_string(&spec.settings).as_bytes())?,
                     (Some(name), None) => parse(

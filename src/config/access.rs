@@ -15,7 +15,7 @@ pub struct KeySettings {
     key_env: Option<String>,
     scopes: Vec<Scope>,
     filter: Option<FilterSpec>,
-    streams: Option<Vec<String>>,
+    pub streams: Option<Vec<String>>,
     subscribers: Option<Vec<String>>,
     rate: Option<Rate>,
 }

@@ -15,6 +15,8 @@ const LONGEST: Duration = Duration::from_hours(366 * 24);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(expecting = "a table", deny_unknown_fields, default)]
 pub struct AlertSettings {
+    #[serde(skip_serializing)]
+    pub stream: Option<String>,
     /// By default, every event.
     pub filter: FilterSpec,
     /// As in `/counts`. Each key fires by itself.

@@ -93,7 +93,7 @@ impl<'a> Checker<'a> {
 
     /// Resolves a secret, given either as the setting `name` or in the environment variable named
     /// by `name_env`. Returns the name of the setting that was used, and the secret.
-    pub(super) fn secret(
+    pub fn secret(
         &mut self,
         [section, table, name]: [&str; 3],
         given: Option<&SecretString>,

@@ -10,8 +10,7 @@ use crate::event::{FilterSpec, Violation, json};
 
 /// The filter travels in a message's header when an event is parked.
 const MAX_FILTER_BYTES: usize = 4096;
-const MAX_SUBSCRIBERS: usize = 100;
-const MAIN_STREAM: &str = "main";
+const MAX_NAMES: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -77,21 +76,12 @@ impl Grant {
             "/scopes",
             "cannot have admin together with filter, streams or subscribers: an admin can lift them",
         );
-        if let Some(streams) = streams {
-            require(
-                *streams == [MAIN_STREAM],
-                "/streams",
-                r#"must be ["main"], which is the only stream"#,
-            );
-        }
+        let lists_streams = |names: &Vec<String>| (1..=MAX_NAMES).contains(&names.len());
+        require(streams.as_ref().is_none_or(lists_streams), "/streams", "must list some streams");
         if let Some(names) = subscribers {
             let are_names = names.iter().all(|name| plain_name(name).is_ok());
-            let detail = format!("must list 1 to {MAX_SUBSCRIBERS} names of subscribers");
-            require(
-                are_names && (1..=MAX_SUBSCRIBERS).contains(&names.len()),
-                "/subscribers",
-                &detail,
-            );
+            let detail = format!("must list 1 to {MAX_NAMES} names of subscribers");
+            require(are_names && (1..=MAX_NAMES).contains(&names.len()), "/subscribers", &detail);
             require(scopes.contains(&Scope::Consume), "/subscribers", "needs the scope consume");
         }
         if let Some(Err(Violation { pointer, detail })) = filter.as_ref().map(check_filter) {

@@ -47,6 +47,7 @@ impl Provider {
 #[serde(expecting = "a table", deny_unknown_fields)]
 pub struct InboundSettings {
     pub provider: Option<Provider>,
+    pub stream: Option<String>,
     secret: Option<Secrets>,
     secret_env: Option<AnyOf>,
 }
@@ -58,7 +59,9 @@ enum Secrets {
     Many(Vec<SecretString>),
 }
 
+#[derive(Clone)]
 pub struct InboundSpec {
+    pub stream: Option<String>,
     pub provider: Provider,
     /// A signature by any of them is good.
     pub keys: Vec<hmac::Key>,
@@ -72,7 +75,10 @@ pub(super) fn specs(settings: &Settings, check: &mut Checker<'_>) -> BTreeMap<St
         let keys = secrets(name, given, check).into_iter().filter_map(|(setting, secret)| {
             check.ok_or_report(&["inbound", name, &setting], provider.key(secret.expose_secret()))
         });
-        Some((name.clone(), InboundSpec { provider, keys: keys.collect() }))
+        Some((
+            name.clone(),
+            InboundSpec { stream: given.stream.clone(), provider, keys: keys.collect() },
+        ))
     });
     specs.collect()
 }

@@ -10,10 +10,11 @@ mod inbound;
 mod retry;
 mod settings;
 mod sources;
+mod streams;
 mod subscribers;
 mod values;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use url::Url;
 
@@ -26,17 +27,23 @@ pub use inbound::{InboundSpec, Provider};
 pub use retry::RetryPolicy;
 pub use settings::{BackendName, Limits, Settings};
 pub use sources::Environment;
+pub use streams::MAIN_STREAM;
 pub use subscribers::{
     DeliveryOrder, HandlerName, HandlerSpec, Selection, SubscriberSettings, SubscriberSpec,
     WebhookSpec, signing_key,
 };
 pub use values::plain_name;
 
-/// A validated configuration.
+/// A validated configuration. [`Self::for_stream`] narrows it to one stream.
+#[derive(Clone)]
 pub struct Config {
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
+    pub stream: String,
+    pub retention: settings::Retention,
+    /// How long to wait for a service that is not up yet.
+    pub start_wait: Duration,
     pub keys: Vec<ApiKey>,
-    pub inbound: Arc<BTreeMap<String, InboundSpec>>,
+    pub inbound: BTreeMap<String, InboundSpec>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub subscribers: Vec<Arc<SubscriberSpec>>,
@@ -60,17 +67,21 @@ impl Config {
         let mut check = Checker::new(file, environment)?;
         let checked = check.extract().map(|settings| {
             let more = check_more(&settings, &mut check);
+            streams::check(&settings, &mut check);
             let catalog = events::catalog(&settings, &mut check);
             let proxy = settings.webhooks.proxy.as_ref().map(subscribers::http_url).transpose();
             let config = Self {
                 webhook_proxy: check.ok_or_report(&["webhooks", "proxy"], proxy).flatten(),
                 keys: access::keys(&settings, &mut check),
-                inbound: Arc::new(inbound::specs(&settings, &mut check)),
+                inbound: inbound::specs(&settings, &mut check),
                 classifier: Arc::new(events::classifier(&settings, &mut check)),
                 subscribers: subscribers::specs(&settings, &catalog, &mut check),
                 alerts: alerts::specs(&settings, &mut check),
                 catalog: Arc::new(catalog),
-                settings,
+                stream: MAIN_STREAM.into(),
+                retention: settings.retention,
+                start_wait: settings.lifecycle.start_wait,
+                settings: Arc::new(settings),
             };
             (config, more)
         });

@@ -13,6 +13,7 @@ use super::values::{
 };
 use super::{
     AlertSettings, RetryPolicy, SubscriberSettings, access::KeySettings, inbound::InboundSettings,
+    streams::StreamSettings,
 };
 use crate::{broker::BacklogLimit, event::Classification};
 
@@ -48,6 +49,8 @@ pub struct Settings {
     #[garde(dive)]
     pub subscribers: BTreeMap<String, SubscriberSettings>,
     pub alerts: BTreeMap<String, AlertSettings>,
+    #[garde(dive)]
+    pub streams: BTreeMap<String, StreamSettings>,
 }
 
 #[derive(Debug, Deserialize, Validate)]
@@ -142,7 +145,7 @@ pub struct Feed {
     pub heartbeat: Duration,
 }
 
-#[derive(Debug, Deserialize, Validate)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Validate)]
 #[serde(expecting = "a table", deny_unknown_fields)]
 #[garde(allow_unvalidated)]
 pub struct Retention {
@@ -150,9 +153,9 @@ pub struct Retention {
     pub max_age: Option<Duration>,
     pub max_bytes: Option<ByteSize>,
     /// The minimum is still well above the time for which an appender trusts its cached head.
-    #[serde(deserialize_with = "duration")]
-    #[garde(custom(duration_within("5s", "1h")))]
-    pub min_age: Duration,
+    #[serde(default, deserialize_with = "duration")]
+    #[garde(inner(custom(duration_within("5s", "1h"))))]
+    pub min_age: Option<Duration>,
     #[serde(default, deserialize_with = "duration")]
     pub audit_max_age: Option<Duration>,
     #[serde(default, deserialize_with = "duration")]

@@ -63,9 +63,16 @@ pub(super) fn limit_settings(limit: u64) -> String {
 
 /// Gives the log's room back to the disk, unless a reader is in the way.
 pub(super) fn truncate_log(writer: &Connection) {
-    let _ = writer.busy_timeout(Duration::ZERO);
-    let _ = writer.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
-    let _ = writer.busy_timeout(BUSY_TIMEOUT);
+    let _ = truncate_log_within(writer, Duration::ZERO);
+}
+
+/// Returns false if a reader was in the way for all of `wait`.
+pub(super) fn truncate_log_within(writer: &Connection, wait: Duration) -> rusqlite::Result<bool> {
+    writer.busy_timeout(wait)?;
+    let is_busy =
+        writer.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
+    writer.busy_timeout(BUSY_TIMEOUT)?;
+    Ok(!is_busy?)
 }
 
 fn log_bytes(writer: &Connection) -> rusqlite::Result<u64> {

@@ -4,6 +4,7 @@ mod checkpoint;
 mod error;
 mod open;
 mod schema;
+mod scrub;
 mod space;
 mod writer;
 

@@ -24,12 +24,13 @@ const FILE_NAME: &str = "throughline.db";
 const READERS: usize = 4;
 
 impl Database {
-    /// Every commit is synced.
+    /// Every commit is synced. What is deleted is overwritten, since an erasure could not find it later.
     pub fn writer_settings() -> String {
         let always = "
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = FULL;
             PRAGMA fullfsync = ON;
+            PRAGMA secure_delete = ON;
             PRAGMA cache_size = -24576;
             PRAGMA temp_store = MEMORY;";
         always.to_owned() + &checkpoint::limit_settings(checkpoint::MAX_LOG_BYTES)

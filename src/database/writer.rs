@@ -19,9 +19,13 @@ use super::{DatabaseError, Growth, checkpoint::Checkpoints, closed, space::Space
 /// Keeps a steady stream of writes from delaying the commit forever.
 const MAX_JOBS: usize = 1024;
 
+/// Work that cannot be done within a transaction.
+type Chore = Box<dyn FnOnce(&Connection) + Send>;
+
 pub(super) struct Writer {
     /// `None` asks the thread to end. Submitters bound what they have outstanding.
     jobs: mpsc::Sender<Option<Box<dyn Job>>>,
+    between_commits: mpsc::Sender<Chore>,
     last_commit_failed: Arc<AtomicBool>,
     ended: CancellationToken,
 }
@@ -33,6 +37,7 @@ impl Writer {
         mut checkpoints: Checkpoints,
     ) -> io::Result<Self> {
         let (jobs, inbox) = mpsc::channel();
+        let (between_commits, chores) = mpsc::channel::<Chore>();
         let ended = CancellationToken::new();
         let ending = ended.clone().drop_guard();
         let last_commit_failed = Arc::new(AtomicBool::new(false));
@@ -48,13 +53,14 @@ impl Writer {
                 let group = iter::once(first).chain(waiting.take(MAX_JOBS));
                 let group = admit(&connection, &mut space, group);
                 commit(&mut connection, group, &failed);
+                chores.try_iter().for_each(|chore| chore(&connection));
                 checkpoints.after_commit(&connection, space.log_limit());
             }
             checkpoints.finish();
             drop(connection);
             drop(ending);
         })?;
-        Ok(Self { jobs, last_commit_failed, ended })
+        Ok(Self { jobs, between_commits, last_commit_failed, ended })
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -71,6 +77,10 @@ impl Writer {
         if let Err(mpsc::SendError(Some(job))) = self.jobs.send(Some(job)) {
             job.finish(Err(closed(())));
         }
+    }
+
+    pub fn after_next_commit(&self, chore: impl FnOnce(&Connection) + Send + 'static) {
+        let _ = self.between_commits.send(Box::new(chore));
     }
 
     pub async fn close(&self) {

@@ -124,8 +124,7 @@ fn messages(letters: Vec<DeadLetter>) -> Vec<Message> {
 
 fn as_line(letter: &DeadLetter) -> Option<pack::Line<'_>> {
     let header = |name| letter.headers.get(name).map(String::as_str);
-    let is_one_event =
-        letter.queue == WORK_QUEUE && header(CONTENT_TYPE) != Some(pack::CONTENT_TYPE);
+    let is_one_event = letter.queue == WORK_QUEUE && !letter.is_pack();
     is_one_event.then(|| pack::Line {
         text: &letter.body,
         arrival: Properties::arrival(&letter.headers),

@@ -1,7 +1,5 @@
 //! `/dead-letters`.
 
-use std::sync::Arc;
-
 use actix_web::{
     HttpResponse, delete, get,
     http::StatusCode,
@@ -26,9 +24,8 @@ use crate::{
 };
 
 impl DeadLetters {
-    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+    pub fn add_routes(routes: &mut Routes<'_>) {
         routes
-            .app_data(Data::from(self.clone()))
             .service(list_dead_letters)
             .service(replay_dead_letters)
             .service(discard_dead_letters)

@@ -34,6 +34,13 @@ impl<Body> DeadLetter<Body> {
 }
 
 impl DeadLetter {
+    /// Whether its body is a whole message of the work queue.
+    pub fn is_pack(&self) -> bool {
+        self.headers
+            .get(super::CONTENT_TYPE)
+            .is_some_and(|given| given == crate::event::pack::CONTENT_TYPE)
+    }
+
     pub fn size(&self) -> usize {
         256 + self.error.len() + self.body.len()
     }

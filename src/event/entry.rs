@@ -85,7 +85,7 @@ impl FromStr for Classification {
 }
 
 /// What the pipeline adds to an event.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Processed {
     #[schema(value_type = String, format = DateTime)]
@@ -105,6 +105,12 @@ pub struct Processed {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub sent_by: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub erased: bool,
+    /// Of an erased entry: the size with which the log's totals count it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_size: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -170,7 +176,32 @@ impl Entry {
         EntryJson { seq: self.seq, text: self.json().clone() }
     }
 
-    /// Estimates the length of [`Self::json`] without serialising. Stored totals are sums of this.
+    /// What is left of it after an erasure.
+    pub fn erased(&self) -> Self {
+        let (
+            Event { id, timestamp, type_name, .. },
+            Processed { received_at, enriched_at, classification, .. },
+        ) = (self.raw.clone(), &self.processed);
+        let payload = JsonRef::EMPTY_OBJECT.to_owned();
+        let raw =
+            Event { id, timestamp, source: "erased".into(), type_name, payload, attributes: None };
+        let processed = Processed {
+            received_at: *received_at,
+            enriched_at: *enriched_at,
+            classification: *classification,
+            erased: true,
+            former_size: Some(self.counted_size() as u32),
+            ..Processed::default()
+        };
+        Self::new(self.seq, raw, processed)
+    }
+
+    /// Stored totals are sums of this, so it never changes.
+    pub fn counted_size(&self) -> usize {
+        self.processed.former_size.map_or_else(|| self.size(), |size| size as usize)
+    }
+
+    /// Estimates the length of [`Self::json`] without serialising.
     pub fn size(&self) -> usize {
         let (raw, processed) = (&self.raw, &self.processed);
         let texts = [&raw.source, &raw.type_name].into_iter().chain(&processed.tags);
@@ -190,9 +221,43 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// An event that Throughline writes itself.
+    pub fn own(
+        id: Uuid,
+        timestamp: Timestamp,
+        type_name: &str,
+        payload: &impl Serialize,
+    ) -> serde_json::Result<Self> {
+        let payload = Json::parse(json::to_string(payload))?;
+        let event = Event {
+            id,
+            timestamp,
+            source: "throughline".into(),
+            type_name: type_name.into(),
+            payload,
+            attributes: None,
+        };
+        let now = super::time::now();
+        let processed = Processed {
+            received_at: now,
+            enriched_at: now,
+            tags: vec![type_name.into()],
+            ..Processed::default()
+        };
+        Ok(Self {
+            entry: Entry::new(0, event, processed),
+            dated_by_sender: true,
+            is_inbound: false,
+        })
+    }
+
     /// Whether every field that the sender supplied equals that of `stored`, as JSON values.
-    pub fn is_duplicate_of(&self, stored: &Event) -> bool {
-        let sent = &self.entry.raw;
+    pub fn is_duplicate_of(&self, stored: &Entry) -> bool {
+        // There is nothing to compare with, and a resend must not bring the content back as a conflict.
+        if stored.processed.erased {
+            return true;
+        }
+        let (sent, stored) = (&self.entry.raw, &stored.raw);
         if self.is_inbound {
             return sent.source == stored.source;
         }

@@ -187,6 +187,7 @@ impl Submission<'_> {
             subject: declared.or_else(|| subject.or_else(attribute).map(Cow::into_owned)),
             traceparent: arrival.traceparent.clone(),
             sent_by: arrival.sender.key.clone(),
+            ..Processed::default()
         };
         Draft {
             entry: Entry::new(0, event, processed),

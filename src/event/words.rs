@@ -53,6 +53,12 @@ impl Folded {
     }
 }
 
+fn words_of(text: &str) -> Vec<String> {
+    let mut words = Vec::new();
+    Folded::default().set(text).each_word(|word| words.push(word.to_owned()));
+    words
+}
+
 impl Entry {
     fn each_searched_text(&self, mut visit: impl FnMut(&Folded)) {
         let mut folded = Folded(String::with_capacity(256));
@@ -80,8 +86,7 @@ impl WordQuery {
         // Every second part is within quotes, which phones and word processors curl.
         for (index, part) in text.split(['"', '“', '”', '„']).enumerate() {
             for term in part.split(|c: char| index % 2 == 0 && c.is_whitespace()) {
-                let mut words = Vec::new();
-                Folded::default().set(term).each_word(|word| words.push(word.to_owned()));
+                let words = words_of(term);
                 terms.extend((!words.is_empty()).then_some(words));
             }
         }
@@ -94,13 +99,29 @@ impl WordQuery {
         Ok(Self(terms))
     }
 
+    /// The words of this text, side by side. `None` if it has none.
+    pub fn phrase(text: &str) -> Option<Self> {
+        let words = words_of(text);
+        (!words.is_empty()).then(|| Self(vec![words]))
+    }
+
     pub fn words(&self) -> impl Iterator<Item = &str> {
         self.0.iter().flatten().map(String::as_str)
     }
 
     pub(super) fn matches(&self, entry: &Entry) -> bool {
+        self.is_among(|visit| entry.each_searched_text(visit))
+    }
+
+    pub fn is_in(&self, texts: &[impl AsRef<str>]) -> bool {
+        self.is_among(|visit| {
+            texts.iter().for_each(|text| visit(Folded::default().set(text.as_ref())))
+        })
+    }
+
+    fn is_among(&self, each_text: impl FnOnce(&mut dyn FnMut(&Folded))) -> bool {
         let mut missing = (1_u64 << self.0.len()) - 1;
-        entry.each_searched_text(|text| {
+        each_text(&mut |text| {
             let mut words = Vec::new();
             for (index, term) in self.0.iter().enumerate() {
                 if missing & 1 << index == 0 || !term.iter().all(|word| text.0.contains(word)) {
@@ -177,12 +198,7 @@ mod tests {
 
         #[test]
         fn ascii_is_split_as_the_pattern_would(text in "[\\x00-\\x7f]{0,40}") {
-            let words = |text: &str| {
-                let mut words = Vec::new();
-                Folded::default().set(text).each_word(|word| words.push(word.to_owned()));
-                words
-            };
-            prop_assert_eq!(words(&text), words(&format!("{text}—")));
+            prop_assert_eq!(words_of(&text), words_of(&format!("{text}—")));
         }
     }
 }

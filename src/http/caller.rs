@@ -8,7 +8,7 @@ use std::{
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload, web::Data};
 
-use super::{Problem, Shutdown, access::AccessRules};
+use super::{NamedStream, Problem, Shutdown, access::AccessRules};
 use crate::keys::Access;
 
 /// The scopes as types, for [`Caller`].
@@ -19,6 +19,8 @@ pub mod scope {
         const SCOPE: Scope;
         /// Whether its routes hold their answers to a key's filter. Others refuse a key that has one.
         const OBEYS_FILTER: bool = false;
+        /// False for a route of the whole node, which holds its answer to the key's streams itself.
+        const IS_OF_ONE_STREAM: bool = true;
     }
 
     pub struct Ingest;
@@ -26,6 +28,8 @@ pub mod scope {
     pub struct Read;
     /// Reading what tells of the whole log.
     pub struct ReadAll;
+    /// Listing what the node has.
+    pub struct ReadNode;
     pub struct Consume;
     pub struct Admin;
 
@@ -46,6 +50,12 @@ pub mod scope {
 
     impl Required for ReadAll {
         const SCOPE: Scope = Scope::Read;
+    }
+
+    impl Required for ReadNode {
+        const SCOPE: Scope = Scope::Read;
+        const OBEYS_FILTER: bool = true;
+        const IS_OF_ONE_STREAM: bool = false;
     }
 
     impl Required for Consume {
@@ -90,6 +100,12 @@ impl<S: scope::Required> FromRequest for Caller<S> {
                         Err(Problem::forbidden(
                             "this route tells of the whole log, and this key has a filter",
                         ))
+                    }
+                    Ok(access)
+                        if S::IS_OF_ONE_STREAM
+                            && !access.may_use_stream(NamedStream::of(request).name()) =>
+                    {
+                        Err(Problem::forbidden("this key is not for this stream"))
                     }
                     access => access.map(|access| Self { access, scope: PhantomData }),
                 }

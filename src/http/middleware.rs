@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 
 use super::{
     Problem, ResponseBudget, Shutdown, access::AccessRules, openapi::Description, query,
-    response_budget::HeldPagePermit,
+    response_budget::HeldPagePermit, streams::NoStream,
 };
 
 /// Builds the error response for a path whose clients expect another format. `None` for other
@@ -100,6 +100,9 @@ pub(super) async fn check_uri(
 }
 
 fn uri_problem(description: &Description, request: &HttpRequest) -> Option<Problem> {
+    if let Some(NoStream(problem)) = request.extensions_mut().remove() {
+        return Some(problem);
+    }
     // The router would decode different invalid bytes to the same text.
     if percent_decode_str(request.path()).decode_utf8().is_err() {
         return Some(Problem::bad_request("the path is not valid UTF-8"));

@@ -21,6 +21,7 @@ mod request_budget;
 mod response_budget;
 mod server;
 mod shutdown;
+mod streams;
 pub mod upload;
 
 pub use answer::{Answer, json, ok};
@@ -38,5 +39,6 @@ pub use request_budget::{MemoryPermit, RequestBudget};
 pub use response_budget::{CHUNK_BYTES, Held, PagePermit, ResponseBudget};
 pub use server::{Api, Server};
 pub use shutdown::Shutdown;
+pub use streams::{NamedStream, StreamDirectory};
 /// A route that is registered here is also described in `/openapi.json`.
 pub use utoipa_actix_web::service_config::ServiceConfig as Routes;

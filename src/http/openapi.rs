@@ -13,7 +13,13 @@ use utoipa::{
 use super::{Answer, Problem};
 
 #[derive(OpenApi)]
-#[openapi(info(title = "Throughline"), components(schemas(Problem)))]
+#[openapi(
+    info(
+        title = "Throughline",
+        description = "A self-hosted event pipeline. These are the routes of the stream `main`. For another, add `/streams/NAME` to the base URL."
+    ),
+    components(schemas(Problem))
+)]
 struct Base;
 
 pub(super) struct Description(openapi::OpenApi);

@@ -19,6 +19,7 @@ use super::{
     connections::Connections,
     middleware,
     openapi::{self, Description},
+    streams::{StreamData, StreamDirectory, choose_stream},
 };
 use crate::{config::Config, keys::Keyring, metrics::Metrics, outage::TaskError};
 
@@ -28,6 +29,7 @@ pub struct Api {
     pub add_routes: Box<dyn Fn(&mut Routes<'_>) + Send + Sync>,
     pub write_error: ErrorWriter,
     pub keyring: Arc<Keyring>,
+    pub streams: Arc<dyn StreamDirectory>,
 }
 
 pub struct Server {
@@ -116,6 +118,8 @@ impl Server {
             .app_data(Data::new(self.api.write_error))
             .app_data(self.rules.clone())
             .app_data(Data::from(self.api.keyring.clone()))
+            .app_data(Data::from(self.api.streams.clone()))
+            .app_data(Data::new(StreamData::new(self.api.streams.clone())))
             .app_data(self.responses.clone())
             .app_data(self.shutdown.clone())
             .app_data(PathConfig::default().error_handler(wrong_id))
@@ -127,6 +131,7 @@ impl Server {
             .wrap(from_fn(middleware::check_site))
             .wrap(from_fn(middleware::track_in_flight))
             .wrap(from_fn(middleware::head_as_get))
+            .wrap(from_fn(choose_stream))
     }
 
     fn cors(&self) -> Cors {

@@ -17,8 +17,6 @@ mod wait;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use actix_web::web::Data;
-
 use crate::{
     broker::{Broker, Message, Properties, topology::WORK_QUEUE},
     config::{InboundSpec, Limits},
@@ -43,7 +41,7 @@ const INLINE_BYTES: usize = 256 << 10;
 
 pub struct Ingestion {
     pub catalog: Arc<Catalog>,
-    pub inbound: Arc<BTreeMap<String, InboundSpec>>,
+    pub inbound: BTreeMap<String, InboundSpec>,
     pub limits: Limits,
     pub budget: Arc<RequestBudget>,
     pub packer: Arc<Packer>,
@@ -86,9 +84,8 @@ trait Format: Send + Sync + 'static {
 }
 
 impl Ingestion {
-    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+    pub fn add_routes(routes: &mut Routes<'_>) {
         routes
-            .app_data(Data::from(self.clone()))
             .service(events::send_events)
             .service(shippers::send_logs)
             .service(shippers::send_otlp_logs)

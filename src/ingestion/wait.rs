@@ -98,7 +98,7 @@ impl Ingestion {
         let ids: Vec<Uuid> = pending.keys().copied().collect();
         let found = self.log.find_each(&ids, |stored| {
             for (index, draft) in pending.remove(&stored.raw.id).into_iter().flatten() {
-                let placement = if draft.is_duplicate_of(&stored.raw) {
+                let placement = if draft.is_duplicate_of(&stored) {
                     Placement::Stored(stored.seq())
                 } else {
                     Placement::Conflict(access.may_see(&stored).then(|| stored.seq()))

@@ -44,6 +44,11 @@ impl Access {
         self.filter.is_some()
     }
 
+    pub fn may_use_stream(&self, name: &str) -> bool {
+        let named = self.key.as_ref().and_then(|key| key.grant.streams.as_ref());
+        named.is_none_or(|names| names.iter().any(|allowed| allowed == name))
+    }
+
     /// A request's own filter, held within the key's.
     pub fn restrict(&self, filter: Filter) -> Filter {
         Filter { within: self.filter.clone(), ..filter }

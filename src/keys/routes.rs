@@ -17,7 +17,9 @@ use super::{Key, Keyring};
 use crate::{
     config::{Grant, Rate, Scope},
     event::{FilterSpec, Refusal, Violation, never_null, time},
-    http::{self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, scope},
+    http::{
+        self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, StreamDirectory, scope,
+    },
 };
 
 impl Keyring {
@@ -36,6 +38,7 @@ struct NewKey {
     #[serde(default, deserialize_with = "never_null")]
     #[schema(nullable = false)]
     filter: Option<FilterSpec>,
+    /// By default, all.
     #[serde(default, deserialize_with = "never_null")]
     #[schema(nullable = false)]
     streams: Option<Vec<String>>,
@@ -88,10 +91,14 @@ async fn create_key(
     caller: Caller<scope::Admin>,
     JsonBody(new): JsonBody<NewKey>,
     keyring: Data<Keyring>,
+    directory: Data<dyn StreamDirectory>,
 ) -> Answer {
     let NewKey { name, scopes, filter, streams, subscribers, rate, expires_in } = new;
     let grant = Grant { name, scopes, filter, streams, subscribers, rate };
     let mut violations = grant.violations();
+    if grant.streams.iter().flatten().any(|name| !directory.has(name)) {
+        violations.push(Violation::new("/streams", "names a stream that this node does not have"));
+    }
     let expires_at = expires_in
         .filter(|life| !life.is_zero())
         .and_then(|life| time::now().checked_add(life).ok());

@@ -3,39 +3,63 @@
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 use actix_web::{get, web::Data};
+use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::time::timeout;
 use utoipa::ToSchema;
 
-use super::Observation;
+use super::{Observation, Overview};
 use crate::{
     health::{Component, Fault},
-    http::{self, Answer, Problem, Shutdown},
+    http::{self, Answer, NamedStream, Problem, Shutdown},
 };
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+/// One stream that hangs must not make a probe of the node time out.
+const GLANCE_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, ToSchema)]
 struct Health {
     status: &'static str,
+    /// The streams that this node cannot serve.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    down: Vec<String>,
 }
 
 /// Whether the process answers
 #[utoipa::path(tag = "node", responses((status = 200, description = "It does", body = Health)))]
 #[get("/healthz")]
 pub(super) async fn check_alive() -> Answer {
-    http::ok(&Health { status: "ok" })
+    http::ok(&Health { status: "ok", down: Vec::new() })
 }
 
-/// Whether the node can do all of its work
+/// Whether the node can do its work
+///
+/// With several streams, it is enough that one works. Ask under `/streams/NAME` for just that one.
 #[utoipa::path(tag = "node", responses((status = 200, description = "It can", body = Health)))]
 #[get("/readyz")]
 pub(super) async fn check_ready(
+    NamedStream(named): NamedStream,
     observation: Data<Observation>,
+    overview: Data<dyn Overview>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
     if shutdown.stopping.is_cancelled() {
         return Err(Problem::unavailable("draining: this node is stopping"));
+    }
+    if let (None, streams @ [_, _, ..]) = (named, &*overview.streams()) {
+        let check = async |(name, stream): &(&str, _)| {
+            (!is_ready_now(*stream).await).then(|| name.to_string())
+        };
+        let down: Vec<_> =
+            join_all(streams.iter().map(check)).await.into_iter().flatten().collect();
+        if down.len() < streams.len() {
+            return http::ok(&Health {
+                status: if down.is_empty() { "ready" } else { "degraded" },
+                down,
+            });
+        }
     }
     let faults = observation.faults().await;
     let down: BTreeSet<_> = faults.iter().map(|fault| fault.component).collect();
@@ -43,7 +67,12 @@ pub(super) async fn check_ready(
     if !down.is_empty() {
         return Err(Problem::unavailable(format!("down: {}", down.join(", "))));
     }
-    http::ok(&Health { status: "ready" })
+    http::ok(&Health { status: "ready", down: Vec::new() })
+}
+
+pub(super) async fn is_ready_now(stream: Option<&Observation>) -> bool {
+    let Some(stream) = stream else { return false };
+    timeout(GLANCE_TIMEOUT, stream.faults()).await.is_ok_and(|faults| faults.is_empty())
 }
 
 impl Observation {

@@ -7,6 +7,7 @@ mod feed_page;
 mod health;
 mod history;
 mod latest;
+mod overview;
 mod params;
 mod prometheus;
 mod question;
@@ -52,6 +53,12 @@ pub struct Observation {
     pub shared: Shared,
 }
 
+/// All streams of a node.
+pub trait Overview: Send + Sync {
+    /// By name. One that has not been opened yet has no observation.
+    fn streams(&self) -> Vec<(&str, Option<&Observation>)>;
+}
+
 /// What all feed clients have in common.
 pub struct Shared {
     stats_frame: watch::Sender<ByteString>,
@@ -78,9 +85,8 @@ impl Default for Shared {
 }
 
 impl Observation {
-    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+    pub fn add_routes(routes: &mut Routes<'_>) {
         routes
-            .app_data(Data::from(self.clone()))
             .service(history::list_events)
             .service(history::get_event)
             .service(websocket::follow_websocket)
@@ -93,8 +99,10 @@ impl Observation {
 }
 
 /// The routes that a node has once, however many logs it serves.
-pub fn add_node_routes(routes: &mut Routes<'_>) {
+pub fn add_node_routes(routes: &mut Routes<'_>, overview: Arc<dyn Overview>) {
     routes
+        .app_data(Data::from(overview))
+        .service(overview::list_streams)
         .service(health::check_alive)
         .service(health::check_ready)
         .service(dashboard::get_dashboard)

@@ -1,8 +1,11 @@
 //! `GET /metrics`: this node's counters, and the pipeline's gauges as they are at the scrape.
 
+use std::collections::BTreeMap;
+
 use actix_web::{HttpResponse, get, web::Data};
+use futures_util::future::try_join_all;
 use prometheus_client::{
-    encoding::text::{encode, encode_registry},
+    encoding::text::encode_registry,
     metrics::{
         family::Family,
         gauge::{ConstGauge, Gauge},
@@ -10,12 +13,13 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Observation, stats::Stats};
+use super::{Observation, Overview, stats::Stats};
 use crate::{
     broker::BacklogLimit,
+    config::MAIN_STREAM,
     health::Component,
-    http::{Answer, Caller, Problem, scope},
-    metrics::Labels,
+    http::{Answer, Caller, NamedStream, Problem, scope},
+    metrics::{Labels, new_registry},
 };
 
 const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -28,20 +32,51 @@ const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=u
 )]
 #[get("/metrics")]
 pub(super) async fn get_metrics(
-    _: Caller<scope::ReadAll>,
-    observation: Data<Observation>,
+    caller: Caller<scope::ReadAll>,
+    NamedStream(named): NamedStream,
+    overview: Data<dyn Overview>,
 ) -> Answer {
-    let gauges = gauges(&observation.stats().await, observation.backlog_limit);
-    let mut text = String::new();
-    encode_registry(&mut text, observation.metrics.registry())
-        .and_then(|()| encode(&mut text, &gauges))
-        .map_err(Problem::unavailable)?;
-    Ok(HttpResponse::Ok().content_type(MEDIA_TYPE).body(text))
+    let is_wanted = |name: &str| {
+        caller.may_use_stream(name) && named.as_deref().is_none_or(|named| named == name)
+    };
+    let streams = overview.streams().into_iter().filter(|(name, _)| is_wanted(name));
+    let texts = try_join_all(streams.map(|(name, stream)| text_of(name, stream))).await;
+    Ok(HttpResponse::Ok()
+        .content_type(MEDIA_TYPE)
+        .body(merge(&texts.map_err(Problem::unavailable)?)))
+}
+
+async fn text_of(name: &str, stream: Option<&Observation>) -> Result<String, std::fmt::Error> {
+    let (mut text, mut registry) =
+        (String::new(), new_registry(Some(name).filter(|name| *name != MAIN_STREAM)));
+    match stream {
+        Some(stream) => {
+            add_gauges(&mut registry, &stream.stats().await, stream.backlog_limit);
+            encode_registry(&mut text, stream.metrics.registry())?;
+        }
+        None => ["ready", "store_up", "broker_up"]
+            .iter()
+            .for_each(|name| registry.register(*name, "Whether it works", ConstGauge::new(0.0))),
+    }
+    encode_registry(&mut text, &registry).map(|()| text)
+}
+
+/// The series of one metric must stand together, under one description.
+fn merge(texts: &[String]) -> String {
+    let mut metrics = BTreeMap::<&str, String>::new();
+    for block in texts.iter().flat_map(|text| text.split("# HELP ").skip(1)) {
+        let name = block.split(' ').next().unwrap_or_default();
+        let series = block.split_inclusive('\n').skip(1).filter(|line| !line.starts_with('#'));
+        metrics
+            .entry(name)
+            .and_modify(|text| text.extend(series))
+            .or_insert_with(|| format!("# HELP {block}"));
+    }
+    metrics.into_values().chain(["# EOF\n".into()]).collect()
 }
 
 /// A gauge that cannot be read is left out.
-fn gauges(stats: &Stats, limit: BacklogLimit) -> Registry {
-    let mut registry = Registry::with_prefix("throughline");
+fn add_gauges(registry: &mut Registry, stats: &Stats, limit: BacklogLimit) {
     let count = |count: Option<u64>| count.map(|count| count as f64);
     let flag = |flag: bool| Some(f64::from(u8::from(flag)));
     let is_up = |component| flag(stats.faults.iter().all(|fault| fault.component != component));
@@ -89,5 +124,4 @@ fn gauges(stats: &Stats, limit: BacklogLimit) -> Registry {
     }
     registry.register("subscriber_backlog", "Facts that a subscriber still owes", backlogs);
     registry.register("subscriber_failing", "Whether its last attempt failed", failing);
-    registry
 }

@@ -57,6 +57,8 @@ pub(super) struct Subscription {
     /// The next page, which is prefetched for a fast client.
     prefetched: Option<AbortOnDropHandle<Loaded>>,
     page_entries: usize,
+    /// As the tail counted them when these pages were read.
+    erasures: u64,
 }
 
 /// Fills a chunk, and tracks the client's position.
@@ -67,6 +69,9 @@ struct Writer {
     cursor: Seq,
     /// How many bytes of the next entry's JSON have been written.
     written: usize,
+    /// The length of that JSON. If it is different when the rest is read, the entry has been erased.
+    length: usize,
+    is_broken: bool,
     /// The last cursor sent to the client, which lags when a filter skips entries.
     client_cursor: Seq,
 }
@@ -90,7 +95,12 @@ impl Writer {
         if !self.out.is_empty() && self.out.len() + text.len() > CHUNK_BYTES {
             return false;
         }
+        if self.written > 0 && (self.cursor + 1, self.length) != (*seq, text.len()) {
+            self.is_broken = true;
+            return false;
+        }
         if self.written == 0 {
+            self.length = text.len();
             let length = ENTRY_PREFIX.len() + text.len() + ENTRY_SUFFIX.len();
             self.transport.open_frame(&mut self.out, Some(*seq), length);
             self.out.extend_from_slice(ENTRY_PREFIX.as_bytes());
@@ -120,8 +130,15 @@ impl Subscription {
         let head = tokio::time::timeout(HEAD_TIMEOUT, observation.tail.fresh_head()).await;
         let head = head.ok().and_then(Result::ok).unwrap_or_else(|| observation.tail.head());
         let cursor = position.after.unwrap_or(head);
-        let mut writer =
-            Writer { transport, out: Vec::new(), cursor, written: 0, client_cursor: cursor };
+        let mut writer = Writer {
+            transport,
+            out: Vec::new(),
+            cursor,
+            written: 0,
+            length: 0,
+            is_broken: false,
+            client_cursor: cursor,
+        };
         let text = frame_text("hello", &Hello { log: observation.tail.log(), head });
         writer.frame(Frame { text, cursor: position.after.is_none().then_some(cursor) });
         if let Some(cursor) = unknown {
@@ -130,6 +147,7 @@ impl Subscription {
         observation.metrics.feed_clients.inc();
         let (filter, stats) = (Arc::new(filter), observation.shared.stats_frame.subscribe());
         Ok(Self {
+            erasures: observation.tail.erasures(),
             observation,
             filter,
             writer,
@@ -140,8 +158,7 @@ impl Subscription {
         })
     }
 
-    /// The stream only ends if a partly sent entry is no longer in the log. The client then
-    /// resumes, and gets a gap frame.
+    /// The stream only ends if a partly sent entry has been trimmed or erased. The client then resumes.
     pub fn into_chunks(self) -> impl Stream<Item = Chunk> {
         stream::unfold(self, async |mut this| {
             while this.writer.out.is_empty() {
@@ -168,12 +185,16 @@ impl Subscription {
                 _ = self.observation.tail.wait_past(self.writer.cursor) => {}
             }
         }
+        let erasures = self.observation.tail.erasures();
+        if std::mem::replace(&mut self.erasures, erasures) != erasures {
+            (self.page, self.prefetched) = (None, None);
+        }
         if self.page.is_some() {
             self.write_from_page();
         } else if self.prefetched.is_some() || !self.write_from_memory() {
             self.take_next_page().await?;
         }
-        Some(())
+        (!self.writer.is_broken).then_some(())
     }
 
     fn write_stats(&mut self) {
@@ -239,6 +260,13 @@ impl Subscription {
         match loading.await.ok()? {
             Loaded::Gap(_) if self.writer.written > 0 => return None,
             Loaded::Gap(gap) => self.writer.gap(gap),
+            // The partly sent entry no longer matches the filter.
+            Loaded::Page(page)
+                if self.writer.written > 0
+                    && page.entries.with(|entries| entries.is_empty()) == Some(true) =>
+            {
+                return None;
+            }
             Loaded::Page(page) => {
                 let is_far_behind =
                     self.observation.tail.head() > page.through + MAX_PAGE_ENTRIES as Seq;

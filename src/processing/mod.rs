@@ -23,7 +23,7 @@ use crate::{
     outage::TaskError,
     storage::{Store, log::Appender},
 };
-pub use roll_call::RollCall;
+pub use roll_call::{BeforeAnswer, RollCall};
 
 /// The maximum bytes of messages that are classified ahead of the commit in flight.
 const MAX_AHEAD_BYTES: u32 = 2 << 20;
@@ -33,6 +33,7 @@ pub struct Worker {
     pub store: Arc<dyn Store>,
     pub health: Arc<Health>,
     pub appender: Arc<Appender>,
+    pub before_answer: Arc<dyn BeforeAnswer>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub metrics: Arc<Metrics>,

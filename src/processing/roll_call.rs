@@ -11,6 +11,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
@@ -32,6 +33,12 @@ const MAX_REPEAT: Duration = Duration::from_secs(60);
 const ANSWER_POLL: Duration = Duration::from_millis(100);
 /// An answer of this age is from a consumer that is gone.
 const OLD_ANSWER_MICROS: u64 = 3_600_000_000;
+
+/// What a node must have done by the time that it answers, so that a roll call shows that all have.
+#[async_trait]
+pub trait BeforeAnswer: Send + Sync {
+    async fn before_answer(&self) -> storage::Result<()>;
+}
 
 pub struct RollCall {
     pub store: Arc<dyn StateStore>,
@@ -119,7 +126,10 @@ impl Worker {
         // answer to all future calls.
         let is_ours = state::ROLL_CALL.load(&*self.store).await.is_ok_and(|latest| call <= latest);
         // `depth` uses the connection that carried the acks, so they have arrived when it returns.
-        if is_ours && self.broker.depth(WORK_QUEUE).await.is_ok() {
+        if is_ours
+            && self.before_answer.before_answer().await.is_ok()
+            && self.broker.depth(WORK_QUEUE).await.is_ok()
+        {
             let key = format!("{ANSWER_PREFIX}{consumer}");
             let answer = StateValue { key, version: call, value: "null".into() };
             let _ = self.store.advance_state(answer).await;

@@ -9,7 +9,7 @@ use crate::event::{
     time,
 };
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, IntoParams)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub struct RecordKey {
     /// A kind that the configuration declares
@@ -19,7 +19,7 @@ pub struct RecordKey {
 }
 
 impl RecordKey {
-    pub(super) const SOURCE: &str = "records";
+    pub const SOURCE: &str = "records";
 
     pub(super) fn subject(kind: &str, id: &str) -> String {
         format!("{kind}/{id}")
@@ -56,6 +56,7 @@ impl RecordChange<'_> {
             subject: Some(RecordKey::subject(kind, id)),
             traceparent: arrival.traceparent.clone(),
             sent_by: arrival.sender.key.clone(),
+            ..Processed::default()
         };
         Entry::new(0, event, processed)
     }

@@ -1,9 +1,6 @@
 //! `/records`.
 
-use std::{
-    future::{Ready, ready},
-    sync::Arc,
-};
+use std::future::{Ready, ready};
 
 use actix_web::{
     FromRequest, HttpRequest, HttpResponse, delete,
@@ -38,13 +35,8 @@ use crate::{
 const MAX_ID_BYTES: usize = 512;
 
 impl Records {
-    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
-        routes
-            .app_data(Data::from(self.clone()))
-            .service(put_record)
-            .service(get_record)
-            .service(delete_record)
-            .service(list_records);
+    pub fn add_routes(routes: &mut Routes<'_>) {
+        routes.service(put_record).service(get_record).service(delete_record).service(list_records);
     }
 
     fn check_kind(&self, kind: &str) -> Result<(), Problem> {

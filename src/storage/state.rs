@@ -16,6 +16,8 @@ pub const STORE_ID: Slot<Uuid> = Slot::new("store");
 pub const SETTLED: Slot<Seq> = Slot::new("settled");
 /// The number of the latest roll call.
 pub const ROLL_CALL: Slot<u64> = Slot::new("roll-call");
+/// The latest order to drop erased entries from memory: its number, and the seq that it reaches to.
+pub const FORGET: Slot<(u64, Seq)> = Slot::new("forget");
 /// The relay's cursor: the broker has confirmed every fact up to this seq.
 pub const RELAYED: Slot<Seq> = Slot::new("relayed");
 pub const RELAY_LEASE: &str = "relay";
@@ -107,7 +109,7 @@ impl Totals {
             }
         }
         self.seq = entry.seq();
-        self.bytes += entry.size() as u64;
+        self.bytes += entry.counted_size() as u64;
         increment(&mut self.types, &entry.raw.type_name);
         increment(&mut self.classifications, entry.processed.classification.as_str());
     }

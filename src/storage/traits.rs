@@ -37,6 +37,9 @@ pub trait Store:
     /// Checks that a sender's write would be accepted now.
     async fn check_writable(&self) -> Result<()>;
 
+    /// Removes what has been deleted or replaced from the store's files too, as far as it can.
+    async fn scrub(&self) -> Result<()>;
+
     /// The names of our indexes and tables that have been dropped.
     async fn missing_schema(&self) -> Result<Vec<String>>;
 
@@ -88,6 +91,9 @@ pub trait LogStore: Send + Sync {
         let entries = self.read(Select::Range(range), Order::OldestFirst, limit).await?;
         Ok(entries.iter().map(Entry::to_json).collect())
     }
+
+    /// Replaces the entries at these seqs, where there still are any. None is a record's afterwards.
+    async fn replace(&self, entries: Vec<Entry>) -> Result<()>;
 
     /// Removes the entries in `range` that are not record changes.
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()>;
@@ -148,6 +154,9 @@ pub trait IndexStore: Send + Sync {
     /// Adds the segments that are not stored yet. Even on failure, none is added before an earlier
     /// one.
     async fn add_segments(&self, segments: Vec<Segment>) -> Result<()>;
+
+    /// Replaces a stored segment, and removes its summary.
+    async fn replace_segment(&self, segment: Segment) -> Result<()>;
 
     async fn last_segment(&self) -> Result<Option<u64>>;
 
@@ -252,4 +261,6 @@ pub trait AuditStore: Send + Sync {
     ) -> Result<Vec<AuditLine>>;
 
     async fn remove_audit(&self, range: RangeInclusive<Seq>) -> Result<()>;
+
+    async fn remove_audit_lines(&self, seqs: Vec<Seq>) -> Result<()>;
 }

@@ -95,8 +95,9 @@ impl Subscribers {
     }
 
     fn check(&self, name: &str, settings: &Map<String, Value>) -> Result<SubscriberSpec, Refusal> {
-        if let Some(setting) =
-            ["url_env", "secret_env"].into_iter().find(|name| settings.contains_key(*name))
+        if let Some(setting) = ["url_env", "secret_env", "stream"]
+            .into_iter()
+            .find(|name| settings.contains_key(*name))
         {
             return Err(Refusal::invalid(
                 &format!("/{setting}"),

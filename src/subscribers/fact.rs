@@ -106,6 +106,16 @@ pub(super) struct Outgoing {
     _memory: Option<OwnedSemaphorePermit>,
 }
 
+/// The memory for facts, which all streams of a node share.
+#[derive(Clone)]
+pub struct FactBudget(Arc<Semaphore>);
+
+impl Default for FactBudget {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_BYTES)))
+    }
+}
+
 /// Makes the facts of one log, within the node's budget of memory.
 pub(super) struct FactMaker {
     log: Uuid,
@@ -113,8 +123,8 @@ pub(super) struct FactMaker {
 }
 
 impl FactMaker {
-    pub fn new(log: Uuid) -> Self {
-        Self { log, memory: Arc::new(Semaphore::new(MAX_BYTES)) }
+    pub fn new(log: Uuid, FactBudget(memory): FactBudget) -> Self {
+        Self { log, memory }
     }
 
     /// `None` if there is no room now.

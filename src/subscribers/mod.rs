@@ -8,6 +8,7 @@ mod actions;
 mod addresses;
 mod attempts;
 pub mod definition;
+pub mod erasure;
 mod fact;
 mod lists;
 mod maintenance;
@@ -24,6 +25,7 @@ mod webhook;
 
 pub use addresses::Clients;
 pub use attempts::AttemptLog;
+pub use fact::FactBudget;
 pub use lists::{ALL_POSITIONS, Admission, List, ListItem, ListKind, ListStore};
 pub use progress::Progress;
 pub use registry::Subscribers;

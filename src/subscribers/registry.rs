@@ -77,7 +77,7 @@ impl Subscribers {
                 .collect(),
             wants_sweep: Notify::new(),
             tasks,
-            maker: Arc::new(FactMaker::new(context.tail.log())),
+            maker: Arc::new(FactMaker::new(context.tail.log(), context.facts.clone())),
             shared_lease: Lease::new(context.store.clone(), SHARED_LEASE),
             save_limit: SaveLimit::per_second(SAVES_PER_SECOND),
             by_name: RwLock::default(),

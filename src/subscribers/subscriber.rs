@@ -16,7 +16,7 @@ use super::{
     AttemptLog, Clients, ListKind, Progress,
     attempts::Attempt,
     definition::{Definition, progress_key},
-    fact::FactMaker,
+    fact::{FactBudget, FactMaker},
     progress::{Blame, FactId, Failure, Fetched},
     source::Source,
 };
@@ -40,7 +40,8 @@ pub struct Context {
     pub broker: Arc<dyn Broker>,
     pub metrics: Arc<Metrics>,
     pub attempts: Arc<AttemptLog>,
-    pub clients: Clients,
+    pub clients: Arc<Clients>,
+    pub facts: FactBudget,
     /// Cancelled at the drain deadline.
     pub overdue: CancellationToken,
 }

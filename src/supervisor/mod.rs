@@ -16,6 +16,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout, timeout_at},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::{Instrument, Span};
 
 use crate::{health::Health, metrics::Metrics, outage::TaskError};
 pub use restart::Aborted;
@@ -63,6 +64,7 @@ pub struct Spawner {
     shared: Arc<Shared>,
     health: Arc<Health>,
     metrics: Arc<Metrics>,
+    span: Span,
 }
 
 /// Dropping it leaves the task running.
@@ -85,7 +87,7 @@ impl Supervisor {
     }
 
     pub fn spawner(&self, health: Arc<Health>, metrics: Arc<Metrics>) -> Spawner {
-        Spawner { shared: self.0.clone(), health, metrics }
+        Spawner { shared: self.0.clone(), health, metrics, span: Span::none() }
     }
 
     /// Waits for the shutdown token, then stops the phases in their order.
@@ -120,6 +122,11 @@ impl Drop for Supervisor {
 }
 
 impl Spawner {
+    /// Its tasks then log within this span.
+    pub fn in_span(self, span: Span) -> Self {
+        Self { span, ..self }
+    }
+
     /// Cancelled at the drain deadline.
     pub fn overdue(&self) -> CancellationToken {
         self.shared.overdue.clone()
@@ -157,7 +164,7 @@ impl Spawner {
     {
         let stop = self.shared.phase_stops[phase as usize].child_token();
         let ended = CancellationToken::new();
-        let (Self { shared, health, metrics }, task) = (self.clone(), name.to_owned());
+        let (Self { shared, health, metrics, span }, task) = (self.clone(), name.to_owned());
         let (task_stop, end_on_drop) = (stop.clone(), ended.clone().drop_guard());
         let supervised = async move {
             let _end_on_drop = end_on_drop;
@@ -172,7 +179,7 @@ impl Spawner {
         };
 
         let mut running = self.shared.running.lock();
-        let handle = AbortOnDropHandle::new(self.shared.runtime.spawn(supervised));
+        let handle = AbortOnDropHandle::new(self.shared.runtime.spawn(supervised.instrument(span)));
         let abort = handle.abort_handle();
         running.retain(|task| !task.handle.is_finished());
         running.push(Running { name: name.into(), phase, handle });

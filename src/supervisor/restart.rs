@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::Instrument;
 
 use crate::{
     health::Health,
@@ -44,7 +45,7 @@ where
     let (mut deaths, mut last_death) = (0, Instant::now());
     while !stop.is_cancelled() {
         let started = Instant::now();
-        let cause = match AbortOnDropHandle::new(tokio::spawn(run())).await {
+        let cause = match AbortOnDropHandle::new(tokio::spawn(run().in_current_span())).await {
             _ if stop.is_cancelled() => break,
             Ok(Err(TaskError::Restart)) => continue,
             Ok(Err(TaskError::Fatal(cause))) => {

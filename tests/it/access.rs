@@ -34,6 +34,7 @@ const RULES: [(&str, &[&str]); 6] = [
         &[
             "GET /events",
             "GET /events/{id}",
+            "GET /streams",
             "GET /counts",
             "GET /latest",
             "GET /alerts",
@@ -67,6 +68,8 @@ const RULES: [(&str, &[&str]); 6] = [
             "POST /subscribers/{name}/seek",
             "PUT /alerts/{name}",
             "DELETE /alerts/{name}",
+            "POST /erasures",
+            "GET /erasures/{id}",
             "POST /keys",
             "GET /keys",
             "DELETE /keys/{id}",

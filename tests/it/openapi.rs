@@ -140,6 +140,13 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
     check("get", "/alerts/{name}", node.get("/alerts/a").await);
     check("delete", "/alerts/{name}", node.delete("/alerts/a").await);
     check("get", "/counts", node.get("/counts?step=1m&by=type&value=payload.value").await);
+    let erasure = |is_dry| json!({ "filter": { "subject": "nobody" }, "dryRun": is_dry });
+    check("post", "/erasures", node.post("/erasures", erasure(true)).await);
+    let begun = node.post("/erasures", erasure(false)).await;
+    let status = format!("/erasures/{}", begun.json["id"].as_str().unwrap());
+    check("post", "/erasures", begun);
+    until("the erasure", async || node.get(&status).await.json["state"] == "done").await;
+    check("get", "/erasures/{id}", node.get(&status).await);
     let letters = node.wait_for_letters(5).await;
     until("the audit", async || node.pages("/audit?after", "0").await.len() == 3).await;
     for (path, operations) in description["paths"].as_object().unwrap() {

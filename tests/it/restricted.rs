@@ -80,6 +80,7 @@ async fn no_route_shows_a_restricted_key_the_data_of_another(mut site: Site) {
                 "GET /alerts" | "GET /alerts/{name}" => {
                     vec![(&named, none.clone(), 403, none.clone())]
                 }
+                "GET /streams" => vec![(path, none.clone(), 200, json!([null]))],
                 "GET /counts" => {
                     vec![("/counts?by=source", none.clone(), 200, json!([null, null]))]
                 }

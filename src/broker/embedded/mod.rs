@@ -186,6 +186,15 @@ impl Broker for EmbeddedBroker {
         Ok(Depth { messages, bytes: state.bytes(), consumers: 1 })
     }
 
+    async fn delayed(&self, queue: &str) -> Result<u64, BrokerError> {
+        let name = queue.to_owned();
+        let rows = self.database.read(move |connection| {
+            let sql = "SELECT count(*) FROM messages WHERE queue = ? AND due > 0";
+            connection.prepare_cached(sql)?.query_row([name], |row| row.get(0))
+        });
+        Ok(rows.await?)
+    }
+
     async fn ready(&self) -> Result<(), BrokerError> {
         Ok(())
     }

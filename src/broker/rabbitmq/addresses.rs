@@ -4,6 +4,8 @@ use lapin::uri::AMQPUri;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use url::Url;
 
+use super::Namespace;
+
 /// Both ends drop a silent connection after two or three heartbeats. Until the broker does, the
 /// connection's unacked deliveries reach no other consumer. A `heartbeat` in the address overrides
 /// this value.
@@ -15,6 +17,7 @@ pub struct Addresses {
     pub(super) uris: Vec<AMQPUri>,
     /// A private CA, as PEM.
     pub(super) ca: Option<String>,
+    pub(super) names: Namespace,
 }
 
 impl Addresses {
@@ -23,7 +26,12 @@ impl Addresses {
         let uris: Option<Vec<_>> = split(list).iter().map(|address| parse_one(address)).collect();
         let wanted = "must be one or more comma-separated addresses such as \
                       amqp://user:password@host:5672/vhost, with percent-encoded passwords";
-        Ok(Self { uris: uris.ok_or(wanted)?, ca })
+        Ok(Self { uris: uris.ok_or(wanted)?, ca, names: Namespace::default() })
+    }
+
+    /// For a stream other than `main`.
+    pub fn of_stream(self, name: &str) -> Self {
+        Self { names: Namespace::of_stream(name), ..self }
     }
 
     pub fn check_ca(pem: String) -> Result<String, String> {

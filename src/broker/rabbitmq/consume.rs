@@ -14,7 +14,7 @@ use lapin::{protocol::constants::REPLY_SUCCESS, types::FieldTable};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{QueueState, RabbitBroker, properties, short};
+use super::{Namespace, QueueState, RabbitBroker, properties};
 use crate::broker::{BrokerError, Consumer, Delivery};
 
 /// The bytes that a consumer may hold per message of its prefetch. A pack is about 1 MiB.
@@ -31,7 +31,7 @@ impl RabbitBroker {
     ) -> Result<Consumer, BrokerError> {
         let channel = self.consuming.unblocked_connection().await?.create_channel().await?;
         let (arrived, mut deliveries) = mpsc::channel(prefetch.into());
-        let (name, (opened, outcome)) = (short(queue)?, oneshot::channel());
+        let (name, (opened, outcome)) = (self.names().name(queue)?, oneshot::channel());
         let ended = CancellationToken::new();
         let consumer = Consumer::new(
             stream::poll_fn(move |cx| deliveries.poll_recv(cx)).boxed(),
@@ -41,7 +41,15 @@ impl RabbitBroker {
         let is_throttled = queue.has_large_messages.load(Relaxed);
         let prefetch = if is_throttled { prefetch.min(PREFETCH_WHEN_LARGE) } else { prefetch };
         let held_bytes = watch::Sender::new(0);
-        let forwarder = Forwarder { queue, prefetch, is_throttled, held_bytes, arrived, ended };
+        let forwarder = Forwarder {
+            names: self.names().clone(),
+            queue,
+            prefetch,
+            is_throttled,
+            held_bytes,
+            arrived,
+            ended,
+        };
         // The task owns the channel from the start. Otherwise, if the caller timed out during an
         // election and the consume succeeded later, the queue would have an active consumer that
         // nobody reads.
@@ -76,6 +84,7 @@ impl RabbitBroker {
 }
 
 struct Forwarder {
+    names: Namespace,
     queue: Arc<QueueState>,
     prefetch: u16,
     is_throttled: bool,
@@ -121,7 +130,10 @@ impl Forwarder {
             }
             .boxed()
         };
-        let properties = properties::decode(&delivery.properties);
+        let mut properties = properties::decode(&delivery.properties);
+        if let Some(queue) = properties.headers.get_mut("x-last-death-queue") {
+            *queue = self.names.strip(queue).into();
+        }
         let mut converted = Delivery::new(properties, delivery.data.into(), &self.ended, ack);
         converted.is_out_of_order = delivery.redelivered;
         converted

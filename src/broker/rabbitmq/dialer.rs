@@ -20,7 +20,7 @@ const DECLARE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Dialer {
     purpose: &'static str,
-    addresses: Addresses,
+    pub addresses: Addresses,
     topology: Option<Topology>,
     owner: Option<Owner>,
     /// Each attempt begins at the address after the last one tried.
@@ -63,14 +63,15 @@ impl Dialer {
             Ok((declaring.await.map_err(io::Error::from)??, connection))
         };
         match prepare.await.map_err(|error| explain(uri, &error))? {
-            (Claim::Taken, _) => Err(Owner::refusal(&uri.vhost)),
+            (Claim::Taken, _) => Err(Owner::refusal(&self.addresses)),
             (_, connection) => Ok(Arc::new(connection)),
         }
     }
 
     async fn declare(&self, connection: &Connection) -> lapin::Result<Claim> {
+        let names = &self.addresses.names;
         let claim = match &self.owner {
-            Some(owner) => owner.claim(connection).await?,
+            Some(owner) => owner.claim(connection, names).await?,
             None => Claim::New,
         };
         let Some(topology) = self.topology.as_ref().filter(|_| claim != Claim::Taken) else {
@@ -78,11 +79,11 @@ impl Dialer {
         };
         let has_declared = self.has_declared.load(Relaxed);
         let missing = if has_declared || claim == Claim::Ours {
-            declare::missing(connection, topology, has_declared).await?
+            declare::missing(connection, names, topology, has_declared).await?
         } else {
             Vec::new()
         };
-        declare::all(connection, topology).await?;
+        declare::all(connection, names, topology).await?;
         self.has_declared.store(true, Relaxed);
         for name in missing {
             tracing::error!(name, "restored a queue that had been deleted, without its messages");

@@ -15,7 +15,7 @@ use tokio::{
     sync::{Semaphore, SemaphorePermit},
 };
 
-use super::{Dialer, NOT_FOUND, reply_code};
+use super::{Dialer, NOT_FOUND, Namespace, reply_code};
 use crate::{broker::BrokerError, outage::OpenError};
 
 const MAX_CHANNELS: usize = 32;
@@ -41,6 +41,10 @@ impl Link {
             channel_slots: Semaphore::new(MAX_CHANNELS),
             runtime: Handle::current(),
         }
+    }
+
+    pub fn names(&self) -> &Namespace {
+        &self.dialer.addresses.names
     }
 
     pub async fn connection(&self) -> Result<Arc<Connection>, OpenError> {

@@ -6,6 +6,7 @@ mod consume;
 mod declare;
 mod dialer;
 mod link;
+mod namespace;
 mod owner;
 mod properties;
 mod publish;
@@ -42,6 +43,7 @@ pub use addresses::Addresses;
 pub use census::{QueueCount, census};
 use dialer::Dialer;
 use link::Link;
+use namespace::Namespace;
 pub use owner::Owner;
 pub use release::release;
 
@@ -110,8 +112,9 @@ async fn with_timeout<T>(
 async fn inspect_queue(link: &Link, queue: &str) -> Result<lapin::Queue, BrokerError> {
     let channel = link.borrow_channel().await?;
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-    let found =
-        link.check(channel.queue_declare(short(queue)?, passive, FieldTable::default()).await)?;
+    let found = link.check(
+        channel.queue_declare(link.names().name(queue)?, passive, FieldTable::default()).await,
+    )?;
     channel.give_back();
     Ok(found)
 }
@@ -135,10 +138,15 @@ impl RabbitBroker {
             topology,
         };
         let connection = broker.consuming.connection().await?;
-        let unbound = declare::unbind_stale(&connection, &broker.topology.queues).await;
+        let unbound =
+            declare::unbind_stale(&connection, broker.names(), &broker.topology.queues).await;
         unbound.map_err(|error| OpenError::Unreachable(format!("RabbitMQ: {error}")))?;
         broker.publishing.connection().await?;
         Ok(broker)
+    }
+
+    fn names(&self) -> &Namespace {
+        self.consuming.names()
     }
 
     fn queue(&self, name: &str) -> Arc<QueueState> {
@@ -167,6 +175,18 @@ impl Broker for RabbitBroker {
         let messages = u64::from(found.message_count()) + state.unacked.load(Relaxed);
         let bytes = state.sizes.lock().estimate(messages, published);
         Ok(Depth { messages, bytes, consumers: found.consumer_count() as usize })
+    }
+
+    async fn delayed(&self, queue: &str) -> Result<u64, BrokerError> {
+        let (known, mut messages) =
+            (self.topology.queues.iter().filter(|known| known.name == queue), 0);
+        for delay in known.flat_map(|known| &known.retry_delays) {
+            let found =
+                with_timeout(inspect_queue(&self.consuming, &declare::retry_queue(queue, *delay)))
+                    .await?;
+            messages += u64::from(found.message_count());
+        }
+        Ok(messages)
     }
 
     async fn ready(&self) -> Result<(), BrokerError> {

@@ -1,4 +1,4 @@
-//! A vhost belongs to one log. Nodes of two logs would each take a share of the other's events.
+//! A stream's queues in a vhost belong to one log. Nodes of two logs would each take a share of the other's events.
 //!
 //! The owner is stored in an argument of two exchanges that nothing is bound to. RabbitMQ refuses
 //! to redeclare an exchange with a different argument, so the first to claim a vhost wins.
@@ -10,7 +10,7 @@ use lapin::{
 };
 use uuid::Uuid;
 
-use super::{NOT_FOUND, PRECONDITION_FAILED, reply_code};
+use super::{Addresses, NOT_FOUND, Namespace, PRECONDITION_FAILED, reply_code};
 use crate::outage::OpenError;
 
 pub(super) const STORE_MARKER: &str = "throughline.store";
@@ -32,19 +32,25 @@ pub(super) enum Claim {
 }
 
 impl Owner {
-    pub(super) async fn claim(&self, connection: &Connection) -> lapin::Result<Claim> {
-        match mark(connection, STORE_MARKER, &self.store).await? {
+    pub(super) async fn claim(
+        &self,
+        connection: &Connection,
+        names: &Namespace,
+    ) -> lapin::Result<Claim> {
+        match mark(connection, &names.text(STORE_MARKER), &self.store).await? {
             Claim::Taken => Ok(Claim::Taken),
-            _ => mark(connection, LOG_MARKER, &self.log.to_string()).await,
+            _ => mark(connection, &names.text(LOG_MARKER), &self.log.to_string()).await,
         }
     }
 
-    pub(super) fn refusal(vhost: &str) -> OpenError {
+    pub(super) fn refusal(addresses: &Addresses) -> OpenError {
+        let (vhost, [store, log]) =
+            (addresses.vhost(), [STORE_MARKER, LOG_MARKER].map(|name| addresses.names.text(name)));
         OpenError::OtherLog(format!(
             "the RabbitMQ vhost {vhost:?} belongs to another log, or to another copy of this one, \
              and the two would take each other's events. Check MONGO_URI and MONGO_DB_NAME, or name \
              a vhost of this log's own in AMQP_URL. If the other log is gone for good, delete the \
-             exchanges {STORE_MARKER} and {LOG_MARKER}, and this one takes what still waits there"
+             exchanges {store} and {log}, and this one takes what still waits there"
         ))
     }
 }

@@ -3,7 +3,7 @@
 use futures_util::future::maybe_done;
 use lapin::{Channel, Confirmation, options::BasicPublishOptions};
 
-use super::{RabbitBroker, declare::retry_queue, properties, short, with_timeout};
+use super::{Namespace, RabbitBroker, declare::retry_queue, properties, short, with_timeout};
 use crate::broker::{
     BrokerError, Destination, Message, Unconfirmed,
     topology::{DEAD_QUEUE, WORK_QUEUE},
@@ -35,8 +35,8 @@ impl RabbitBroker {
         confirmed: &mut usize,
     ) -> Result<(), BrokerError> {
         let channel = self.publishing.borrow_channel().await?;
-        self.publishing.check(self.rebinder.rebind_for(&channel, window).await)?;
-        let confirmations = self.publishing.check(send(&channel, window).await)?;
+        self.publishing.check(self.rebinder.rebind_for(&channel, self.names(), window).await)?;
+        let confirmations = self.publishing.check(send(&channel, self.names(), window).await)?;
         // lapin can attach a returned message to the wrong pending publish, so one return
         // invalidates the whole window.
         let returned = confirmations.iter().find_map(|confirmation| match confirmation {
@@ -69,21 +69,25 @@ impl RabbitBroker {
     }
 }
 
-async fn send(channel: &Channel, window: &[Message]) -> lapin::Result<Vec<Confirmation>> {
+async fn send(
+    channel: &Channel,
+    names: &Namespace,
+    window: &[Message],
+) -> lapin::Result<Vec<Confirmation>> {
     // A publish is enqueued when it is first polled, and completes once it is on the wire. Polling
     // each one once, in order, preserves their order and lets them share system calls.
     let mut started = Vec::with_capacity(window.len());
     for Message { destination, properties, body } in window {
         let (exchange, key) = destination.address();
         let key = match destination {
-            Destination::Delayed(queue, delay) => short(&retry_queue(queue, *delay))?,
-            _ => short(key)?,
+            Destination::Delayed(queue, delay) => names.name(&retry_queue(queue, *delay))?,
+            _ => short(&names.key(exchange, key))?,
         };
         // An unroutable publish is still confirmed, unless it is mandatory.
         let mandatory = !matches!(destination, Destination::Facts(_));
         let options = BasicPublishOptions { mandatory, ..Default::default() };
         let properties = properties::encode(properties)?;
-        let publish = channel.basic_publish(short(exchange)?, key, options, body, properties);
+        let publish = channel.basic_publish(names.name(exchange)?, key, options, body, properties);
         let mut publish = Box::pin(maybe_done(publish));
         let _ = futures_util::poll!(&mut publish);
         started.push(publish);

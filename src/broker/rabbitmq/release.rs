@@ -9,22 +9,23 @@ use crate::{broker::topology::WORK_QUEUE, outage::OpenError};
 /// Clears the owner of a vhost before a backup is restored. This is refused if a node is using the
 /// vhost, or if it belongs to an owner that matches neither the target store nor the backup's log.
 pub async fn release(addresses: Addresses, restored: &Owner) -> Result<(), OpenError> {
-    let vhost = addresses.vhost().to_owned();
-    let link = Link::new(Dialer::new("import", addresses));
+    let link = Link::new(Dialer::new("import", addresses.clone()));
+    let [store_marker, log_marker] =
+        [STORE_MARKER, LOG_MARKER].map(|name| addresses.names.text(name));
     let connection = link.connection().await?;
     let release = async {
-        let work = declare::find_queue(&connection, WORK_QUEUE).await?;
+        let work = declare::find_queue(&connection, &addresses.names, WORK_QUEUE).await?;
         if work.is_some_and(|queue| queue.consumer_count() > 0) {
             return Ok(false);
         }
-        let log = mark(&connection, LOG_MARKER, &restored.log.to_string()).await?;
+        let log = mark(&connection, &log_marker, &restored.log.to_string()).await?;
         if log == Claim::Taken
-            && mark(&connection, STORE_MARKER, &restored.store).await? == Claim::Taken
+            && mark(&connection, &store_marker, &restored.store).await? == Claim::Taken
         {
             return Ok(false);
         }
         let channel = connection.create_channel().await?;
-        for marker in [STORE_MARKER, LOG_MARKER] {
+        for marker in [&*store_marker, &*log_marker] {
             channel.exchange_delete(marker.into(), Default::default()).await?;
         }
         Ok::<_, lapin::Error>(true)
@@ -33,5 +34,5 @@ pub async fn release(addresses: Addresses, restored: &Owner) -> Result<(), OpenE
     link.close().await;
     let released =
         released.map_err(|error| OpenError::Unreachable(format!("RabbitMQ: {error}")))?;
-    if released { Ok(()) } else { Err(Owner::refusal(&vhost)) }
+    if released { Ok(()) } else { Err(Owner::refusal(&addresses)) }
 }

@@ -10,7 +10,7 @@ use lapin::Channel;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{RabbitBroker, declare};
+use super::{Namespace, RabbitBroker, declare};
 use crate::broker::{
     BrokerError, Destination, Message,
     topology::{self, Bindings, FACTS_EXCHANGE, Queue, subscriber_queue},
@@ -46,7 +46,12 @@ impl Rebinder {
     }
 
     /// Redeclares the bindings that `messages` need, on the channel that is about to publish them.
-    pub async fn rebind_for(&self, channel: &Channel, messages: &[Message]) -> lapin::Result<()> {
+    pub async fn rebind_for(
+        &self,
+        channel: &Channel,
+        names: &Namespace,
+        messages: &[Message],
+    ) -> lapin::Result<()> {
         let (now, mut due) = (Instant::now(), Vec::new());
         for binding in self.0.lock().iter_mut() {
             let needs_it = |message: &Message| match &message.destination {
@@ -61,7 +66,7 @@ impl Rebinder {
             }
         }
         for (queue, key) in due {
-            declare::bind(channel, &queue, FACTS_EXCHANGE, &key).await?;
+            declare::bind(channel, names, &queue, FACTS_EXCHANGE, &key).await?;
         }
         Ok(())
     }
@@ -82,16 +87,17 @@ impl RabbitBroker {
 
         // A deleted queue fails this or ends its consumer, and the next connection redeclares it.
         let channel = self.consuming.borrow_channel().await?;
-        declare::exchanges(&channel, &self.topology).await?;
+        declare::exchanges(&channel, self.names(), &self.topology).await?;
         for queue in &current {
             for key in &queue.bindings {
-                self.consuming
-                    .check(declare::bind(&channel, &queue.name, queue.exchange, key).await)?;
+                self.consuming.check(
+                    declare::bind(&channel, self.names(), &queue.name, queue.exchange, key).await,
+                )?;
             }
         }
         channel.give_back();
         // A node with the older configuration may have recreated these before it saw the new one.
         let connection = self.consuming.connection().await?;
-        Ok(declare::unbind_stale(&connection, &current).await?)
+        Ok(declare::unbind_stale(&connection, self.names(), &current).await?)
     }
 }

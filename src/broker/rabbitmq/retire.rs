@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{RabbitBroker, declare, short, with_timeout};
+use super::{RabbitBroker, declare, with_timeout};
 use crate::{
     broker::{BrokerError, Delivery, Keeper, topology::Queue},
     outage::TaskError,
@@ -29,7 +29,7 @@ impl RabbitBroker {
         for name in emptied {
             let delete = async {
                 let channel = self.consuming.connection().await?.create_channel().await?;
-                Ok(channel.queue_delete(short(&name)?, Default::default()).await?)
+                Ok(channel.queue_delete(self.names().name(&name)?, Default::default()).await?)
             };
             with_timeout(delete).await?;
         }
@@ -38,8 +38,10 @@ impl RabbitBroker {
 
     /// Takes as many messages as the queue holds now. Returns false if there is no such queue.
     async fn empty_queue(&self, name: &str, keeper: &dyn Keeper) -> Result<bool, TaskError> {
-        let find =
-            async { Ok(declare::find_queue(&*self.consuming.connection().await?, name).await?) };
+        let find = async {
+            Ok(declare::find_queue(&*self.consuming.connection().await?, self.names(), name)
+                .await?)
+        };
         let Some(found) = with_timeout(find).await? else { return Ok(false) };
         // What another consumer holds is not in the count.
         if found.consumer_count() > 0 {

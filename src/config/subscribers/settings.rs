@@ -24,6 +24,8 @@ use crate::{
 #[garde(allow_unvalidated)]
 pub struct SubscriberSettings {
     pub handler: Option<HandlerName>,
+    #[schema(ignore)]
+    pub stream: Option<String>,
     pub enabled: Option<bool>,
     pub filter: Option<FilterSpec>,
     /// Routing keys. With a filter too, both must hold.

@@ -1,7 +1,5 @@
 //! `GET /audit`.
 
-use std::sync::Arc;
-
 use actix_web::{get, web::Data};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -13,8 +11,8 @@ use crate::{
 };
 
 impl Audit {
-    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
-        routes.app_data(Data::from(self.clone())).service(list_audit);
+    pub fn add_routes(routes: &mut Routes<'_>) {
+        routes.service(list_audit);
     }
 }
 

@@ -153,7 +153,7 @@ impl Retention {
                         break;
                     }
                     mark.through = entry.seq();
-                    mark.bytes += entry.size() as u64;
+                    mark.bytes += entry.counted_size() as u64;
                     expired.push(entry);
                 }
             }

@@ -61,6 +61,9 @@ pub struct Tail {
 struct Ring {
     entries: BTreeMap<Seq, Arc<Entry>>,
     bytes: usize,
+    /// Entries up to here may have been erased since they were read, and are not kept.
+    erased_through: Seq,
+    erasures: u64,
 }
 
 impl Ring {
@@ -224,7 +227,8 @@ impl Tail {
         let head = self.head();
         let ahead = ring.entries.range(head + 1..).zip(head + 1..);
         let head = head + ahead.take_while(|((seq, _), wanted)| *seq == wanted).count() as Seq;
-        ring.evict_while(|_, bytes| bytes > RING_BYTES);
+        let erased_through = ring.erased_through;
+        ring.evict_while(|seq, bytes| bytes > RING_BYTES || seq <= erased_through);
         drop(ring);
 
         raise(&self.head, head);
@@ -234,6 +238,18 @@ impl Tail {
     pub(super) fn forget_through(&self, trimmed: Seq) {
         self.ring.write().evict_while(|seq, _| seq <= trimmed);
         self.damaged.lock().forget_through(trimmed);
+    }
+
+    /// Says that entries up to `seq` have been erased in the store.
+    pub fn forget_erased(&self, seq: Seq) {
+        let mut ring = self.ring.write();
+        (ring.erased_through, ring.erasures) = (seq.max(ring.erased_through), ring.erasures + 1);
+        ring.evict_while(|kept, _| kept <= seq);
+    }
+
+    /// Whenever this changes, a reader must drop the entries that it has read ahead.
+    pub fn erasures(&self) -> u64 {
+        self.ring.read().erasures
     }
 
     /// Listens to the store's change stream.

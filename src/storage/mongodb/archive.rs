@@ -56,6 +56,10 @@ impl AuditStore for MongoStore {
         self.page(AUDIT, query, limit, read, |line| line.text().len()).await
     }
 
+    async fn remove_audit_lines(&self, seqs: Vec<Seq>) -> Result<()> {
+        self.remove(AUDIT, doc! { "_id": super::values::any_of(seqs) }).await.map(drop)
+    }
+
     async fn remove_audit(&self, range: RangeInclusive<Seq>) -> Result<()> {
         self.remove(AUDIT, doc! { "_id": between(range) }).await.map(drop)
     }

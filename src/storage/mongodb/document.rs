@@ -59,6 +59,10 @@ pub(super) fn encode(entry: &Entry) -> RawDocumentBuf {
     if let Some(sent_by) = added.sent_by.as_deref() {
         processed.append(cstr!("sentBy"), sent_by);
     }
+    if let Some(size) = added.former_size {
+        processed.append(cstr!("erased"), added.erased);
+        processed.append(cstr!("formerSize"), i64::from(size));
+    }
 
     let mut document = payload::with_capacity(entry.size() + 128);
     document.append(cstr!("_id"), entry.seq() as i64);
@@ -80,9 +84,27 @@ pub(super) fn decode(document: &RawDocument) -> Result<Entry> {
         fields(raw.document(), ["id", "timestamp", "source", "type", "payload", "attributes"])?;
     let [exact_timestamp, exact_payload, exact_attributes] =
         fields(exact.document(), ["timestamp", "payload", "attributes"])?;
-    let [received_at, enriched_at, classification, tags, subject, traceparent, sent_by] = fields(
+    let [
+        received_at,
+        enriched_at,
+        classification,
+        tags,
+        subject,
+        traceparent,
+        sent_by,
+        former_size,
+    ] = fields(
         processed.document(),
-        ["receivedAt", "enrichedAt", "classification", "tags", "subject", "traceparent", "sentBy"],
+        [
+            "receivedAt",
+            "enrichedAt",
+            "classification",
+            "tags",
+            "subject",
+            "traceparent",
+            "sentBy",
+            "formerSize",
+        ],
     )?;
 
     let json = |native: &Field<'_>, exact: &Field<'_>| -> Result<Json> {
@@ -113,6 +135,8 @@ pub(super) fn decode(document: &RawDocument) -> Result<Entry> {
         subject: subject.text().map(Into::into),
         traceparent: traceparent.text().map(Into::into),
         sent_by: sent_by.text().map(Into::into),
+        erased: former_size.value.is_some(),
+        former_size: former_size.value.and_then(RawBsonRef::as_i64).map(|size| size as u32),
     };
     Ok(Entry::new(id_of(document)?, event, processed))
 }

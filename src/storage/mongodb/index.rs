@@ -5,7 +5,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use async_trait::async_trait;
 use mongodb::{
-    bson::{RawArrayBuf, RawDocument, doc, rawdoc},
+    bson::{RawArrayBuf, RawDocument, RawDocumentBuf, doc, rawdoc},
     options::Hint,
 };
 
@@ -20,18 +20,30 @@ use crate::storage::{
 
 const SEGMENTS: &str = "segments";
 
+fn document(segment: &Segment) -> RawDocumentBuf {
+    rawdoc! {
+        "_id": segment.number as i64,
+        "keys": segment.keys().collect::<RawArrayBuf>(),
+        "postings": binary(&segment.postings),
+    }
+}
+
 #[async_trait]
 impl IndexStore for MongoStore {
     async fn add_segments(&self, segments: Vec<Segment>) -> Result<()> {
         for segment in segments {
-            let document = rawdoc! {
-                "_id": segment.number as i64,
-                "keys": segment.keys().collect::<RawArrayBuf>(),
-                "postings": binary(&segment.postings),
-            };
-            self.add_missing(SEGMENTS, vec![document]).await?;
+            self.add_missing(SEGMENTS, vec![document(&segment)]).await?;
         }
         Ok(())
+    }
+
+    async fn replace_segment(&self, segment: Segment) -> Result<()> {
+        let (segments, id) = (self.collection(SEGMENTS), doc! { "_id": segment.number as i64 });
+        for part in SummaryPart::ALL.into_iter().rev() {
+            self.remove(part.table(), id.clone()).await?;
+        }
+        self.run(async move { Ok(segments.replace_one(id, document(&segment)).await.map(drop)?) })
+            .await
     }
 
     async fn last_segment(&self) -> Result<Option<u64>> {

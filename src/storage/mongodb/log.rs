@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use async_trait::async_trait;
 use mongodb::{
     Collection,
-    bson::{Document, RawDocumentBuf, doc, raw::cstr},
+    bson::{Document, RawArrayBuf, RawDocumentBuf, doc, raw::cstr, rawdoc},
     error::IndexedWriteError,
     options::{FindOptions, Hint},
 };
@@ -18,7 +18,7 @@ use super::{
 use crate::{
     event::{Entry, Seq},
     records::{RecordKey, RecordStore},
-    storage::{Clash, Inserted, LogStore, Order, Result, Select},
+    storage::{Clash, Inserted, LogStore, Order, Result, Select, StoreError},
 };
 
 /// The errors that are known to be caused by the document. Any other may be caused by the server's
@@ -87,6 +87,23 @@ impl LogStore for MongoStore {
             }
         };
         self.page(EVENTS, query, limit, document::decode, Entry::size).await
+    }
+
+    async fn replace(&self, entries: Vec<Entry>) -> Result<()> {
+        let replacement = |entry: &Entry| rawdoc! { "q": { "_id": entry.seq() as i64 }, "u": document::encode(entry) };
+        let updates: RawArrayBuf = entries.iter().map(replacement).collect();
+        // The driver has no call for many updates at once that MongoDB 7 understands.
+        let command = rawdoc! { "update": EVENTS, "updates": updates, "writeConcern": { "w": "majority", "j": true } };
+        let database = self.database.clone();
+        let reply = self
+            .run(async move { Ok(database.run_command(Document::try_from(&command)?).await?) })
+            .await?;
+        match reply.get("writeErrors").or(reply.get("writeConcernError")) {
+            Some(error) => {
+                Err(StoreError::Unavailable(format!("MongoDB did not replace an entry: {error}")))
+            }
+            None => Ok(()),
+        }
     }
 
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()> {

@@ -27,6 +27,8 @@ use super::{PageLimit, Result, Store, StoreError};
 use values::id_of;
 
 const EVENTS: &str = "events";
+pub use open::Deployment;
+
 /// The driver has no socket timeout, so we need our own in case a peer stops responding.
 const OPERATION_TIMEOUT: Duration = Duration::from_secs(10);
 /// An operation that has timed out keeps running until this limit. It is then dropped, along with
@@ -199,6 +201,11 @@ impl Store for MongoStore {
 
     async fn check_writable(&self) -> Result<()> {
         self.settle().await
+    }
+
+    /// MongoDB offers no way to.
+    async fn scrub(&self) -> Result<()> {
+        Ok(())
     }
 
     async fn missing_schema(&self) -> Result<Vec<String>> {

@@ -8,7 +8,8 @@ use mongodb::{
     error::{Error, ErrorKind},
     options::{ClientOptions, ConnectionString, ReadConcern, ReadPreference, WriteConcern},
 };
-use tokio::runtime::Handle;
+use secrecy::{ExposeSecret, SecretString};
+use tokio::{runtime::Handle, sync::OnceCell};
 
 use super::{MongoStore, UNAUTHORIZED, schema};
 use crate::outage::OpenError;
@@ -39,6 +40,41 @@ impl From<Error> for OpenError {
     }
 }
 
+/// The connections to one replica set, which all of its streams share.
+pub struct Deployment {
+    uri: SecretString,
+    streams: u32,
+    client: OnceCell<Client>,
+}
+
+impl Deployment {
+    /// `streams` is the most that may use it.
+    pub fn new(uri: SecretString, streams: usize) -> Self {
+        Self { uri, streams: streams as u32, client: OnceCell::new() }
+    }
+
+    async fn connect(&self) -> Result<Client, OpenError> {
+        let mut options = ClientOptions::parse(self.uri.expose_secret()).await?;
+        options.app_name.get_or_insert_with(|| "throughline".into());
+        // With these, the driver's monitor notices an unresponsive server within seconds, and fails
+        // the operations that wait on it.
+        options.connect_timeout.get_or_insert(Duration::from_secs(2));
+        options.heartbeat_freq.get_or_insert(Duration::from_secs(1));
+        options.server_selection_timeout.get_or_insert(Duration::from_secs(2));
+        // Each stream keeps one connection busy with its change stream.
+        options.max_pool_size.get_or_insert(30 + 2 * self.streams);
+        // The durability guarantee depends on these, so the URI cannot weaken them.
+        options.selection_criteria = Some(ReadPreference::Primary.into());
+        options.read_concern = Some(ReadConcern::majority());
+        let mut durable = WriteConcern::majority();
+        durable.journal = Some(true);
+        options.write_concern = Some(durable);
+        // Every write is safe to repeat, so the server need not record each one for the driver.
+        options.retry_writes = Some(false);
+        Ok(Client::with_options(options)?)
+    }
+}
+
 impl MongoStore {
     /// The parser's own error may quote a password.
     pub fn check_uri(uri: &str) -> Result<(), &'static str> {
@@ -57,25 +93,13 @@ impl MongoStore {
     }
 
     /// A store that is opened read-only is not migrated, so that a backup does not change it.
-    pub async fn open(uri: &str, name: &str, is_read_only: bool) -> Result<Self, OpenError> {
-        let mut options = ClientOptions::parse(uri).await?;
-        options.app_name.get_or_insert_with(|| "throughline".into());
-        // With these, the driver's monitor notices an unresponsive server within seconds, and fails
-        // the operations that wait on it.
-        options.connect_timeout.get_or_insert(Duration::from_secs(2));
-        options.heartbeat_freq.get_or_insert(Duration::from_secs(1));
-        options.server_selection_timeout.get_or_insert(Duration::from_secs(2));
-        options.max_pool_size.get_or_insert(32);
-        // The durability guarantee depends on these, so the URI cannot weaken them.
-        options.selection_criteria = Some(ReadPreference::Primary.into());
-        options.read_concern = Some(ReadConcern::majority());
-        let mut durable = WriteConcern::majority();
-        durable.journal = Some(true);
-        options.write_concern = Some(durable);
-        // Every write is safe to repeat, so the server need not record each one for the driver.
-        options.retry_writes = Some(false);
-
-        let database = Client::with_options(options)?.database(name);
+    pub async fn open(
+        deployment: &Deployment,
+        name: &str,
+        is_read_only: bool,
+    ) -> Result<Self, OpenError> {
+        let database =
+            deployment.client.get_or_try_init(|| deployment.connect()).await?.database(name);
         check_deployment(&database.run_command(doc! { "hello": 1 }).await?)?;
         let format = schema::format(&database).await?;
         if !is_read_only {

@@ -49,6 +49,14 @@ impl AuditStore for SqliteStore {
         Ok(read.await?)
     }
 
+    async fn remove_audit_lines(&self, seqs: Vec<Seq>) -> Result<()> {
+        let write = self.database.write(Growth::None, move |connection| {
+            let mut remove = connection.prepare_cached("DELETE FROM audit WHERE seq = ?")?;
+            seqs.iter().try_for_each(|seq| remove.execute([seq]).map(drop))
+        });
+        Ok(write.await?)
+    }
+
     async fn remove_audit(&self, range: RangeInclusive<Seq>) -> Result<()> {
         let write = self.database.write(Growth::None, move |connection| {
             let sql = "DELETE FROM audit WHERE seq BETWEEN ? AND ?";

@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, sync::Arc};
 
 use async_trait::async_trait;
-use rusqlite::Row;
+use rusqlite::{Connection, Row};
 
 use super::{SqliteStore, direction, page};
 use crate::{
@@ -19,23 +19,49 @@ fn segment(row: &Row<'_>) -> rusqlite::Result<Segment> {
     Ok(Segment { number: row.get(0)?, postings: row.get(1)? })
 }
 
+fn add(connection: &Connection, segments: &[Segment]) -> rusqlite::Result<()> {
+    let mut add = connection.prepare_cached("INSERT OR IGNORE INTO segments VALUES (?, ?)")?;
+    let mut keys = Vec::new();
+    for segment in segments {
+        if add.execute((segment.number, &segment.postings))? > 0 {
+            keys.extend(segment.keys().map(|key| (key, segment.number)));
+        }
+    }
+    keys.sort_unstable();
+    let mut add_key = connection.prepare_cached("INSERT INTO segment_keys VALUES (?, ?)")?;
+    keys.into_iter().try_for_each(|key| add_key.execute(key).map(drop))
+}
+
+/// Removes the segments from `first` up to before `end`. Returns whether there were any.
+fn remove(connection: &Connection, first: u64, end: u64) -> rusqlite::Result<bool> {
+    for part in SummaryPart::ALL {
+        let sql = format!("DELETE FROM {} WHERE number >= ? AND number < ?", part.table());
+        connection.prepare_cached(&sql)?.execute([first, end])?;
+    }
+    let sql = "DELETE FROM segments WHERE number >= ? AND number < ? RETURNING number, postings";
+    let removed: Vec<_> = connection
+        .prepare_cached(sql)?
+        .query_map([first, end], segment)?
+        .collect::<rusqlite::Result<_>>()?;
+    let mut remove_key =
+        connection.prepare_cached("DELETE FROM segment_keys WHERE key = ? AND segment = ?")?;
+    for segment in &removed {
+        segment.keys().try_for_each(|key| remove_key.execute((key, segment.number)).map(drop))?;
+    }
+    Ok(!removed.is_empty())
+}
+
 #[async_trait]
 impl IndexStore for SqliteStore {
     async fn add_segments(&self, segments: Vec<Segment>) -> Result<()> {
         let growth = Growth::Pipeline(segments.iter().map(|segment| segment.postings.len()).sum());
-        let write = self.database.write(growth, move |connection| {
-            let mut add =
-                connection.prepare_cached("INSERT OR IGNORE INTO segments VALUES (?, ?)")?;
-            let mut keys = Vec::new();
-            for segment in &segments {
-                if add.execute((segment.number, &segment.postings))? > 0 {
-                    keys.extend(segment.keys().map(|key| (key, segment.number)));
-                }
-            }
-            keys.sort_unstable();
-            let mut add_key =
-                connection.prepare_cached("INSERT INTO segment_keys VALUES (?, ?)")?;
-            keys.into_iter().try_for_each(|key| add_key.execute(key).map(drop))
+        Ok(self.database.write(growth, move |connection| add(connection, &segments)).await?)
+    }
+
+    async fn replace_segment(&self, segment: Segment) -> Result<()> {
+        let write = self.database.write(Growth::None, move |connection| {
+            let was_stored = remove(connection, segment.number, segment.number + 1)?;
+            if was_stored { add(connection, std::slice::from_ref(&segment)) } else { Ok(()) }
         });
         Ok(write.await?)
     }
@@ -140,23 +166,10 @@ impl IndexStore for SqliteStore {
     }
 
     async fn remove_segments_below(&self, number: u64) -> Result<()> {
-        let write = self.database.write(Growth::None, move |connection| {
-            for part in SummaryPart::ALL {
-                connection
-                    .prepare_cached(&format!("DELETE FROM {} WHERE number < ?", part.table()))?
-                    .execute([number])?;
-            }
-            let sql = "DELETE FROM segments WHERE number < ? RETURNING number, postings";
-            let removed: rusqlite::Result<Vec<_>> =
-                connection.prepare_cached(sql)?.query_map([number], segment)?.collect();
-            let sql = "DELETE FROM segment_keys WHERE key = ? AND segment = ?";
-            let mut remove_key = connection.prepare_cached(sql)?;
-            removed?.iter().try_for_each(|segment| {
-                segment
-                    .keys()
-                    .try_for_each(|key| remove_key.execute((key, segment.number)).map(drop))
-            })
-        });
-        Ok(write.await?)
+        Ok(self
+            .database
+            .write(Growth::None, move |connection| remove(connection, 0, number))
+            .await
+            .map(drop)?)
     }
 }

@@ -121,6 +121,18 @@ impl LogStore for SqliteStore {
         Ok(read.await?)
     }
 
+    async fn replace(&self, entries: Vec<Entry>) -> Result<()> {
+        let write = self.database.write(Growth::None, move |connection| {
+            let sql =
+                "UPDATE events SET record_kind = NULL, record_id = NULL, entry = ? WHERE seq = ?";
+            let mut replace = connection.prepare_cached(sql)?;
+            entries
+                .iter()
+                .try_for_each(|entry| replace.execute((&**entry.json(), entry.seq())).map(drop))
+        });
+        Ok(write.await?)
+    }
+
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()> {
         let write = self.database.write(Growth::None, move |connection| {
             let sql = "DELETE FROM events WHERE seq BETWEEN ? AND ? AND record_kind IS NULL";

@@ -74,6 +74,10 @@ impl Store for SqliteStore {
         Ok(self.database.writable().await?)
     }
 
+    async fn scrub(&self) -> Result<()> {
+        Ok(self.database.scrub().await?)
+    }
+
     async fn missing_schema(&self) -> Result<Vec<String>> {
         Ok(self.database.missing_schema().await?.into_keys().collect())
     }

@@ -149,6 +149,20 @@ impl Progress {
         self.owed.iter().find(|(id, owed)| owed.seq.or(id.seq()) == Some(seq)).map(|(id, _)| *id)
     }
 
+    /// Those of the lanes that are behind.
+    pub(super) fn subjects(&self) -> impl Iterator<Item = &String> {
+        self.behind.values().filter_map(|behind| behind.subject.as_ref())
+    }
+
+    /// Their lanes are then found by hash alone. Returns whether there were any.
+    pub(super) fn forget_subjects(&mut self, subjects: &[String]) -> bool {
+        let forgotten = self
+            .behind
+            .values_mut()
+            .filter_map(|behind| behind.subject.take_if(|subject| subjects.contains(subject)));
+        forgotten.count() > 0
+    }
+
     pub(super) fn remove(&mut self, id: FactId) {
         self.owed.remove(&id);
     }

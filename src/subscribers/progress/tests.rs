@@ -26,7 +26,7 @@ impl Model {
         Self {
             subjects,
             progress,
-            maker: FactMaker::new(Uuid::nil()),
+            maker: FactMaker::new(Uuid::nil(), Default::default()),
             batch,
             now: Timestamp::UNIX_EPOCH,
         }

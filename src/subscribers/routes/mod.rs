@@ -5,17 +5,12 @@ mod manage;
 mod view;
 mod workers;
 
-use std::sync::Arc;
-
-use actix_web::web::Data;
-
 use super::Subscribers;
 use crate::http::Routes;
 
 impl Subscribers {
-    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes<'_>) {
+    pub fn add_routes(routes: &mut Routes<'_>) {
         routes
-            .app_data(Data::from(self.clone()))
             .service(workers::pull_facts)
             .service(workers::ack_facts)
             .service(workers::nack_facts)

@@ -79,7 +79,9 @@ fn some_filter<'a>(
     all: &[&'a Sent],
     reads_content: bool,
 ) -> (String, Vec<&'a Sent>) {
-    let (like, mut query, mut matches) = (random.choice(all).unwrap(), String::new(), all.to_vec());
+    let with_content: Vec<_> = all.iter().filter(|sent| !sent.words[0].is_empty()).collect();
+    let (like, mut query, mut matches) =
+        (random.choice(with_content).unwrap(), String::new(), all.to_vec());
     for (index, field) in FIELDS.iter().enumerate() {
         if let Some(value) = like.values[index].as_ref().filter(|_| random.u8(..4) == 0) {
             let prefix = (value.starts_with("a.") && random.bool()).then_some("a.");
@@ -100,6 +102,10 @@ fn some_filter<'a>(
             ..like.millis + random.i64(1..if reads_content { 40_000 } else { 900_000 });
         query += &format!("&since={}&until={}", time(range.start), time(range.end));
         matches.retain(|sent| range.contains(&sent.millis));
+    }
+    // An erasure's notices are of the present, and not in the model.
+    if !query.contains("until") {
+        query += &format!("&until={}", time(START + 9_000_000));
     }
     if reads_content {
         let wanted = if is_rare { &like.words[random.usize(..2)..] } else { &like.words[..1] };
@@ -219,6 +225,21 @@ async fn every_answer_is_the_models(mut site: Site) {
     send(&node, &mut all, &mut random, SEGMENT).await;
     check(&node, &restricted, &all, &mut random, 12).await;
 
+    let erased =
+        crate::erasure::erase(&node, json!({ "subject": "u7", "source": ["s1", "s2"] })).await;
+    let mut count = 0;
+    for sent in &mut all {
+        if sent.values[2].as_deref() == Some("u7")
+            && matches!(sent.values[1].as_deref(), Some("s1" | "s2"))
+        {
+            (sent.values[1], sent.values[2], sent.words) =
+                (Some("erased".into()), None, Default::default());
+            count += 1;
+        }
+    }
+    assert_eq!(erased, count);
+    check(&node, &restricted, &all, &mut random, 12).await;
+
     site.configure("retention = { max_bytes = '45MB', min_age = '5s' }");
     node.restart().await;
     let mut trimmed = 0;
@@ -236,7 +257,7 @@ async fn every_answer_is_the_models(mut site: Site) {
         node.get("/events?after=0&limit=1").await.json["gap"]["to"].as_u64().unwrap() as usize;
     check(&node, &restricted, &all[trimmed..], &mut random, 12).await;
     assert_eq!(
-        node.get("/counts").await.json,
-        json!({ "data": [{ "time": null, "key": null, "count": all.len() - trimmed }], "through": all.len() })
+        node.get("/counts?type=log&type=b&type=a.*").await.json,
+        json!({ "data": [{ "time": null, "key": null, "count": all.len() - trimmed }], "through": node.stats().await["head"] })
     );
 }

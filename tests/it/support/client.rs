@@ -14,7 +14,15 @@ pub fn http() -> reqwest::Client {
 pub struct Client {
     pub port: u16,
     pub key: Option<String>,
+    /// Comes before every path.
+    pub prefix: String,
     http: reqwest::Client,
+}
+
+impl AsRef<Self> for Client {
+    fn as_ref(&self) -> &Self {
+        self
+    }
 }
 
 #[derive(Debug)]
@@ -74,11 +82,15 @@ pub type Headers<'a> = &'a [(&'a str, &'a str)];
 
 impl Client {
     pub fn new(port: u16, key: Option<String>) -> Self {
-        Self { port, key, http: http() }
+        Self { port, key, prefix: String::new(), http: http() }
     }
 
     pub fn with_key(&self, key: Option<&str>) -> Self {
         Self { key: key.map(Into::into), ..self.clone() }
+    }
+
+    pub fn stream(&self, name: &str) -> Self {
+        Self { prefix: format!("/streams/{name}"), ..self.clone() }
     }
 
     /// Makes a key, and returns a client that has it, and the path that revokes it.
@@ -88,7 +100,7 @@ impl Client {
     }
 
     pub fn url(&self, path: &str) -> String {
-        format!("http://127.0.0.1:{}{path}", self.port)
+        format!("http://127.0.0.1:{}{}{path}", self.port, self.prefix)
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {

@@ -31,8 +31,8 @@ impl Client {
         query: &str,
         headers: Headers<'static>,
     ) -> Result<Feed, Box<tungstenite::Error>> {
-        let mut request =
-            format!("ws://127.0.0.1:{}/ws?{query}", self.port).into_client_request()?;
+        let mut request = format!("ws://127.0.0.1:{}{}/ws?{query}", self.port, self.prefix)
+            .into_client_request()?;
         let key = self.key.as_ref().map(|key| format!("Bearer {key}"));
         for (name, value) in
             headers.iter().copied().chain(key.as_deref().map(|key| ("authorization", key)))

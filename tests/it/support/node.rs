@@ -101,6 +101,12 @@ impl Deref for Node {
     }
 }
 
+impl AsRef<Client> for Node {
+    fn as_ref(&self) -> &Client {
+        &self.client
+    }
+}
+
 impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() {

@@ -238,7 +238,12 @@ impl Drop for Site {
                 .rabbit
                 .manage(Method::DELETE, &format!("vhosts/{name}"), serde_json::Value::Null)
                 .await;
-            done.send(services.mongo.client().await.database(&name).drop().await)
+            let mongo = services.mongo.client().await;
+            let all = mongo.list_database_names().await.unwrap_or_default();
+            for database in all.iter().filter(|database| database.starts_with(&name)) {
+                let _ = mongo.database(database).drop().await;
+            }
+            done.send(())
         });
         let _ = removed.recv();
     }

@@ -27,7 +27,7 @@ pub(super) async fn find(store: &dyn Store, batch: &Batch) -> Result<HashMap<usi
             return unreachable.push((stored.seq(), stored.raw.id));
         }
         for (index, draft) in with_id(&stored.raw.id) {
-            let is_same = draft.is_duplicate_of(&stored.raw);
+            let is_same = draft.is_duplicate_of(&stored);
             let outcome = if is_same { Outcome::Duplicate } else { Outcome::Conflict };
             outcomes.insert(*index, outcome(stored.seq()));
         }

@@ -6,6 +6,7 @@
 
 mod columns;
 mod matches;
+mod rewrite;
 mod search;
 mod segment;
 mod summary;
@@ -23,7 +24,7 @@ use std::{
 };
 
 use tokio::{
-    sync::{self, Semaphore},
+    sync::{self, Notify, Semaphore},
     time::timeout,
 };
 
@@ -69,6 +70,9 @@ pub struct Index {
     reader_searches: Semaphore,
     /// Questions about the whole log take turns, and together get at most half of the cores.
     tally_turns: Semaphore,
+    wants_reload: Notify,
+    /// How often what is in memory has been loaded anew.
+    loads: sync::watch::Sender<u64>,
 }
 
 impl Index {
@@ -81,6 +85,8 @@ impl Index {
             totals: sync::watch::Sender::default(),
             is_damaged: false.into(),
             watches: Arc::default(),
+            wants_reload: Notify::new(),
+            loads: sync::watch::Sender::default(),
             reader_searches: Semaphore::new(MAX_READER_SEARCHES),
             tally_turns: Semaphore::new(
                 std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
@@ -110,7 +116,19 @@ impl Index {
         let saved = totals.seq;
         self.unstored.send_replace(Unstored::after(start.start() - 1));
         self.totals.send_replace(totals);
-        tokio::try_join!(self.follow(), self.save(saved)).map(drop)
+        self.loads.send_modify(|loads| *loads += 1);
+        tokio::select! {
+            ended = self.follow() => ended,
+            ended = self.save(saved) => ended,
+            () = self.wants_reload.notified() => Err(TaskError::Restart),
+        }
+    }
+
+    /// Drops the segments that are in memory, which are then built again from the log.
+    pub async fn reload(&self) {
+        let mut loads = self.loads.subscribe();
+        self.wants_reload.notify_one();
+        let _ = loads.changed().await;
     }
 
     /// The log works without its index, so damage there must not stop the totals or retention.
@@ -175,7 +193,10 @@ impl Index {
             if let Some(last) = full.last().map(|last| last.number) {
                 if !self.is_damaged.load(Relaxed) {
                     // A segment is not built again once it is stored, so its summary goes first.
-                    let summaries = unstored.borrow().summaries.clone();
+                    // One that another node has stored may have been rewritten by an erasure since.
+                    let stored = self.unless_damaged(self.store.last_segment().await)?.flatten();
+                    let mut summaries = unstored.borrow().summaries.clone();
+                    summaries.retain(|summary| Some(summary.number) > stored);
                     self.unless_damaged(self.store.put_summaries(summaries).await)?;
                     self.unless_damaged(self.store.add_segments(full).await)?;
                 }

@@ -3,27 +3,15 @@
 //! A summary only makes answers faster. Where one is missing, unreadable or of another version, the
 //! segment's entries are read, and [`Index::rebuild`] writes it in the background.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use serde::Serialize;
-use tokio::time::{Instant, sleep};
-use uuid::Uuid;
 
 use super::{Index, Segment, columns::ColumnsBuilder, word_filters::WordFiltersBuilder};
 use crate::{
     event::{Entry, Seq},
-    outage::TaskError,
-    storage::{
-        Order, PageLimit, Result, StoreError,
-        log::damage::{Salvaged, read_consecutive},
-        state,
-    },
+    storage::{PageLimit, Result, StoreError},
 };
-
-const REBUILD_LEASE: &str = "index";
-const REBUILD_TERM: Duration = Duration::from_secs(5);
-/// How many segments are checked for a summary at once.
-const REBUILD_WINDOW: u64 = 1024;
 
 pub struct Summary {
     pub number: u64,
@@ -136,63 +124,6 @@ impl Index {
             });
         }
         Ok(())
-    }
-
-    /// Writes the summaries that stored segments lack, newest first, and then has nothing more to do.
-    pub async fn rebuild(self: Arc<Self>) -> Result<(), TaskError> {
-        self.unless_damaged(self.rebuild_missing().await)?;
-        std::future::pending().await
-    }
-
-    async fn rebuild_missing(&self) -> Result<()> {
-        let (holder, mut rebuilt) = (Uuid::new_v4(), 0);
-        let mut end = self.store.last_segment().await?.map_or(0, |last| last + 1);
-        loop {
-            let oldest = Segment::holding(state::TRIMMED.load(&*self.store).await?.through + 1);
-            let window = oldest.max(end.saturating_sub(REBUILD_WINDOW))..end;
-            if window.is_empty() {
-                break;
-            }
-            let present = self.store.summarised(window.start..=end - 1).await?;
-            let missing =
-                window.clone().rev().filter(|number| present.binary_search(number).is_err());
-            for number in missing {
-                // Another node may be at it. What it has done by then is not done again.
-                while !self.store.lease(REBUILD_LEASE, holder, REBUILD_TERM).await? {
-                    sleep(REBUILD_TERM / 5).await;
-                }
-                if self.store.summarised(number..=number).await?.is_empty() {
-                    let started = Instant::now();
-                    self.store.put_summaries(Vec::from_iter(self.summarise(number).await?)).await?;
-                    rebuilt += 1;
-                    // It takes at most half of one core.
-                    sleep(started.elapsed()).await;
-                }
-            }
-            end = window.start;
-        }
-        if rebuilt > 0 {
-            tracing::info!(segments = rebuilt, "rebuilt the index of words and counts");
-        }
-        Ok(())
-    }
-
-    /// `None` if an entry of the segment cannot be read.
-    async fn summarise(&self, number: u64) -> Result<Option<Arc<Summary>>> {
-        let (seqs, trimmed) =
-            (Segment::seqs(number), state::TRIMMED.load(&*self.store).await?.through);
-        let mut range = (trimmed + 1).max(*seqs.start())..=*seqs.end();
-        let (mut builder, mut summary) = (SummaryBuilder::after(range.start() - 1), None);
-        while !range.is_empty() {
-            let Salvaged::Intact(page) =
-                read_consecutive(&*self.store, range.clone(), Order::OldestFirst, 1024).await?
-            else {
-                break;
-            };
-            page.iter().for_each(|entry| summary = builder.add(entry));
-            range = range.start() + page.len() as Seq..=*range.end();
-        }
-        Ok(summary)
     }
 }
 

@@ -1,0 +1,41 @@
+//! Erasure: takes the content out of the entries that match a filter, and out of every copy of them.
+//!
+//! `job.rs` is what the store has of one. `run.rs` carries it out, in steps that can all be repeated.
+
+mod copies;
+mod job;
+mod memory;
+mod names;
+mod queues;
+mod routes;
+mod run;
+mod target;
+
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
+use crate::{
+    broker::Broker,
+    event::{Catalog, Classifier},
+    storage::{
+        Store,
+        log::{Appender, Tail, index::Index},
+    },
+};
+pub use job::STATE_PREFIXES;
+pub use memory::NodeMemory;
+
+pub struct Erasures {
+    pub store: Arc<dyn Store>,
+    pub tail: Arc<Tail>,
+    pub index: Arc<Index>,
+    pub appender: Arc<Appender>,
+    pub broker: Arc<dyn Broker>,
+    /// Our own, which an erasure waits to see empty.
+    pub queues: Vec<String>,
+    pub catalog: Arc<Catalog>,
+    pub classifier: Arc<Classifier>,
+    pub memory: Arc<NodeMemory>,
+    pub has_news: Notify,
+}

@@ -1,0 +1,109 @@
+//! `/erasures`.
+
+use actix_web::{
+    get,
+    http::StatusCode,
+    post,
+    web::{Data, Path},
+};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::{
+    Erasures,
+    job::{Job, Request},
+    target::Target,
+};
+use crate::{
+    event::{FilterSpec, Refusal, time},
+    http::{self, Answer, Caller, Departure, JsonBody, Problem, Routes, scope},
+};
+
+impl Erasures {
+    pub fn add_routes(routes: &mut Routes<'_>) {
+        routes.service(start_erasure).service(get_erasure);
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
+struct NewErasure {
+    #[serde(default)]
+    #[schema(required)]
+    filter: FilterSpec,
+    /// Only count the entries that it would erase.
+    #[serde(default)]
+    dry_run: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+struct DryRun {
+    matched: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct StartedErasure {
+    id: Uuid,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ErasureStatus {
+    /// `running` or `done`.
+    state: &'static str,
+    /// The entries so far.
+    erased: u64,
+}
+
+/// Erase the entries that match a filter, and every copy of them
+#[utoipa::path(
+    tag = "erasures",
+    security(("key" = ["admin"])),
+    request_body = NewErasure,
+    responses(
+        (status = 200, description = "A dry run's count", body = DryRun),
+        (status = 202, description = "It will be carried out, whatever crashes", body = StartedErasure),
+    ),
+)]
+#[post("/erasures")]
+async fn start_erasure(
+    caller: Caller<scope::Admin>,
+    JsonBody(NewErasure { filter, dry_run }): JsonBody<NewErasure>,
+    departure: Departure,
+    erasures: Data<Erasures>,
+) -> Answer {
+    let compiled = filter
+        .compile()
+        .map_err(|wrong| Refusal::invalid(&format!("/filter{}", wrong.pointer), wrong.detail))?;
+    if compiled.is_empty() {
+        return Err(Refusal::invalid(
+            "/filter",
+            "must have a condition: an empty one would erase everything",
+        )
+        .into());
+    }
+    let request = Request { filter, at: time::now(), head: erasures.tail.fresh_head().await? };
+    if dry_run {
+        let count = async { Ok(erasures.count(&Target::new(request)?).await?) };
+        return http::ok(&DryRun { matched: departure.or(count).await? });
+    }
+    let id = Job::create(&*erasures.store, request).await?;
+    erasures.has_news.notify_one();
+    tracing::info!(key = caller.key_name(), %id, "began an erasure");
+    Ok(http::json(StatusCode::ACCEPTED, &StartedErasure { id }))
+}
+
+/// How far an erasure has come
+#[utoipa::path(
+    tag = "erasures",
+    security(("key" = ["admin"])),
+    params(("id" = Uuid, Path)),
+    responses((status = 200, description = "Its state", body = ErasureStatus)),
+)]
+#[get("/erasures/{id}")]
+async fn get_erasure(_: Caller<scope::Admin>, id: Path<Uuid>, erasures: Data<Erasures>) -> Answer {
+    let status = Job::status(&*erasures.store, *id).await?;
+    let (is_done, erased) =
+        status.ok_or_else(|| Problem::not_found("there is no erasure with this id"))?;
+    http::ok(&ErasureStatus { state: if is_done { "done" } else { "running" }, erased })
+}

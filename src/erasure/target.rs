@@ -1,0 +1,137 @@
+//! Finds the entries that an erasure is for. A dry run goes the same way.
+
+use std::collections::HashSet;
+
+use super::{Erasures, job::Request};
+use crate::{
+    event::{ERASED_TYPE, Entry, Filter, MAX_SEQ, RECORD_TYPE, Seq},
+    records::RecordKey,
+    storage::{Order, Result, Select, StoreError, state},
+};
+
+/// Also the most seqs that one `throughline.erased` event lists.
+pub(super) const PAGE_ENTRIES: usize = 1000;
+
+pub(super) struct Target {
+    pub filter: Filter,
+    request: Request,
+}
+
+/// The matches in one part of the log.
+#[derive(Default)]
+pub(super) struct Page {
+    pub events: Vec<Seq>,
+    pub records: Vec<RecordKey>,
+    pub through: Seq,
+}
+
+impl Target {
+    pub fn new(request: Request) -> Result<Self> {
+        let damaged = |_| StoreError::Damaged("the filter of an erasure".into());
+        Ok(Self { filter: request.filter.compile().map_err(damaged)?, request })
+    }
+
+    /// Whether the entry was accepted before the request, and still has content.
+    pub fn covers(&self, entry: &Entry) -> bool {
+        let is_earlier = (1..=self.request.head).contains(&entry.seq())
+            || entry.processed.received_at <= self.request.at;
+        is_earlier && !entry.processed.erased && entry.raw.type_name != ERASED_TYPE
+    }
+}
+
+impl Erasures {
+    /// The next matches after `after`, up to `through`.
+    pub(super) async fn next_page(
+        &self,
+        target: &Target,
+        after: Seq,
+        through: Seq,
+    ) -> Result<Page> {
+        let trimmed = state::TRIMMED.load(&*self.store).await?.through.min(through);
+        let (entries, through) = if after < trimmed {
+            self.retained_records(&target.filter, after, trimmed).await?
+        } else {
+            let found = self
+                .index
+                .search(&target.filter, after + 1..=through, Order::OldestFirst, PAGE_ENTRIES)
+                .await?;
+            // The search passes over what retention has taken meanwhile, but a record's value stays.
+            if state::TRIMMED.load(&*self.store).await?.through > after {
+                return Ok(Page { through: after, ..Page::default() });
+            }
+            let reached = found.damaged.as_ref().map(|damaged| *damaged.end()).or(found.reached());
+            (found.entries, reached.unwrap_or(through))
+        };
+        let mut page = Page { through, ..Page::default() };
+        for entry in entries.iter().filter(|entry| target.covers(entry)) {
+            match entry.record_change() {
+                Some(change) if page.records.contains(&change.key) => {}
+                Some(change) => page.records.push(change.key),
+                None => page.events.push(entry.seq()),
+            }
+        }
+        Ok(page)
+    }
+
+    /// Below the retention mark there are only records' values, which the index does not cover.
+    async fn retained_records(
+        &self,
+        filter: &Filter,
+        after: Seq,
+        trimmed: Seq,
+    ) -> Result<(Vec<Entry>, Seq)> {
+        let (mut entries, mut through) = (Vec::new(), trimmed);
+        if !filter.subjects.is_empty() {
+            for (kind, id) in filter.subjects.iter().filter_map(|subject| subject.split_once('/')) {
+                entries.extend(
+                    self.store
+                        .record(&RecordKey { kind: kind.into(), id: id.into() }, trimmed)
+                        .await?,
+                );
+            }
+        } else if filter.allows_type(RECORD_TYPE) && filter.allows_source(RecordKey::SOURCE) {
+            entries = self
+                .store
+                .read(Select::Range(after + 1..=trimmed), Order::OldestFirst, PAGE_ENTRIES)
+                .await?;
+            through = entries.last().map_or(trimmed, Entry::seq);
+        }
+        entries.retain(|entry| filter.matches(entry));
+        Ok((entries, through))
+    }
+
+    /// Oldest first. If the newest were erased first, the record would have an older value for a while.
+    pub(super) async fn versions(&self, target: &Target, record: &RecordKey) -> Result<Vec<Seq>> {
+        let (mut seqs, mut through) = (Vec::new(), MAX_SEQ);
+        while let Some(version) = self.store.record(record, through).await? {
+            seqs.extend(target.covers(&version).then(|| version.seq()));
+            through = version.seq() - 1;
+        }
+        seqs.reverse();
+        Ok(seqs)
+    }
+
+    /// How many entries the erasure would change now.
+    pub(super) async fn count(&self, target: &Target) -> Result<u64> {
+        let (mut count, mut after, mut records) = (0, 0, HashSet::new());
+        while after < target.request.head {
+            let page = self.next_page(target, after, target.request.head).await?;
+            (count, after) = (count + page.events.len(), page.through);
+            for record in page.records.iter().filter(|record| records.insert(hash(record))) {
+                count += self.versions(target, record).await?.len();
+            }
+        }
+        Ok(count as u64)
+    }
+
+    pub(super) async fn is_erased(&self, seq: Seq) -> Result<bool> {
+        match self.store.read(Select::Seqs(vec![seq]), Order::OldestFirst, 1).await {
+            Err(StoreError::Damaged(_)) => Ok(false),
+            found => Ok(found?.iter().any(|entry| entry.processed.erased)),
+        }
+    }
+}
+
+pub(super) fn hash(RecordKey { kind, id }: &RecordKey) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(format!("{kind}/{id}").as_bytes())
+}
