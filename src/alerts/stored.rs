@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 use super::{Change, Tracker};
 use crate::{
-    event::{Seq, json},
+    event::{Seq, json, time},
     storage::{Result, StateStore, StateValue, Store, state},
 };
 
@@ -39,7 +39,10 @@ impl Progress {
     /// Has a new alert start at the head. The version is from the clock, so that a node that still
     /// runs a deleted alert of this name cannot write over it.
     pub async fn create_if_absent(store: &dyn Store, name: &str) -> Result<()> {
-        let progress = Self { id: Uuid::new_v4(), cursor: store.head().await?, ..Self::default() };
+        let mut progress =
+            Self { id: Uuid::new_v4(), cursor: store.head().await?, ..Self::default() };
+        // An outage can begin before the alert has saved anything else.
+        progress.tracker.outages.look(time::now().as_millisecond(), true);
         let value = StateValue {
             key: Self::key(name),
             version: state::latest(),

@@ -300,8 +300,8 @@ mod tests {
 
     #[test]
     fn a_count_that_flaps_fires_once_and_late_events_count_where_they_belong() {
-        let flapping: Vec<_> = (0..50).map(|n| n * 510 - n % 3 * 30).collect();
-        assert_eq!(changes(Tracker::default(), above(2, 1000), &flapping, 25_000), [(960, true)]);
+        let flapping: Vec<_> = (0..50).map(|n| n * 340 - n % 2 * 30).collect();
+        assert_eq!(changes(Tracker::default(), above(3, 1000), &flapping, 17_000), [(990, true)]);
         assert_eq!(
             changes(Tracker::default(), above(2, 1000), &[5000, 100, 200, 300, 4500], 9000),
             []

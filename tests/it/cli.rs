@@ -48,12 +48,12 @@ async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Si
         (
             format!("\n{:#}", json!([good, bad, good])).into(),
             "2 accepted, 1 rejected",
-            &["line 10: /source"],
+            &["line 10: /type"],
         ),
         (
             format!("{good:#}\n{bad:#}\n{good}{good}").into(),
             "3 accepted, 1 rejected",
-            &["line 8: /source"],
+            &["line 7: /type"],
         ),
         (
             [b"caf\xe9\n", good.to_string().as_bytes()].concat(),

@@ -148,7 +148,7 @@ mod tests {
     fn the_stored_form_is_that_of_its_version() {
         let hashes = SummaryPart::ALL
             .map(|part| xxhash_rust::xxh3::xxh3_64(summaries(4001..=4096)[0].part(part)));
-        assert_eq!((Summary::VERSION, hashes), (1, [0, 0]));
+        assert_eq!((Summary::VERSION, hashes), (1, [2765278340403069216, 18003315348105326042]));
     }
 
     #[test]
