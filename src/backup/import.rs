@@ -59,7 +59,7 @@ pub async fn check_empty(
     };
     let has_data = has_messages
         || store.head().await? > 0
-        || store.count_letters().await? > 0
+        || store.count_letters(&Default::default()).await? > 0
         || !store.audit(0..=i64::MAX as u64, Order::OldestFirst, 1).await?.is_empty()
         || store.state_value(state::IMPORTING.key).await?.is_some();
     if has_data {

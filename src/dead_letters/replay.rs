@@ -3,8 +3,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use serde::Serialize;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
+use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{CONTENT_TYPE, DeadLetter, DeadLetters, LetterQuery};
@@ -28,39 +30,54 @@ const DEAD_BACKLOG: u64 = 4 * PAGE as u64;
 const ROOM_POLL: Duration = Duration::from_millis(20);
 const ROOM_TIMEOUT: Duration = Duration::from_secs(45);
 
+#[derive(Default, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Replayed {
+    pub replayed: usize,
+    /// Letters that stay, since their queue is neither in the configuration nor a subscriber's.
+    #[serde(skip_serializing_if = "is_zero")]
+    #[schema(required = false)]
+    pub without_queue: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
+}
+
 impl DeadLetters {
-    /// Replays the letters that `query` selects, and returns their number.
+    /// Replays the letters that `query` selects.
     pub(super) async fn replay_all(
         &self,
         mut query: LetterQuery,
         stopping: &CancellationToken,
-    ) -> Result<usize, Problem> {
+    ) -> Result<Replayed, Problem> {
         // A letter that fails again is parked under a later id, so it is not replayed twice.
         let Some(newest) =
             self.store.letters(&query, Order::NewestFirst, 1).await?.pop().map(|l| l.id)
         else {
-            return Ok(0);
+            return Ok(Replayed::default());
         };
         query.before = Some(Uuid::from_u128(newest.as_u128().saturating_add(1)));
-        let (mut replayed, mut has_added_work) = (0, false);
+        let (mut done, mut has_added_work) = (Replayed::default(), false);
         loop {
             if has_added_work
                 && stopping.run_until_cancelled(self.wait_for_room()).await != Some(true)
             {
                 return Err(Problem::unavailable(format!(
-                    "{replayed} were replayed, and the pipeline has no room for more: repeat the request"
+                    "{} were replayed, and the pipeline has no room for more: repeat the request",
+                    done.replayed
                 )));
             }
             let _reading = self.reading.lock().await;
             let mut letters = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
-            let Some(last) = letters.last().map(|last| last.id) else { return Ok(replayed) };
+            let Some(last) = letters.last().map(|last| last.id) else { return Ok(done) };
             query.after = Some(last);
-            letters.retain(|letter| self.can_replay(letter));
-            replayed += letters.len();
+            done.without_queue += letters.extract_if(.., |letter| !self.can_replay(letter)).count();
+            done.replayed += letters.len();
             has_added_work = letters.iter().any(|letter| letter.queue == WORK_QUEUE);
             self.replay(letters).await?;
             if last == newest {
-                return Ok(replayed);
+                return Ok(done);
             }
         }
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{DeadLetter, DeadLetters, LetterQuery};
+use super::{DeadLetter, DeadLetters, LetterQuery, replay::Replayed};
 use crate::{
     event::json::{self, Compact},
     http::{
@@ -27,6 +27,7 @@ impl DeadLetters {
     pub fn add_routes(routes: &mut Routes<'_>) {
         routes
             .service(list_dead_letters)
+            .service(count_dead_letters)
             .service(replay_dead_letters)
             .service(discard_dead_letters)
             .service(replay_dead_letter)
@@ -69,9 +70,9 @@ impl Selection {
 #[garde(allow_unvalidated)]
 #[into_params(parameter_in = Query)]
 struct LetterCursor {
-    /// A letter's id, to page oldest first
+    /// A letter's id: only later letters. A listing then pages oldest first
     after: Option<Uuid>,
-    /// A letter's id, to page newest first
+    /// A letter's id: only earlier letters
     before: Option<Uuid>,
 }
 
@@ -130,8 +131,8 @@ impl<'a> From<&'a DeadLetter> for Letter<'a> {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Replayed {
-    replayed: usize,
+struct LetterCount {
+    count: u64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -174,6 +175,24 @@ async fn list_dead_letters(
     http::ok(&LetterPage { data: page.iter().map(Letter::from).collect(), next })
 }
 
+/// Count dead letters
+#[utoipa::path(
+    tag = "dead-letters",
+    security(("key" = ["admin"])),
+    params(Selection, LetterCursor),
+    responses((status = 200, description = "Their number", body = LetterCount)),
+)]
+#[get("/dead-letters/count")]
+async fn count_dead_letters(
+    _: Caller<scope::Admin>,
+    Query(Selection { queue, reason }): Query<Selection>,
+    Query(LetterCursor { after, before }): Query<LetterCursor>,
+    letters: Data<DeadLetters>,
+) -> Answer {
+    let query = LetterQuery { id: None, queue, reason, after, before };
+    http::ok(&LetterCount { count: letters.store.count_letters(&query).await? })
+}
+
 /// Replay the dead letters of a queue or a reason
 #[utoipa::path(
     tag = "dead-letters",
@@ -191,27 +210,28 @@ async fn replay_dead_letters(
 ) -> Answer {
     let query = selection.with_body(body, "replay")?;
     let replayed = letters.replay_all(query, &shutdown.stopping).await?;
-    tracing::info!(key = caller.key_name(), count = replayed, "replayed dead letters");
-    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed }))
+    tracing::info!(key = caller.key_name(), count = replayed.replayed, "replayed dead letters");
+    Ok(http::json(StatusCode::ACCEPTED, &replayed))
 }
 
 /// Discard the dead letters of a queue or a reason
 #[utoipa::path(
     tag = "dead-letters",
     security(("key" = ["admin"])),
-    params(Selection),
+    params(Selection, LetterCursor),
     responses((status = 200, description = "They are gone", body = Discarded)),
 )]
 #[delete("/dead-letters")]
 async fn discard_dead_letters(
     caller: Caller<scope::Admin>,
     Query(selection): Query<Selection>,
+    Query(LetterCursor { after, before }): Query<LetterCursor>,
     JsonBody(body): JsonBody<Option<SelectionBody>>,
     letters: Data<DeadLetters>,
 ) -> Answer {
     // Letters that are parked from now on are kept, since nobody has seen them yet.
-    let before = Some(Uuid::now_v7());
-    let query = LetterQuery { before, ..selection.with_body(body, "discard")? };
+    let before = Some(before.unwrap_or(Uuid::max()).min(Uuid::now_v7()));
+    let query = LetterQuery { after, before, ..selection.with_body(body, "discard")? };
     let mut discarded = 0;
     while let Some(count) = letters.store.remove_letter_page(&query).await? {
         discarded += count;
@@ -246,7 +266,7 @@ async fn replay_dead_letter(
     }
     letters.replay(found).await?;
     tracing::info!(key = caller.key_name(), %id, "replayed a dead letter");
-    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed: 1 }))
+    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed: 1, without_queue: 0 }))
 }
 
 /// Discard a dead letter

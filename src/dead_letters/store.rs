@@ -74,7 +74,7 @@ pub trait DeadLetterStore: Send + Sync {
     /// Returns how many letters were removed.
     async fn remove_letters(&self, ids: Vec<Uuid>) -> Result<u64>;
 
-    async fn count_letters(&self) -> Result<u64>;
+    async fn count_letters(&self, query: &LetterQuery) -> Result<u64>;
 }
 
 impl dyn DeadLetterStore + '_ {

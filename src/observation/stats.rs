@@ -14,6 +14,7 @@ use utoipa::ToSchema;
 use super::{Observation, feed::frame_text};
 use crate::{
     broker::Depth,
+    dead_letters::LetterQuery,
     health::Fault,
     http::{self, Answer, Caller, scope},
     outage::TaskError,
@@ -103,7 +104,7 @@ impl Observation {
         let (faults, log, failed_count, last_errors, work, subscribers) = tokio::join!(
             self.faults(),
             log,
-            read_stat(store.count_letters()),
+            read_stat(async { store.count_letters(&LetterQuery::default()).await }),
             read_stat(LastError::load_all(store)),
             read_stat(self.broker.backlog()),
             self.subscribers.statuses(max_subscribers),

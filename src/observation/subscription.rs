@@ -40,6 +40,9 @@ const FAST_PAGE_TIME: Duration = Duration::from_millis(200);
 struct Hello {
     log: Uuid,
     head: Seq,
+    /// The key has a filter, so no `stats` frames will come.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    restricted: bool,
 }
 
 pub(super) struct Chunk {
@@ -139,7 +142,10 @@ impl Subscription {
             is_broken: false,
             client_cursor: cursor,
         };
-        let text = frame_text("hello", &Hello { log: observation.tail.log(), head });
+        let text = frame_text(
+            "hello",
+            &Hello { log: observation.tail.log(), head, restricted: filter.within.is_some() },
+        );
         writer.frame(Frame { text, cursor: position.after.is_none().then_some(cursor) });
         if let Some(cursor) = unknown {
             writer.gap(Gap::unknown_cursor(cursor, observation.trimmed().await?));

@@ -37,7 +37,8 @@ impl ErrorReporter {
         let _ = timeout(REPORT_TIMEOUT, error.save(&*self.store, &self.name)).await;
     }
 
-    pub async fn succeeded(&self) {
+    /// What has failed is no longer owed.
+    pub async fn resolved(&self) {
         let mut unresolved = self.unresolved.lock().await;
         let resolve = async {
             match LastError::load_all(&*self.store).await?.remove(&self.name) {

@@ -142,7 +142,7 @@ impl Relay {
             return Err(error);
         }
         self.metrics.took(Stage::Relay, started.elapsed());
-        self.reporter.succeeded().await;
+        self.reporter.resolved().await;
         self.window.store(self.window.load(Relaxed).saturating_mul(2), Relaxed);
         Ok(())
     }

@@ -75,6 +75,7 @@ const RULES: [(&str, &[&str]); 6] = [
             "DELETE /keys/{id}",
             "GET /audit",
             "GET /dead-letters",
+            "GET /dead-letters/count",
             "DELETE /dead-letters",
             "POST /dead-letters/replay",
             "POST /dead-letters/{id}/replay",

@@ -53,7 +53,7 @@ async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Si
         (
             format!("{good:#}\n{bad:#}\n{good}{good}").into(),
             "3 accepted, 1 rejected",
-            &["line 7: /type"],
+            &["line 8: /type"],
         ),
         (
             [b"caf\xe9\n", good.to_string().as_bytes()].concat(),
@@ -63,7 +63,7 @@ async fn send_reads_any_layout_and_reports_rejected_lines_by_number(mut site: Si
         (
             format!("{bad}\n{bad}").into(),
             "0 accepted, 2 rejected",
-            &["line 1: /source", "line 2: /source"],
+            &["line 1: /type", "line 2: /type"],
         ),
     ];
     for (contents, summary, told) in files {

@@ -45,7 +45,14 @@ async fn letters_are_listed_filtered_and_discarded(mut site: Site) {
         json!([])
     );
 
-    let first = format!("/dead-letters/{}", letters[0]["id"].as_str().unwrap());
+    let id = |index: usize| letters[index]["id"].as_str().unwrap();
+    for (query, count) in [(String::new(), 4), (format!("reason=invalid&after={}", id(0)), 2)] {
+        assert_eq!(node.get(&format!("/dead-letters/count?{query}")).await.json["count"], count);
+    }
+    let none_before = node.delete(&format!("/dead-letters?reason=invalid&before={}", id(0))).await;
+    assert_eq!(none_before.expect(200)["discarded"], 0);
+
+    let first = format!("/dead-letters/{}", id(0));
     node.delete(&first).await.expect(204);
     node.delete(&first).await.problem(404, "no such");
     node.post(&format!("{first}/replay"), "").await.problem(404, "no such");
@@ -109,7 +116,10 @@ async fn a_replay_that_dies_halfway_loses_nothing(mut site: Site) {
     assert!(replaying.await.unwrap().is_err());
 
     let backend = site.backend().await;
-    assert!((1..LETTERS as u64).contains(&backend.store.count_letters().await.unwrap()));
+    assert!(
+        (1..LETTERS as u64)
+            .contains(&backend.store.count_letters(&Default::default()).await.unwrap())
+    );
     crate::contract::append(&backend, &[awaited]).await;
     backend.store.close().await;
     node.revive().await;

@@ -161,6 +161,7 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
         check("get", "/assets/{name}", node.get(&format!("/assets/{name}")).await);
     }
     let letter = |index: usize| format!("/dead-letters/{}", letters[index]["id"].as_str().unwrap());
+    check("get", "/dead-letters/count", node.get("/dead-letters/count").await);
     check("delete", "/dead-letters/{id}", node.delete(&letter(0)).await);
     check("post", "/dead-letters/{id}/replay", node.post(&(letter(1) + "/replay"), "").await);
     check(

@@ -59,8 +59,12 @@ impl Subscriber {
                     self.reporter.failed(failure.cause()).await;
                     // The ack follows the publish, so a crash in between repeats the fact.
                     if let Some(replacement) = self.after_failure(&waiting[0], seq, failure) {
+                        let is_parked = matches!(replacement.destination, Destination::Dead(_));
                         self.context.broker.publish(&[replacement]).await?;
                         Delivery::ack_all(waiting.pop_front()).await;
+                        if is_parked {
+                            self.reporter.resolved().await;
+                        }
                     }
                 }
             }
@@ -99,7 +103,7 @@ impl Subscriber {
         self.context.metrics.attempted(&self.spec.name, label, facts.len());
         match outcome {
             Ok(()) => {
-                self.reporter.succeeded().await;
+                self.reporter.resolved().await;
                 Attempt::Handled
             }
             Err(failure) => Attempt::Failed(facts.first().map(|fact| fact.header.seq), failure),

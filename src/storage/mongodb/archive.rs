@@ -131,8 +131,9 @@ impl DeadLetterStore for MongoStore {
         self.remove(LETTERS, doc! { "_id": { "$in": ids } }).await
     }
 
-    async fn count_letters(&self) -> Result<u64> {
+    async fn count_letters(&self, query: &LetterQuery) -> Result<u64> {
+        let filter = filter(query);
         let (letters, hint) = (self.collection(LETTERS), Hint::Name("_id_".into()));
-        self.run(async move { Ok(letters.count_documents(doc! {}).hint(hint).await?) }).await
+        self.run(async move { Ok(letters.count_documents(filter).hint(hint).await?) }).await
     }
 }

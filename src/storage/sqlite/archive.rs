@@ -161,10 +161,15 @@ impl DeadLetterStore for SqliteStore {
         Ok(write.await?)
     }
 
-    async fn count_letters(&self) -> Result<u64> {
-        let read = self.database.read(|connection| {
-            let sql = "SELECT count(*) FROM dead_letters";
-            connection.prepare_cached(sql)?.query_row([], |row| row.get(0))
+    async fn count_letters(&self, query: &LetterQuery) -> Result<u64> {
+        let (conditions, values) = conditions(query);
+        let read = self.database.read(move |connection| {
+            // SQLite counts a whole table much faster when there is no WHERE at all.
+            let sql = format!(
+                "SELECT count(*) FROM dead_letters{}",
+                conditions.replacen(" AND", " WHERE", 1)
+            );
+            connection.prepare_cached(&sql)?.query_row(params_from_iter(values), |row| row.get(0))
         });
         Ok(read.await?)
     }
