@@ -81,7 +81,7 @@ test('a filter that the server refuses is explained, and can be removed', async 
 
 test('markup in an event stays text', async (t) => {
   const markup = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>';
-  const server = await Server.for(t);
+  const server = await Server.for(t, { config: '[types."*"]\nenabled = false' });
   const page = await open(t, server.url);
   await isLive(page);
   const payload = { action: markup, userId: markup, [markup]: 1 };

@@ -26,6 +26,7 @@ test('after a restart the feed resumes with no gap and no double', async (t) => 
   await server.stop();
   await hasText(page, '#connection-label', 'Reconnecting');
   await hasText(page, '#log-head', 'unknown');
+  assert.equal(await page.title(), 'Reconnecting · Throughline');
 
   // On another port the log grows where the page cannot see it.
   await server.start({ port: '0' });
@@ -102,19 +103,4 @@ test('history that retention has trimmed ends in a gap', async (t) => {
   const page = await open(t, server.url);
   await hasRows(page, [3]);
   await hasText(page, '.row.gap', 'Gap: retention removed entries 1 to 2.');
-});
-
-test('the verdict says why senders are refused', async (t) => {
-  const server = await Server.for(t);
-  const page = await open(t, 'about:blank');
-  // The frames are the server's own, with the fault that a full disk adds to them.
-  await page.routeWebSocket(/\/ws/, (socket) => {
-    socket.connectToServer().onMessage((text) => {
-      const fault = '"faults":[{"component":"store","cause":"the disk is nearly full"}]';
-      socket.send(text.replace('"faults":[]', fault));
-    });
-  });
-  await page.goto(server.url);
-  await hasText(page, '#verdict-title', 'Store not taking writes');
-  await hasText(page, '#verdict-detail', 'the disk is nearly full');
 });

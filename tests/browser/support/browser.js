@@ -4,38 +4,56 @@ import { delimiter, join } from 'node:path';
 import { after, before } from 'node:test';
 import { setTimeout as pause } from 'node:timers/promises';
 
-import { chromium } from 'playwright-core';
+import { chromium, firefox } from 'playwright-core';
 
 import { DEADLINE_MS } from './server.js';
 
 const POLL_MS = 25;
 
-export function executable() {
+const PROGRAMS = {
+  CHROMIUM: ['chromium', 'chromium-browser'],
+  FIREFOX: ['firefox-esr', 'firefox'],
+};
+
+export const PHONE = { viewport: { width: 390, height: 844 }, hasTouch: true, isMobile: true };
+
+export function executable(name = 'CHROMIUM') {
   const onPath = (process.env.PATH ?? '')
     .split(delimiter)
-    .flatMap((folder) => [join(folder, 'chromium'), join(folder, 'chromium-browser')]);
-  const found = process.env.CHROMIUM || onPath.find((path) => existsSync(path));
-  assert.ok(found, 'Chromium is not on PATH: install it, or name it in CHROMIUM');
+    .flatMap((folder) => PROGRAMS[name].map((program) => join(folder, program)));
+  const found = process.env[name] || onPath.find((path) => existsSync(path));
+  assert.ok(found, `${PROGRAMS[name][0]} is not on PATH: install it, or name it in ${name}`);
   return found;
+}
+
+export function launch(name = 'CHROMIUM') {
+  const executablePath = executable(name);
+  return name === 'FIREFOX'
+    ? firefox.launch({ executablePath, channel: 'moz-firefox' })
+    : chromium.launch({ executablePath, args: ['--disable-gpu', '--disable-quic'] });
 }
 
 /**
  * Keeps one browser for the calling file, and returns a function that opens a page in a new
  * profile. An uncaught error or a breach of the content security policy fails the page's test.
  */
-export function useBrowser() {
+export function useBrowser(name) {
   let browser;
   before(async () => {
-    browser = await chromium.launch({
-      executablePath: executable(),
-      args: ['--disable-gpu', '--disable-quic'],
-    });
+    browser = await launch(name);
   });
   after(() => browser?.close());
 
   return async (t, url, options = {}) => {
     const context = await browser.newContext({
       viewport: { width: 1440, height: 900 },
+      // Firefox ESR cannot be told these.
+      ...(name === 'FIREFOX' && {
+        colorScheme: null,
+        reducedMotion: null,
+        forcedColors: null,
+        contrast: null,
+      }),
       ...options,
     });
     context.setDefaultTimeout(DEADLINE_MS);
@@ -90,4 +108,23 @@ export function hasRows(page, expected) {
 
 export function hasTopRow(page, seq) {
   return eventually(async () => (await seqs(page))[0], seq);
+}
+
+export function matches(page, selector, pattern) {
+  const shown = async () => (await page.locator(selector).allTextContents()).join(' ');
+  return eventually(async () => (pattern.test(await shown()) ? pattern : shown()), pattern);
+}
+
+export function hasCount(page, selector, count) {
+  return eventually(() => page.locator(selector).count(), count);
+}
+
+/** Clicks a button of the topmost dialog, or else of the page. */
+export function press(page, name) {
+  return page.getByRole('button', { name, exact: true }).last().click();
+}
+
+export async function enterKey(page, key) {
+  await page.getByRole('textbox', { name: 'API key' }).fill(key);
+  await press(page, 'Connect');
 }

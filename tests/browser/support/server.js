@@ -4,9 +4,11 @@ import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdtemp, rm, writeFile } from 'node:fs/promises';
+import { createServer } from 'node:http';
 import { tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { createInterface } from 'node:readline';
+import { json } from 'node:stream/consumers';
 import { fileURLToPath } from 'node:url';
 
 export const DEADLINE_MS = 20_000;
@@ -98,6 +100,14 @@ export class Server {
     return this.#call('POST', '/keys', JSON.stringify(settings));
   }
 
+  put(path, body) {
+    return this.#call('PUT', path, JSON.stringify(body));
+  }
+
+  postTo(stream, events) {
+    return this.#call('POST', `/streams/${stream}/events?wait=true`, JSON.stringify(events));
+  }
+
   delete(path) {
     return this.#call('DELETE', path);
   }
@@ -114,4 +124,23 @@ export class Server {
     assert.ok(response.ok, `${method} ${path}: ${response.status} ${text}`);
     return text ? JSON.parse(text) : undefined;
   }
+}
+
+/** Serves `handle` on a loopback port until the test ends. */
+export async function listening(t, handle) {
+  const server = createServer(handle);
+  await once(server.listen(0, '127.0.0.1'), 'listening');
+  t.after(() => server.close().closeAllConnections());
+  return { server, url: `http://127.0.0.1:${server.address().port}` };
+}
+
+/** A webhook receiver. It answers with its `status`, and keeps the seqs that it has taken. */
+export async function receiver(t) {
+  const hook = { status: 204, taken: [] };
+  const { url } = await listening(t, async (request, response) => {
+    const fact = await json(request);
+    if (hook.status < 300) hook.taken.push(fact.seq);
+    response.writeHead(hook.status).end();
+  });
+  return Object.assign(hook, { url });
 }

@@ -2,6 +2,16 @@
 
 const KEY_ITEM = 'throughline.key';
 const TIMEOUT_MS = 30_000;
+/** The routes that belong to the node, and not to one of its streams. */
+const NODE_ROUTE = /^(keys|streams)(\/|$)/;
+
+/**
+ * @typedef {object} RequestOptions
+ * @property {URLSearchParams} [query]
+ * @property {unknown} [body]
+ * @property {string | null} [key]
+ * @property {AbortSignal} [signal]
+ */
 
 export class Refusal extends Error {
   /**
@@ -24,10 +34,15 @@ export function refusedWith(error, ...statuses) {
 
 export class Api {
   #storage;
+  #prefix;
 
-  /** @param {Storage} storage Where the key is kept. */
-  constructor(storage) {
+  /**
+   * @param {Storage} storage Where the key is kept.
+   * @param {string | null} stream
+   */
+  constructor(storage, stream) {
     this.#storage = storage;
+    this.#prefix = stream === null ? '' : `streams/${encodeURIComponent(stream)}/`;
   }
 
   get key() {
@@ -44,7 +59,7 @@ export class Api {
    * @param {URLSearchParams} [query]
    */
   url(path, query) {
-    const url = new URL(path, document.baseURI);
+    const url = new URL(NODE_ROUTE.test(path) ? path : this.#prefix + path, document.baseURI);
     url.search = query?.toString() ?? '';
     return url;
   }
@@ -53,21 +68,38 @@ export class Api {
    * Returns the body's text, since parsing it would round its numbers.
    * @param {string} method
    * @param {string} path
-   * @param {{query?: URLSearchParams, key?: string | null}} [options]
+   * @param {RequestOptions} [options]
    */
-  async request(method, path, { query, key = this.key } = {}) {
+  async request(method, path, { query, body, key = this.key, signal } = {}) {
+    // Only reads time out: a replay of many letters can take a long time.
+    const timeout = method === 'GET' ? [AbortSignal.timeout(TIMEOUT_MS)] : [];
     const response = await fetch(this.url(path, query), {
       method,
       headers: key === null ? {} : { authorization: `Bearer ${key}` },
+      body: JSON.stringify(body),
       cache: 'no-store',
-      // Only reads time out: a replay of many letters can take a long time.
-      signal: method === 'GET' ? AbortSignal.timeout(TIMEOUT_MS) : null,
+      signal: AbortSignal.any([...timeout, ...(signal ? [signal] : [])]),
     }).catch((cause) => {
       throw new Error('the server did not answer', { cause });
     });
     if (response.ok) return response.text();
+    /** @type {{detail?: string, errors?: {pointer: string, detail: string}[]} | null} */
     const problem = await response.json().catch(() => null);
-    throw new Refusal(response.status, problem?.detail ?? `the server answered ${response.status}`);
+    const errors = problem?.errors?.map(
+      ({ pointer, detail }) => `${pointer.slice(1) || 'it'} ${detail}`,
+    );
+    const detail = errors?.join('; ') || problem?.detail;
+    throw new Refusal(response.status, detail ?? `the server answered ${response.status}`);
+  }
+
+  /**
+   * For an answer that holds no payload.
+   * @param {string} method
+   * @param {string} path
+   * @param {RequestOptions} [options]
+   */
+  async json(method, path, options) {
+    return JSON.parse(await this.request(method, path, options));
   }
 
   /** @param {URLSearchParams} query */

@@ -1,179 +1,216 @@
-// One page of dead letters at a time, and the controls to replay or discard them.
+// One page of dead letters at a time.
 
+/** @import { Address } from './address.js' */
 /** @import { Api } from './api.js' */
 /** @import { Letter } from './letter-item.js' */
 /** @import { Stats } from './samples.js' */
 import { refusedWith } from './api.js';
-import { confirmed } from './dialogs.js';
-import { KeyedChildren, byId, el, find, setText } from './dom.js';
+import { KeyedChildren, byId, el, find, onClick, setText } from './dom.js';
 import { compact, counted, reason } from './format.js';
 import { pageItems } from './json-text.js';
+import { LetterActions, countLetters, justAfter } from './letter-actions.js';
 import { ADVICE, letterItem } from './letter-item.js';
+import { Pages } from './pages.js';
+import { Poll } from './poll.js';
 
 const PAGE_LETTERS = 50;
-/** A replayed letter that fails again comes back without a change in the count. */
-const RELOADS_AFTER_ACTION = 2;
+const READ_EVERY_MS = 1_500;
+/** After a click no letter moves for this long, so that a second click cannot hit another. */
+const STILL_MS = 800;
 
 export class DeadLetters {
   #api;
+  #address;
+  #actions;
+  #pages;
+  #poll;
   #list = byId('letters');
   #children = new KeyedChildren(this.#list);
-  #reason = find('letter-reason', HTMLSelectElement);
-  #queue = find('letter-queue', HTMLSelectElement);
-  /** @type {string[]} The cursors of the pages that led here. */
-  #trail = [];
-  /** @type {string | null} */
-  #next = null;
-  /** @type {number | null} */
-  #countWhenRead = null;
-  #reloadsOwed = 0;
-  #latestRead = 0;
-  #reading = false;
-  #denied = false;
-  #busy = false;
+  #choices = {
+    reason: find('letter-reason', HTMLSelectElement),
+    queue: find('letter-queue', HTMLSelectElement),
+  };
+  /** @type {string | undefined} The id of the first letter that is shown. */
+  #top;
+  #stillUntil = 0;
 
-  /** @param {Api} api */
-  constructor(api) {
+  /** @param {{api: Api, address: Address}} parts */
+  constructor({ api, address }) {
     this.#api = api;
-    this.#reason.append(...Object.keys(ADVICE).map((name) => el('option', {}, name)));
-    this.#offerQueues(['events.work']);
-    const turnTo = (/** @type {string[]} */ trail) => {
-      this.#trail = trail;
-      this.#list.scrollTop = 0;
-      this.load();
-    };
-    for (const choice of [this.#reason, this.#queue]) {
-      choice.addEventListener('change', () => turnTo([]));
-    }
-    byId('letters-newer').addEventListener('click', () => turnTo(this.#trail.slice(0, -1)));
-    byId('letters-older').addEventListener('click', () => {
-      if (this.#next && !this.#reading) turnTo([...this.#trail, this.#next]);
+    this.#address = address;
+    this.#actions = new LetterActions(api);
+    const [newer, older] = [
+      find('letters-newer', HTMLButtonElement),
+      find('letters-older', HTMLButtonElement),
+    ];
+    this.#pages = new Pages(newer, older, () => this.#showPage());
+    this.#poll = new Poll({
+      everyMs: READ_EVERY_MS,
+      read: (signal) => this.#read(signal),
+      draw: ({ page, unseen }) => performance.now() >= this.#stillUntil && this.#draw(page, unseen),
+      fail: (error) => this.#fail(error),
     });
-    byId('letters-refresh').addEventListener('click', () => this.load());
-    byId('replay-all').addEventListener('click', () => this.#replayAll());
+    this.#offer('reason', Object.keys(ADVICE));
+    this.#offer('queue', ['events.work']);
+    for (const [name, choice] of Object.entries(this.#choices)) {
+      choice.addEventListener('change', () =>
+        address.setParams(
+          [name],
+          new URLSearchParams(choice.value ? { [name]: choice.value } : {}),
+        ),
+      );
+    }
+    for (const id of ['letters-refresh', 'letters-unseen']) onClick(byId(id), () => this.show());
+    onClick(byId('replay-all'), () => this.#afterAll(this.#actions.replayAll(this.#choice())));
+    onClick(byId('discard-all'), () => this.#afterAll(this.#actions.discardAll(this.#choice())));
+  }
+
+  show() {
+    for (const name of /** @type {const} */ (['reason', 'queue'])) {
+      const value = this.#address.params.get(name) ?? '';
+      this.#offer(name, [value]);
+      this.#choices[name].value = value;
+    }
+    this.#pages.reset();
+    this.#showPage();
+  }
+
+  hide() {
+    this.#poll.stop();
+    this.#actions.clear();
+    this.#children.clear();
+    this.#enableBulkActions(false);
+    for (const id of ['letters-none', 'letters-denied', 'letters-unseen']) byId(id).hidden = true;
   }
 
   /** @param {Stats | null} stats */
   update(stats) {
-    const count = stats?.failedCount ?? null;
-    setText(byId('letters-count'), count ? compact(count) : '');
-    this.#offerQueues(Object.keys(stats?.subscribers ?? {}).map((name) => `subscriber.${name}`));
-    const watched = !document.hidden && !byId('letters-view').hidden;
-    if (count === null || !watched || this.#reading || this.#denied) return;
-
-    // Letters must not move under a pointer that is about to press one of their buttons.
-    const inUse = this.#list.querySelector(':hover, :focus-visible') !== null;
-    if (this.#reloadsOwed === 0 && (count === this.#countWhenRead || inUse)) return;
-    this.#reloadsOwed = Math.max(0, this.#reloadsOwed - 1);
-    this.#countWhenRead = count;
-    this.load();
+    setText(byId('letters-count'), stats?.failedCount ? compact(stats.failedCount) : '');
+    this.#offer(
+      'queue',
+      Object.keys(stats?.subscribers ?? {}).map((name) => `subscriber.${name}`),
+    );
   }
 
-  async load() {
-    const read = ++this.#latestRead;
-    const query = this.#choice();
-    find('replay-all', HTMLButtonElement).disabled = true;
-    query.set('limit', String(PAGE_LETTERS));
-    const before = this.#trail.at(-1);
-    if (before) query.set('before', before);
+  #showPage() {
+    this.#actions.clear();
+    this.#enableBulkActions(false);
+    this.#loadAnew();
+  }
 
-    this.#reading = true;
-    const outcome = await this.#api.request('GET', 'dead-letters', { query }).then(
-      (page) => ({ page, error: null }),
-      (/** @type {unknown} */ error) => ({ page: '{"data":[],"next":null}', error }),
-    );
-    if (read === this.#latestRead) this.#draw(outcome.page, outcome.error);
+  #loadAnew() {
+    this.#top = undefined;
+    this.#stillUntil = this.#list.scrollTop = 0;
+    this.#poll.start();
+  }
+
+  /** @param {AbortSignal} signal */
+  async #read(signal) {
+    // New letters must not push aside one that is being read or pointed at. They are counted instead.
+    const isInUse =
+      this.#list.scrollTop > 0 || this.#list.querySelector('[open], :hover, :focus-visible');
+    const top = isInUse && this.#pages.cursor === undefined ? this.#top : undefined;
+    const before = top ? justAfter(top) : this.#pages.cursor;
+    const query = new URLSearchParams([...this.#choice(), ['limit', String(PAGE_LETTERS)]]);
+    if (before) query.set('before', before);
+    const [page, unseen] = await Promise.all([
+      this.#api.request('GET', 'dead-letters', { query, signal }),
+      top ? countLetters(this.#api, [...this.#choice(), ['after', top]], signal) : 0,
+    ]);
+    return { page, unseen };
   }
 
   /**
    * @param {string} page
-   * @param {unknown} error
+   * @param {number} unseen
    */
-  #draw(page, error) {
+  #draw(page, unseen) {
     /** @type {{data: Letter[], next: string | null}} */
     const { data, next } = JSON.parse(page);
-    this.#reading = false;
-    this.#next = next;
-    this.#denied = refusedWith(error, 401, 403);
-    if (error) this.#countWhenRead = null;
-    this.#offerQueues(data.map((letter) => letter.queue));
-
+    if (data.length === 0 && (unseen > 0 || this.#pages.cursor !== undefined)) {
+      this.#pages.reset();
+      return this.#loadAnew();
+    }
+    this.#top = data[0]?.id;
+    this.#pages.show(next);
+    this.#offer(
+      'queue',
+      data.map((letter) => letter.queue),
+    );
     const texts = pageItems(page);
     const byLetter = new Map(data.map(({ id }, index) => [id, texts[index] ?? '']));
-    const actions = {
-      replay: (/** @type {Letter} */ letter) => this.#replay(letter),
-      discard: (/** @type {Letter} */ letter) => this.#discard(letter),
-    };
-    this.#children.show([...byLetter.keys()], (id) => letterItem(byLetter.get(id) ?? '', actions));
+    this.#children.show([...byLetter.keys()], (id) =>
+      letterItem(byLetter.get(id) ?? '', {
+        replay: (letter, item) => this.#actOn(item, () => this.#actions.replay(letter)),
+        discard: (letter, item) => this.#actOn(item, () => this.#actions.discard(letter)),
+      }),
+    );
 
-    const chosen = this.#choice().size > 0;
-    const title = chosen || this.#trail.length > 0 ? 'No dead letters here' : 'No dead letters';
-    byId('letters-denied').hidden = !this.#denied;
-    byId('letters-none').hidden = data.length > 0 || Boolean(error);
-    setText(byId('letters-none-title'), title);
-    setText(byId('letters-error'), error && !this.#denied ? `Not read: ${reason(error)}.` : '');
-    byId('replay-hint').hidden = chosen || data.length === 0;
-    find('replay-all', HTMLButtonElement).disabled = !chosen || data.length === 0;
-    find('letters-newer', HTMLButtonElement).disabled = this.#trail.length === 0;
-    find('letters-older', HTMLButtonElement).disabled = next === null;
+    const isChosen = this.#choice().size > 0;
+    this.#list.classList.remove('stale');
+    byId('letters-denied').hidden = true;
+    byId('letters-none').hidden = data.length > 0;
+    byId('letters-unseen').hidden = unseen === 0;
+    byId('replay-hint').hidden = isChosen || data.length === 0;
+    setText(byId('letters-unseen'), counted(unseen, 'new letter'));
+    setText(byId('letters-none-title'), isChosen ? 'No dead letter matches' : 'No dead letters');
+    setText(byId('letters-error'), '');
+    this.#enableBulkActions(isChosen && data.length > 0);
+  }
+
+  /** @param {unknown} error */
+  #fail(error) {
+    const isDenied = refusedWith(error, 401, 403);
+    if (isDenied) this.#children.clear();
+    this.#list.classList.add('stale');
+    byId('letters-denied').hidden = !isDenied;
+    byId('letters-none').hidden = true;
+    setText(byId('letters-error'), isDenied ? '' : `Not read: ${reason(error)}.`);
+    this.#enableBulkActions(false);
+  }
+
+  /** @param {boolean} enabled */
+  #enableBulkActions(enabled) {
+    for (const id of ['replay-all', 'discard-all']) find(id, HTMLButtonElement).disabled = !enabled;
   }
 
   #choice() {
-    const pairs = Object.entries({ reason: this.#reason.value, queue: this.#queue.value });
+    const pairs = Object.entries(this.#choices).map(([name, { value }]) => [name, value]);
     return new URLSearchParams(pairs.filter(([, value]) => value));
   }
 
-  /** @param {string[]} queues */
-  #offerQueues(queues) {
-    const offered = new Set(Array.from(this.#queue.options, (option) => option.value));
-    const missing = [...new Set(queues)].filter((queue) => !offered.has(queue));
-    this.#queue.append(...missing.map((value) => el('option', { value }, value)));
+  /**
+   * @param {'reason' | 'queue'} name
+   * @param {string[]} values
+   */
+  #offer(name, values) {
+    const offered = new Set(Array.from(this.#choices[name].options, (option) => option.value));
+    const missing = [...new Set(values)].filter((value) => !offered.has(value));
+    this.#choices[name].append(...missing.map((value) => el('option', { value }, value)));
   }
 
-  /** @param {Letter} letter */
-  #replay({ id, queue }) {
-    return this.#act(async () => {
-      await this.#api.request('POST', `dead-letters/${id}/replay`);
-      return `Sent 1 letter back to ${queue}.`;
-    });
+  /**
+   * @param {HTMLElement} item
+   * @param {() => Promise<boolean>} action
+   */
+  async #actOn(item, action) {
+    if (item.ariaBusy) return;
+    item.ariaBusy = 'true';
+    this.#stillUntil = performance.now() + STILL_MS;
+    if (!(await action())) {
+      item.ariaBusy = null;
+      return;
+    }
+    await new Promise((resolve) => setTimeout(resolve, this.#stillUntil - performance.now() + 1));
+    if (!this.#list.checkVisibility()) return;
+    this.#poll.start();
+    if (item.contains(document.activeElement)) this.#list.focus();
   }
 
-  /** @param {Letter} letter */
-  async #discard({ id }) {
-    const detail = 'This is the only copy that Throughline keeps. It cannot be brought back.';
-    if (!(await confirmed({ title: 'Discard this letter?', detail, action: 'Discard' }))) return;
-    await this.#act(async () => {
-      await this.#api.request('DELETE', `dead-letters/${id}`);
-      return 'Discarded 1 letter.';
-    });
-  }
-
-  async #replayAll() {
-    const query = this.#choice();
-    const which = Array.from(query, ([name, value]) => `the ${name} ${value}`).join(' and ');
-    const detail = `Every letter with ${which} goes back to its queue, from every page.`;
-    if (!(await confirmed({ title: 'Replay all of these?', detail, action: 'Replay' }))) return;
-    await this.#act(async () => {
-      const answer = await this.#api.request('POST', 'dead-letters/replay', { query });
-      return `Sent ${counted(JSON.parse(answer).replayed, 'letter')} back.`;
-    });
-  }
-
-  /** @param {() => Promise<string>} action Resolves to the message for the user. */
-  async #act(action) {
-    if (this.#busy) return;
-    this.#busy = true;
-    const outcome = byId('letters-outcome');
-    setText(outcome, 'Working…');
-    const told = await action().then(
-      (text) => ({ text, tone: 'ok' }),
-      (error) => ({ text: `Failed: ${reason(error)}.`, tone: 'critical' }),
-    );
-    setText(outcome, told.text);
-    outcome.dataset.tone = told.tone;
-    this.#reloadsOwed = RELOADS_AFTER_ACTION;
-    await this.load();
-    this.#busy = false;
-    if (document.activeElement === document.body) this.#list.focus();
+  /** @param {Promise<boolean>} action */
+  async #afterAll(action) {
+    if (!(await action) || !this.#list.checkVisibility()) return;
+    this.#pages.reset();
+    this.#loadAnew();
   }
 }

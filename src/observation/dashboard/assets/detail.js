@@ -1,63 +1,95 @@
+/** @import { Address } from './address.js' */
+/** @import { Api } from './api.js' */
 /** @import { Field, Filter } from './filter.js' */
+/** @import { Panel } from './panel.js' */
 /** @import { Entry, Row } from './rows.js' */
-import { button, byId, el } from './dom.js';
-import { duration } from './format.js';
-import { member } from './json-text.js';
+import { badge, button, el, factList, muted } from './dom.js';
+import { duration, reason } from './format.js';
+import { member, pageItems } from './json-text.js';
 import { jsonView } from './json-view.js';
 
-/** One entry in full. It is not modal, so the arrow keys can walk the list beside it. */
+/** One entry in full. */
 export class Detail {
   onclose = () => {};
 
-  #filter;
-  #panel = byId('detail');
+  #parts;
+  /** @type {string | null} The open entry's seq. */
+  #item = null;
 
-  /** @param {Filter} filter */
-  constructor(filter) {
-    this.#filter = filter;
-    byId('detail-close').addEventListener('click', () => this.close());
+  /** @param {{api: Api, address: Address, filter: Filter, panel: Panel}} parts */
+  constructor(parts) {
+    this.#parts = parts;
   }
 
   get isOpen() {
-    return !this.#panel.hidden;
+    return this.#item !== null;
   }
 
   focus() {
-    this.#panel.focus();
-  }
-
-  close() {
-    if (!this.isOpen) return;
-    this.#panel.hidden = true;
-    byId('detail-body').replaceChildren();
-    this.onclose();
+    this.#parts.panel.focus();
   }
 
   /** @param {Row} row */
-  show({ text }) {
+  open({ seq, text }) {
+    this.#item = String(seq);
+    this.#draw(text);
+    this.#parts.address.openItem(this.#item);
+  }
+
+  close() {
+    if (this.isOpen) this.#parts.address.closeItem();
+  }
+
+  /** @param {string | null} item The seq in the page's address. */
+  async follow(item) {
+    if (item === this.#item) return;
+    this.#item = item;
+    if (item === null) {
+      this.#parts.panel.hide();
+      return this.onclose();
+    }
+    const found = await this.#read(item).catch((error) => new Error(reason(error)));
+    if (item !== this.#item) return;
+    if (typeof found === 'string') this.#draw(found);
+    else this.#parts.panel.show([muted(`#${item}`)], [el('p', {}, `Not shown: ${found.message}.`)]);
+  }
+
+  /** @param {string} item */
+  async #read(item) {
+    const seq = Number(item);
+    if (!Number.isSafeInteger(seq) || seq < 1) throw new Error('that is not a seq');
+    const query = new URLSearchParams({ after: `${seq - 1}`, before: `${seq + 1}` });
+    const [text] = pageItems(await this.#parts.api.request('GET', 'events', { query }));
+    if (!text || JSON.parse(text).seq !== seq) throw new Error('the log has no such entry');
+    return text;
+  }
+
+  /** @param {string} text */
+  #draw(text) {
     /** @type {Entry} */
     const entry = JSON.parse(text);
     const { classification } = entry.processed;
     const attributes = member(text, 'raw', 'attributes');
-    byId('detail-title').replaceChildren(
-      el('span', { class: 'detail-type' }, entry.raw.type),
-      el('span', { class: 'muted' }, ` #${entry.seq} `),
-      el('span', { class: 'badge', 'data-tone': classification }, classification),
+    this.#parts.panel.show(
+      [
+        el('span', { class: 'detail-type' }, entry.raw.type),
+        muted(` #${entry.seq} `),
+        badge(classification, classification),
+      ],
+      [
+        this.#facts(entry),
+        jsonView('Payload', member(text, 'raw', 'payload') ?? 'null'),
+        ...(attributes ? [jsonView('Attributes', attributes)] : []),
+      ],
     );
-    byId('detail-body').replaceChildren(
-      this.#facts(entry),
-      jsonView('Payload', member(text, 'raw', 'payload') ?? 'null'),
-      ...(attributes ? [jsonView('Attributes', attributes)] : []),
-    );
-    this.#panel.hidden = false;
   }
 
   /** @param {Entry} entry */
   #facts({ raw, processed }) {
-    const { receivedAt, enrichedAt, subject, tags, traceparent } = processed;
+    const { receivedAt, enrichedAt, subject, tags, traceparent, sentBy, erased } = processed;
     const took = duration(Math.max(0, Date.parse(enrichedAt) - Date.parse(receivedAt)));
-    /** @type {[string, (Node | string)[]][]} */
-    const facts = [
+    return factList([
+      ['Erased', erased ? ['Its content was removed on request.'] : []],
       ['Type', [this.#narrowBy('type', raw.type)]],
       ['Source', [this.#narrowBy('source', raw.source)]],
       ['Subject', subject === null ? [] : [this.#narrowBy('subject', subject)]],
@@ -65,13 +97,10 @@ export class Detail {
       ['Id', [raw.id]],
       ['Time', [raw.timestamp]],
       ['Received', [receivedAt]],
-      ['Enriched', [enrichedAt, el('span', { class: 'muted' }, `+${took}`)]],
+      ['Enriched', [enrichedAt, muted(`+${took}`)]],
+      ['Sent by', sentBy ? [sentBy] : []],
       ['Trace', traceparent ? [traceparent] : []],
-    ];
-    const pairs = facts
-      .filter(([, values]) => values.length > 0)
-      .flatMap(([name, values]) => [el('dt', {}, name), el('dd', {}, ...values)]);
-    return el('dl', { class: 'facts' }, ...pairs);
+    ]);
   }
 
   /**
@@ -79,7 +108,11 @@ export class Detail {
    * @param {string} value
    */
   #narrowBy(field, value) {
-    const attributes = { class: 'chip', title: `Filter by this ${field}` };
-    return button(attributes, () => this.#filter.add(field, value), el('span', {}, value));
+    const attributes = { class: 'chip', title: `Show only this ${field}` };
+    return button(
+      attributes,
+      () => this.#parts.filter.set({ [field]: value }),
+      el('span', {}, value),
+    );
   }
 }

@@ -3,6 +3,17 @@
 /** @typedef {Record<string, string | number>} Attributes */
 /** @typedef {Node | string} Child */
 
+/** They would reverse the text after them, and so could disguise it. */
+const DIRECTION_CONTROLS = /[\u202a-\u202e\u2066-\u2069]/g;
+
+/**
+ * Writes them as JSON would, so that JSON which is shown or copied keeps its value.
+ * @param {string} text
+ */
+function readable(text) {
+  return text.replace(DIRECTION_CONTROLS, (control) => `\\u${control.charCodeAt(0).toString(16)}`);
+}
+
 /**
  * @template {Element} T
  * @param {T} node
@@ -10,8 +21,10 @@
  * @param {Child[]} children
  */
 function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, String(value));
-  node.append(...children);
+  for (const [name, value] of Object.entries(attributes)) {
+    node.setAttribute(name, name === 'title' ? readable(String(value)) : String(value));
+  }
+  node.append(...children.map((child) => (typeof child === 'string' ? readable(child) : child)));
   return node;
 }
 
@@ -41,13 +54,45 @@ export function icon(name) {
 }
 
 /**
+ * @param {string} tone
+ * @param {string} text
+ */
+export function badge(tone, text) {
+  return el('span', { class: 'badge', 'data-tone': tone }, text);
+}
+
+/** @param {string} text */
+export function muted(text) {
+  return el('span', { class: 'muted' }, text);
+}
+
+/** @param {[name: string, values: Child[]][]} facts Those without a value are left out. */
+export function factList(facts) {
+  const pairs = facts
+    .filter(([, values]) => values.length > 0)
+    .flatMap(([name, values]) => [el('dt', {}, name), el('dd', {}, ...values)]);
+  return el('dl', { class: 'facts' }, ...pairs);
+}
+
+/**
+ * The second click of a double click does nothing: the first may have put this button in its way.
+ * @param {HTMLElement} node
+ * @param {() => void} action
+ */
+export function onClick(node, action) {
+  node.addEventListener('click', ({ detail }) => {
+    if (detail <= 1) action();
+  });
+}
+
+/**
  * @param {Attributes} attributes
  * @param {() => void} action
  * @param {Child[]} children
  */
 export function button(attributes, action, ...children) {
   const node = el('button', { type: 'button', ...attributes }, ...children);
-  node.addEventListener('click', action);
+  onClick(node, action);
   return node;
 }
 
@@ -73,7 +118,22 @@ export function byId(id) {
  * @param {string} text
  */
 export function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text;
+  const shown = readable(text);
+  if (node.textContent !== shown) node.textContent = shown;
+}
+
+/**
+ * The same for children: one that has not changed keeps its node, with its focus and its handlers.
+ * @param {Element} parent
+ * @param {Element[]} children
+ */
+export function setChildren(parent, children) {
+  for (const extra of [...parent.children].slice(children.length)) extra.remove();
+  for (const [index, child] of children.entries()) {
+    const shown = parent.children[index];
+    if (!shown) parent.append(child);
+    else if (!shown.isEqualNode(child)) shown.replaceWith(child);
+  }
 }
 
 /** Children that keep their node, and with it their focus, for as long as their key is listed. */
@@ -103,6 +163,11 @@ export class KeyedChildren {
     }
     this.#nodes = nodes;
     return [...nodes.values()];
+  }
+
+  clear() {
+    this.#parent.replaceChildren();
+    this.#nodes.clear();
   }
 }
 

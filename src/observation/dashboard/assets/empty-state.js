@@ -1,4 +1,5 @@
 /** @import { Api } from './api.js' */
+/** @import { Filter } from './filter.js' */
 import { byId, copyButton, setText } from './dom.js';
 
 const EXAMPLE = '{"source":"shell","type":"app","payload":{"action":"hello"}}';
@@ -15,12 +16,17 @@ export class EmptyState {
 
   /**
    * @param {boolean} empty
-   * @param {boolean} filtered
+   * @param {Filter} filter
    */
-  show(empty, filtered) {
+  show(empty, filter) {
+    const filtered = filter.conditions.length > 0;
     byId('no-match').hidden = !(empty && filtered);
     byId('no-events').hidden = !empty || filtered;
     if (!empty) return;
+    const why = filter.hasEmptyRange
+      ? 'None ever can: “since” is not before “until”.'
+      : 'New events that do will show here.';
+    setText(byId('no-match-why'), why);
     // The key itself stays off the screen, which may be shared.
     const authorization = this.#api.key === null ? [] : ['-H "Authorization: Bearer $API_KEY"'];
     const lines = [

@@ -16,7 +16,7 @@ const READ_AHEAD_ROWS = 20;
 const STEPS = { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1, PageDown: 10, PageUp: -10 };
 
 export class EventList {
-  /** @type {(empty: boolean) => void} */
+  /** @type {(isEmpty: boolean, hold: string | null) => void} */
   ondraw = () => {};
 
   #timeline;
@@ -28,6 +28,7 @@ export class EventList {
   #rows = [];
   /** @type {Row | undefined} */
   #selected;
+  #drawnRowHeight = 0;
   #paused = false;
   #pressed = false;
   #drawDue = false;
@@ -52,14 +53,16 @@ export class EventList {
     const scroller = this.#scroller;
     new ResizeObserver(() => requestAnimationFrame(() => this.draw())).observe(scroller);
     scroller.addEventListener('scroll', () => this.draw(), { passive: true });
-    scroller.addEventListener('keydown', (event) => this.#onKey(event));
+    for (const node of [scroller, byId('detail')]) {
+      node.addEventListener('keydown', (event) => this.#onKey(event, node === scroller));
+    }
 
-    // A row must not move between the press and the click.
-    scroller.addEventListener('pointerdown', () => {
-      this.#pressed = true;
+    // A row must not move between the press and the click. A menu swallows the release.
+    scroller.addEventListener('pointerdown', ({ button }) => {
+      this.#pressed = button === 0;
       this.draw();
     });
-    for (const name of ['pointerup', 'pointercancel']) {
+    for (const name of ['pointerup', 'pointercancel', 'contextmenu', 'blur']) {
       addEventListener(name, () => {
         this.#pressed = false;
         this.#drawSoon();
@@ -88,8 +91,14 @@ export class EventList {
   toLive() {
     this.#setPaused(false);
     this.#detail.close();
+    this.toTop();
+  }
+
+  /** For other rows altogether. A pause goes on. */
+  toTop() {
     this.#selected = undefined;
     this.#rows = [];
+    this.#children.clear();
     this.#timeline.hold(false);
     this.#scroller.scrollTop = 0;
     this.draw();
@@ -101,9 +110,13 @@ export class EventList {
     byId('pause').replaceChildren(icon(paused ? 'play' : 'pause'), paused ? 'Resume' : 'Pause');
   }
 
-  /** @param {KeyboardEvent} event */
-  #onKey(event) {
+  /**
+   * @param {KeyboardEvent} event
+   * @param {boolean} isInList In an open entry, only the keys that go to the next one apply.
+   */
+  #onKey(event, isInList) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
+    if (!isInList && !(this.#detail.isOpen && Math.abs(STEPS[event.key] ?? 0) === 1)) return;
     const step = STEPS[event.key];
     const at = this.#selected ? this.#rows.indexOf(this.#selected) : -1;
     const top = Math.ceil(this.#scroller.scrollTop / this.#rowHeight());
@@ -126,10 +139,18 @@ export class EventList {
   #select(wanted, open) {
     const index = Math.max(0, Math.min(wanted, this.#rows.length - 1));
     const row = (this.#selected = this.#rows[index]);
+    if (open && row && !row.gap) {
+      const hadFocus = byId('detail').contains(document.activeElement);
+      this.#detail.open(row);
+      if (hadFocus) this.#detail.focus();
+    }
+    // Opening the entry may have changed the rows' height.
+    this.draw();
     const [scroller, height] = [this.#scroller, this.#rowHeight()];
-    const lowest = (index + 1) * height - scroller.clientHeight;
-    scroller.scrollTop = Math.min(index * height, Math.max(scroller.scrollTop, lowest));
-    if (open && row && !row.gap) this.#detail.show(row);
+    const at = row ? this.#rows.indexOf(row) : 0;
+    // One row more stays below it, since a button floats over the last.
+    const lowest = (at + 2) * height - scroller.clientHeight;
+    scroller.scrollTop = Math.min(at * height, Math.max(scroller.scrollTop, lowest));
     this.draw();
   }
 
@@ -151,7 +172,9 @@ export class EventList {
     const [timeline, scroller] = [this.#timeline, this.#scroller];
     if (scroller.offsetParent === null) return;
     const height = this.#rowHeight();
-    let top = scroller.scrollTop;
+    const scale = height / (this.#drawnRowHeight || height);
+    let top = scroller.scrollTop * scale;
+    this.#drawnRowHeight = height;
     const reading = top > 0 || this.#selected !== undefined || timeline.awayFromLive;
     timeline.hold(this.#paused || this.#pressed || reading);
     const { rows } = timeline.shown;
@@ -161,7 +184,9 @@ export class EventList {
     const anchor = this.#rows[was];
     const now = reading && anchor ? rows.indexOf(anchor) : was;
     this.#canvas.style.height = `${rows.length * height}px`;
-    if (now !== was) scroller.scrollTop = top = now < 0 ? 0 : top + (now - was) * height;
+    if (now !== was || scale !== 1) {
+      scroller.scrollTop = top = now < 0 ? 0 : top + (now - was) * height;
+    }
     this.#rows = rows;
     if (this.#selected && !rows.includes(this.#selected)) this.#selected = undefined;
 
@@ -202,9 +227,11 @@ export class EventList {
     let status = this.#paused ? 'Paused' : reading ? 'Held while you read' : 'Newest first';
     if (error) status = `History could not be read: ${error}.`;
     else if (loading) status = 'Reading history…';
-    else if (complete && shown.newer === null) status += ` · ${counted(shown.rows.length, 'row')}`;
+    else if (complete && shown.newer === null)
+      status += ` · ${counted(shown.rows.filter((row) => !row.gap).length, 'event')}`;
     else if (started && !complete) status += ' · scroll for history';
     setText(byId('list-status'), status);
-    this.ondraw(complete && shown.rows.length === 0);
+    const isEmpty = complete && unseen === 0 && shown.rows.every((row) => row.gap);
+    this.ondraw(isEmpty, this.#paused ? 'Paused' : reading ? 'Held' : null);
   }
 }

@@ -6,28 +6,55 @@ import { describeGap } from './rows.js';
 
 const MAX_MEMBERS = 6;
 const MAX_CELL_CHARS = 160;
+/** The members from which the built-in types take their subject. */
+const SUBJECT_MEMBERS = ['pipelineId', 'sensorId', 'userId'];
 
 /** @param {string} text */
 function clipped(text) {
   return text.length > MAX_CELL_CHARS ? `${text.slice(0, MAX_CELL_CHARS)}…` : text;
 }
 
+/** @param {string} json */
+function plain(json) {
+  return json.startsWith('"') ? JSON.parse(json) : json;
+}
+
 /**
- * The payload's first members, without the one that the subject's column already shows.
+ * A log's body, and then the payload's first members, without the one that names the subject.
  * @param {string} text The entry.
  * @param {string | null} subject
  */
-function summary(text, subject) {
-  const parts = [];
-  for (const [name, json] of children(member(text, 'raw', 'payload') ?? '')) {
-    const value = json.startsWith('"') ? JSON.parse(json) : json;
-    if (value === subject) continue;
-    const label = el('span', { class: 'name' }, `${clipped(name)}=`);
-    if (name === 'body') parts.unshift(el('span', {}, `${clipped(value)} `));
-    else parts.push(el('span', {}, label, `${clipped(value)} `));
-    if (parts.length === MAX_MEMBERS) break;
-  }
-  return parts;
+export function summary(text, subject) {
+  const members = [...children(member(text, 'raw', 'payload') ?? '')];
+  const body = members.find(([name]) => name === 'body');
+  const others = members
+    .filter(
+      (one) => one !== body && !(SUBJECT_MEMBERS.includes(one[0]) && plain(one[1]) === subject),
+    )
+    .slice(0, MAX_MEMBERS)
+    .map(([name, json]) =>
+      el(
+        'span',
+        {},
+        el('span', { class: 'name' }, `${clipped(name)}=`),
+        `${clipped(plain(json))} `,
+      ),
+    );
+  return body ? [el('span', {}, `${clipped(plain(body[1]))} `), ...others] : others;
+}
+
+/** @param {string} timestamp */
+export function timeOf(timestamp) {
+  return el('time', { class: 'time', datetime: timestamp, title: timestamp }, clock(timestamp));
+}
+
+/**
+ * A narrow column may cut it, so its tooltip has it whole.
+ * @param {string} name
+ * @param {string} text
+ */
+function cell(name, text) {
+  return el('span', { class: name, title: text }, clipped(text));
 }
 
 /** @param {Row} row */
@@ -48,12 +75,12 @@ export function eventRow({ seq, text, gap }) {
       'data-seq': seq,
       'data-tone': classification,
     },
-    el('span', { class: 'seq' }, String(seq)),
-    el('span', { class: 'time' }, clock(raw.timestamp)),
+    cell('seq', String(seq)),
+    timeOf(raw.timestamp),
     el('span', { class: 'level' }, el('span', { class: 'badge' }, classification)),
-    el('span', { class: 'type' }, clipped(raw.type)),
-    el('span', { class: 'source' }, clipped(raw.source)),
-    el('span', { class: 'subject' }, clipped(subject ?? '')),
+    cell('type', raw.type),
+    cell('source', raw.source),
+    cell('subject', subject ?? ''),
     el('span', { class: 'summary' }, ...summary(text, subject)),
   );
 }

@@ -8,11 +8,12 @@ import { reason } from './format.js';
 import { member } from './json-text.js';
 
 /**
- * @typedef {'connecting' | 'live' | 'reconnecting' | 'locked' | 'refused'} FeedState
+ * @typedef {'connecting' | 'live' | 'reconnecting' | 'locked' | 'refused' | 'missing'} FeedState
  *
  * @typedef {object} Listener
  * @property {(state: FeedState, detail?: string) => void} state
  * @property {(log: string, head: number) => void} start Rows follow from the seq after `head`.
+ * @property {(isRestricted: boolean) => void} access A restricted key gets no stats.
  * @property {(row: Row) => void} row
  * @property {(gap: Gap, log: string) => void} gap
  * @property {(stats: Stats) => void} stats
@@ -22,6 +23,9 @@ const FIRST_DELAY_MS = 250;
 const MAX_DELAY_MS = 5_000;
 /** Stats frames never stop, so silence means a dead connection that nobody has closed. */
 const SILENCE_MS = 15_000;
+/** Without them a silence says nothing, so after this long the connection is replaced to be sure. */
+const RESTRICTED_SILENCE_MS = 60_000;
+const WATCH_EVERY_MS = 5_000;
 /** One failure can be a server that was just starting. */
 const FAILURES_BEFORE_HINT = 3;
 
@@ -36,6 +40,7 @@ export class Feed {
   /** @type {{log: string, after: number} | null} */
   #cursor = null;
   #greetedBy = '';
+  #expectsStats = true;
   #failures = 0;
   #attempt = new AbortController();
 
@@ -67,10 +72,15 @@ export class Feed {
     for (const [name, value] of Object.entries(this.#cursor ?? {})) query.set(name, String(value));
     const socket = this.#api.socket(query);
 
-    let heard = true;
-    const watchdog = setInterval(() => (heard ? (heard = false) : this.#recover()), SILENCE_MS / 2);
+    let silentMs = 0;
+    this.#expectsStats = true;
+    const watchdog = setInterval(() => {
+      silentMs += WATCH_EVERY_MS;
+      if (this.#expectsStats && silentMs >= SILENCE_MS) this.#recover();
+      else if (silentMs >= RESTRICTED_SILENCE_MS) this.#connect();
+    }, WATCH_EVERY_MS);
     const receive = (/** @type {MessageEvent<string>} */ { data }) => {
-      heard = true;
+      silentMs = 0;
       this.#receive(data);
     };
     socket.addEventListener('message', receive, { signal });
@@ -105,9 +115,11 @@ export class Feed {
 
   /**
    * A cursor keeps its own log's id until a gap moves it: a seq means nothing in another log.
-   * @param {{log: string, head: number}} hello
+   * @param {{log: string, head: number, restricted?: boolean}} hello
    */
-  #greet({ log, head }) {
+  #greet({ log, head, restricted = false }) {
+    this.#expectsStats = !restricted;
+    this.#listener.access(restricted);
     this.#greetedBy = log;
     this.#failures = 0;
     if (this.#cursor === null) {
@@ -123,13 +135,21 @@ export class Feed {
     if (this.#cursor && this.#failures === 0) this.#listener.state('reconnecting');
     const error = await this.#diagnose();
     if (signal.aborted) return;
-    if (refusedWith(error, 401, 403)) return this.#listener.state('locked', reason(error));
     if (refusedWith(error, 400)) return this.#listener.state('refused', reason(error));
 
     const delay = Math.min(FIRST_DELAY_MS * 2 ** this.#failures++, MAX_DELAY_MS);
-    const blocked = !error && this.#failures >= FAILURES_BEFORE_HINT;
     const hint = 'HTTP works and the WebSocket does not: a proxy must pass on Upgrade and Host.';
-    this.#listener.state('reconnecting', blocked ? hint : undefined);
+    if (refusedWith(error, 401, 403, 404)) {
+      // The key or the stream may come back, and what was read before is no longer shown.
+      this.#cursor = null;
+      this.#listener.state(refusedWith(error, 404) ? 'missing' : 'locked', reason(error));
+    } else if (refusedWith(error, 503))
+      this.#listener.state('reconnecting', `The server says: ${reason(error)}.`);
+    else
+      this.#listener.state(
+        'reconnecting',
+        !error && this.#failures >= FAILURES_BEFORE_HINT ? hint : '',
+      );
     setTimeout(() => signal.aborted || this.#connect(), delay * (0.5 + Math.random() / 2));
   }
 

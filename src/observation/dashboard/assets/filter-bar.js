@@ -1,11 +1,19 @@
 /** @import { Field, Filter } from './filter.js' */
 /** @import { Entry, Row } from './rows.js' */
 import { button, byId, el, find, icon } from './dom.js';
-import { isTime } from './filter.js';
+import { isSearch, isTime } from './filter.js';
+import { moment } from './format.js';
 
 const LEVELS = ['normal', 'warning', 'critical'];
 const ROWS_TO_SUGGEST_FROM = 200;
 const MAX_SUGGESTIONS = 30;
+
+/** @type {Record<string, string | undefined>} */
+const PLACEHOLDERS = {
+  q: 'Search for words, such as 4711 or "card declined"',
+  where: 'A condition, such as event.payload.total > 100',
+  type: 'A type, or a prefix such as invoice.*',
+};
 
 /**
  * @param {Row} row
@@ -51,9 +59,9 @@ export class FilterBar {
       event.preventDefault();
       this.#submit();
     });
-    this.#field.addEventListener('change', () => {
-      this.#value.value = '';
-      this.#value.type = isTime(this.#field.value) ? 'datetime-local' : 'text';
+    this.#field.addEventListener('change', () => this.#resetInput());
+    byId('filter-form').addEventListener('keydown', ({ key }) => {
+      if (key === 'Escape') this.#leave();
     });
     this.#value.addEventListener('focus', () => this.#suggest());
     byId('no-match-clear').addEventListener('click', () => this.#clear());
@@ -65,16 +73,34 @@ export class FilterBar {
     this.#value.focus();
   }
 
+  forgetSuggestions() {
+    byId('filter-suggestions').replaceChildren();
+  }
+
   #submit() {
     const [field, value] = [/** @type {Field} */ (this.#field.value), this.#value.value.trim()];
-    if (!value) return;
-    this.#value.value = '';
-    this.#filter.add(field, isTime(field) ? new Date(value).toISOString() : value);
+    if (value) this.#filter.add(field, isTime(field) ? new Date(value).toISOString() : value);
+    else if (isSearch(field)) this.#filter.set({ [field]: '' });
+    this.#resetInput();
+  }
+
+  /** A search stays in the box, to be refined. */
+  #resetInput() {
+    const field = this.#field.value;
+    this.#value.type = isTime(field) ? 'datetime-local' : 'text';
+    this.#value.value = isSearch(field) ? (this.#filter.query.get(field) ?? '') : '';
+    this.#value.placeholder = PLACEHOLDERS[field] ?? 'An exact value';
+  }
+
+  #leave() {
+    /** @type {HTMLElement | null} */ (
+      document.querySelector('.view:not([hidden]) .scroller')
+    )?.focus();
   }
 
   #clear() {
     this.#filter.clear();
-    byId('events').focus();
+    this.#leave();
   }
 
   #suggest() {
@@ -88,7 +114,11 @@ export class FilterBar {
     for (const toggle of byId('levels').querySelectorAll('button')) {
       toggle.ariaPressed = String(this.#filter.has('classification', toggle.value));
     }
-    const chips = this.#filter.conditions.map(([field, value]) => this.#chip(field, value));
+    if (isSearch(this.#field.value)) this.#resetInput();
+    const chips = this.#filter.conditions.flatMap(([field, value], index, all) => [
+      ...(all[index - 1]?.[0] === field ? [el('span', { class: 'muted' }, 'or')] : []),
+      this.#chip(field, value),
+    ]);
     const clear = button({ class: 'button quiet small' }, () => this.#clear(), 'Clear');
     byId('conditions').replaceChildren(...chips, clear);
     byId('conditions').hidden = chips.length === 0;
@@ -101,14 +131,14 @@ export class FilterBar {
   #chip(field, value) {
     const remove = () => {
       this.#filter.toggle(field, value);
-      byId('events').focus();
+      this.#leave();
     };
     const time = isTime(field) ? Date.parse(value) : NaN;
     return button(
       { class: 'chip', 'aria-label': `Remove the filter ${field} ${value}` },
       remove,
-      el('span', { class: 'muted' }, field),
-      el('span', {}, Number.isNaN(time) ? value : new Date(time).toLocaleString()),
+      el('span', { class: 'muted' }, field === 'q' ? 'words' : field),
+      el('span', {}, Number.isNaN(time) ? value : moment(time)),
       icon('close'),
     );
   }

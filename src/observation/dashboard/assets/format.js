@@ -7,6 +7,12 @@ const tenths = new Intl.NumberFormat('en', { maximumFractionDigits: 1 });
 const short = new Intl.NumberFormat('en', { notation: 'compact', maximumFractionDigits: 1 });
 const day = new Intl.DateTimeFormat('en', { month: 'short', day: 'numeric' });
 
+const dayAndTime = new Intl.DateTimeFormat('en', {
+  dateStyle: 'medium',
+  timeStyle: 'medium',
+  hourCycle: 'h23',
+});
+
 /** @typedef {number | null | undefined} Figure */
 
 /** @param {Figure} value */
@@ -30,7 +36,8 @@ export function duration(ms) {
   if (ms < 1000) return `${whole.format(ms)} ms`;
   if (ms < 120_000) return `${rate(ms / 1000)} s`;
   if (ms < 7_200_000) return `${whole.format(ms / 60_000)} min`;
-  return `${whole.format(ms / 3_600_000)} h`;
+  if (ms < 86_400_000) return `${whole.format(ms / 3_600_000)} h`;
+  return `${whole.format(ms / 86_400_000)} d`;
 }
 
 /**
@@ -53,8 +60,16 @@ export function clock(timestamp) {
   if (date.toDateString() === now.toDateString()) {
     return `${time}.${String(date.getMilliseconds()).padStart(3, '0')}`;
   }
-  const sameYear = date.getFullYear() === now.getFullYear();
-  return `${day.format(date)} ${sameYear ? time.slice(0, 5) : date.getFullYear()}`;
+  const year = date.getFullYear() === now.getFullYear() ? '' : ` ${date.getFullYear()}`;
+  return `${day.format(date)}${year} ${time.slice(0, 5)}`;
+}
+
+/**
+ * Local date and time, to the second.
+ * @param {number} ms Since 1970.
+ */
+export function moment(ms) {
+  return dayAndTime.format(ms);
 }
 
 /** @param {unknown} error */

@@ -1,5 +1,6 @@
-import { button, el, icon } from './dom.js';
-import { clock, counted } from './format.js';
+import { badge, button, el, factList, icon, muted } from './dom.js';
+import { timeOf } from './event-row.js';
+import { counted } from './format.js';
 import { member } from './json-text.js';
 import { jsonView } from './json-view.js';
 
@@ -13,33 +14,59 @@ import { jsonView } from './json-view.js';
  * @property {string} parkedAt
  */
 
+const MAX_FACT_CHARS = 80;
+
 /** @type {Record<string, string>} */
 export const ADVICE = {
   invalid:
-    'Declare its type or mend its schema, then replay it. If the sender was wrong, discard it.',
+    'Declare its type or fix its schema, then replay it. If the sender was wrong, discard it.',
   id_conflict:
     'Its id is stored with other content. A replay parks it again; send it with a new id.',
-  retries_exhausted: 'Every attempt failed. Replay it once the cause is mended.',
+  retries_exhausted: 'Every attempt failed. Replay it once the cause is fixed.',
+  skipped: 'Its subscriber was told to go on without it. A replay sends it after all.',
   damaged: 'It met damaged data in the store. Replay it once the store is restored.',
   defect: 'Handling it panicked. Replay it after an upgrade, and report the error.',
 };
 
+/** @param {Letter} letter */
+function advice({ queue, reason }) {
+  if (reason !== 'invalid' || !queue.startsWith('subscriber.')) return ADVICE[reason] ?? '';
+  return 'Its subscriber cannot send it as it is. Fix the subscriber’s body expression, then replay it.';
+}
+
+/**
+ * What tells its event from others, as far as the body has it.
+ * @param {string} body
+ */
+function identity(body) {
+  return ['seq', 'source', 'id'].flatMap((name) => {
+    const json = body.startsWith('{') ? member(body, name) : undefined;
+    const value = json?.startsWith('"') ? JSON.parse(json) : json;
+    return value
+      ? [el('span', { class: 'mono' }, muted(`${name} `), value.slice(0, MAX_FACT_CHARS))]
+      : [];
+  });
+}
+
 /**
  * @param {string} text A letter as the server sent it.
- * @param {{replay: (letter: Letter) => void, discard: (letter: Letter) => void}} actions
+ * @param {Record<'replay' | 'discard', (letter: Letter, item: HTMLElement) => void>} actions
  */
 export function letterItem(text, { replay, discard }) {
   /** @type {Letter} */
   const { id, queue, reason, error, attempts, parkedAt } = JSON.parse(text);
-  const letter = { id, queue, reason, error, attempts, parkedAt };
-  const tone = reason === 'invalid' || reason === 'id_conflict' ? 'warning' : 'critical';
+  const [letter, body] = [
+    { id, queue, reason, error, attempts, parkedAt },
+    member(text, 'body') ?? 'null',
+  ];
   const about = el(
     'span',
     { class: 'letter-about' },
-    el('span', { class: 'badge', 'data-tone': tone }, reason),
+    badge(reason === 'invalid' || reason === 'id_conflict' ? 'warning' : 'critical', reason),
     el('span', { class: 'mono' }, queue),
-    el('span', { class: 'muted' }, counted(attempts, 'attempt')),
-    el('time', { class: 'muted', datetime: parkedAt, title: parkedAt }, clock(parkedAt)),
+    ...identity(body),
+    muted(counted(attempts, 'attempt')),
+    timeOf(parkedAt),
   );
   const summary = el(
     'summary',
@@ -50,17 +77,20 @@ export function letterItem(text, { replay, discard }) {
   );
   const details = el('details', {}, summary);
   const fill = () => {
-    const advice = el('p', { class: 'muted' }, ADVICE[reason] ?? '');
-    details.append(
-      el('div', { class: 'letter-body' }, advice, jsonView('Body', member(text, 'body') ?? 'null')),
-    );
+    const parts = [
+      el('p', { class: 'muted' }, advice(letter)),
+      factList([['Letter id', [id]]]),
+      jsonView('Body', body),
+    ];
+    details.append(el('div', { class: 'letter-body' }, ...parts));
   };
   details.addEventListener('toggle', fill, { once: true });
   const buttons = el(
     'div',
     { class: 'letter-actions' },
-    button({ class: 'button small' }, () => replay(letter), icon('replay'), 'Replay'),
-    button({ class: 'button quiet small' }, () => discard(letter), 'Discard'),
+    button({ class: 'button small' }, () => replay(letter, item), icon('replay'), 'Replay'),
+    button({ class: 'button quiet small' }, () => discard(letter, item), 'Discard'),
   );
-  return el('li', { class: 'letter' }, details, buttons);
+  const item = el('li', { class: 'letter' }, details, buttons);
+  return item;
 }

@@ -1,44 +1,66 @@
 // The composition root: the only module that knows all the others.
 
+/** @import { ScreenName } from './address.js' */
 /** @import { Stats } from './samples.js' */
+import { Address, SCREENS } from './address.js';
+import { AlertsScreen } from './alerts.js';
 import { Api } from './api.js';
 import { DeadLetters } from './dead-letters.js';
-import { Detail } from './detail.js';
-import { KeyPrompt } from './dialogs.js';
+import { closeDialogs } from './dialogs.js';
 import { byId } from './dom.js';
-import { EmptyState } from './empty-state.js';
-import { EventList } from './event-list.js';
+import { EventsScreen } from './events.js';
 import { Feed } from './feed.js';
 import { FilterBar } from './filter-bar.js';
 import { Filter } from './filter.js';
+import { KeyPrompt } from './key-prompt.js';
+import { KeysScreen } from './keys.js';
+import { LatestScreen } from './latest.js';
 import { Overview } from './overview.js';
+import { Panel } from './panel.js';
 import { Status } from './status.js';
+import { offerStreams } from './streams.js';
+import { SubscribersScreen } from './subscribers.js';
 import { offerThemes } from './theme.js';
 import { Timeline } from './timeline.js';
 
-const api = new Api(sessionStorage);
-const filter = new Filter();
-const timeline = new Timeline(api);
-const detail = new Detail(filter);
-const list = new EventList(timeline, detail);
-const filterBar = new FilterBar(filter, () => timeline.shown.rows);
-const emptyState = new EmptyState(api);
-const overview = new Overview(filter);
-const deadLetters = new DeadLetters(api);
+const address = new Address();
+const api = new Api(sessionStorage, address.params.get('stream'));
+const filter = new Filter(address);
+const panel = new Panel(address);
 const status = new Status();
-const keyPrompt = new KeyPrompt(api, () => {
-  follow();
-  showView();
-});
+const timeline = new Timeline(api);
+const filterBar = new FilterBar(filter, () => timeline.shown.rows);
+const overview = new Overview(filter);
+const streams = offerStreams(api, address);
+const keyPrompt = new KeyPrompt(api, start);
+
+const parts = { api, address, filter, panel, status, timeline };
+/** `show` is called again at each change of address. `hide` forgets what was read. */
+const screens = {
+  live: new EventsScreen(parts),
+  latest: new LatestScreen(parts),
+  subscribers: new SubscribersScreen(parts),
+  alerts: new AlertsScreen(parts),
+  'dead-letters': new DeadLetters(parts),
+  keys: new KeysScreen(parts),
+};
+/** @type {ScreenName | null} */
+let shown = null;
+let isLocked = false;
 
 const feed = new Feed(api, {
-  state(state, why) {
+  state(state, why = '') {
     status.connection(state, why);
     if (state === 'live') timeline.clearError();
     else if (state !== 'connecting') showStats(null);
-    if (state === 'locked') keyPrompt.open(why);
+    if (state === 'locked' && !isLocked) lock(why);
+    else if (state === 'live' && isLocked) unlock();
   },
   start: (log, head) => timeline.start(log, head),
+  access(isRestricted) {
+    document.body.classList.toggle('restricted', isRestricted);
+    if (isRestricted) status.verdict(null);
+  },
   row: (row) => timeline.add(row),
   gap(gap, log) {
     timeline.addGap(gap, log);
@@ -49,44 +71,84 @@ const feed = new Feed(api, {
 
 /** @param {Stats | null} stats */
 function showStats(stats) {
-  overview.update(stats);
-  deadLetters.update(stats);
+  status.verdict(overview.update(stats));
+  screens['dead-letters'].update(stats);
+}
+
+function clearEvents() {
+  timeline.reset(filter.query);
+  screens.live.list.toTop();
 }
 
 function follow() {
-  timeline.reset(filter.query);
-  list.toLive();
+  clearEvents();
   feed.follow(filter.query);
 }
 
-function showView() {
-  const letters = location.hash === '#dead-letters';
-  byId('events-view').hidden = letters;
-  byId('letters-view').hidden = !letters;
-  byId('events-tab').ariaCurrent = letters ? null : 'page';
-  byId('letters-tab').ariaCurrent = letters ? 'page' : null;
-  if (!letters) return list.draw();
-  detail.close();
-  deadLetters.load();
+function hideScreen() {
+  if (shown) screens[shown].hide();
+  shown = null;
+  panel.hide();
+}
+
+function showScreen() {
+  const { screen } = address;
+  for (const name of SCREENS) {
+    byId(`${name}-view`).hidden = name !== screen;
+    document
+      .querySelector(`.tabs [href="#${name}"]`)
+      ?.setAttribute('aria-current', name === screen ? 'page' : 'false');
+  }
+  byId('filter-bar').hidden = screen !== 'live' && screen !== 'latest';
+  byId('pause').hidden = screen !== 'live';
+  if (screen !== shown) hideScreen();
+  if (!isLocked) screens[(shown = screen)].show();
+}
+
+/**
+ * Nothing that a refused key has read stays on the page.
+ * @param {string} why
+ */
+function lock(why) {
+  isLocked = true;
+  closeDialogs();
+  hideScreen();
+  clearEvents();
+  filterBar.forgetSuggestions();
+  keyPrompt.demand(why);
+}
+
+function unlock() {
+  isLocked = false;
+  keyPrompt.withdraw();
+  streams.start();
+  showScreen();
+}
+
+/** With the key that the page has now. */
+function start() {
+  hideScreen();
+  showStats(null);
+  follow();
+  unlock();
 }
 
 /** @param {KeyboardEvent} event */
 function onShortcut(event) {
-  const typing = event.target instanceof Element && event.target.closest('input, select, dialog');
-  if (typing || event.ctrlKey || event.metaKey || event.altKey || byId('events-view').hidden)
-    return;
-  if (event.key === '/') filterBar.focus();
-  else if (event.key === 'p') list.togglePause();
-  else if (event.key === 'Escape') detail.close();
+  const isTyping = event
+    .composedPath()
+    .some((node) => node instanceof Element && node.matches('input, select, dialog'));
+  if (isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key === '/' && !byId('filter-bar').hidden) filterBar.focus();
+  else if (event.key === 'p' && shown === 'live') screens.live.list.togglePause();
+  else if (event.key === 'Escape' && address.item !== null) address.closeItem();
   else return;
   event.preventDefault();
 }
 
-list.ondraw = (empty) => emptyState.show(empty, filter.conditions.length > 0);
 filter.addEventListener('change', follow);
-addEventListener('hashchange', showView);
+address.addEventListener('change', showScreen);
 addEventListener('keydown', onShortcut);
 byId('letters-key').addEventListener('click', () => keyPrompt.open());
 offerThemes(byId('theme'), localStorage);
-showView();
-follow();
+start();

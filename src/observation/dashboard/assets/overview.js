@@ -2,6 +2,7 @@
 
 /** @import { Filter } from './filter.js' */
 /** @import { Stats, Subscriber } from './samples.js' */
+import { hashOf } from './address.js';
 import { Chart } from './chart.js';
 import { KeyedChildren, button, byId, el, setText } from './dom.js';
 import { UNKNOWN, clock, count, duration, rate } from './format.js';
@@ -18,7 +19,7 @@ function subscriberItem([name, subscriber]) {
   const item = el(
     'li',
     { 'data-tone': tone },
-    el('span', { class: 'subscriber-name' }, name),
+    el('a', { class: 'subscriber-name', href: hashOf('subscribers', name) }, name),
     el('span', { class: 'muted' }, `backlog ${count(backlog)}`),
     el('span', { class: 'badge' }, state),
   );
@@ -33,7 +34,7 @@ export class Overview {
   #filter;
   #samples = new Samples();
   #types = new KeyedChildren(byId('types'));
-  #subscribers = new KeyedChildren(byId('subscribers'));
+  #subscribers = new KeyedChildren(byId('subscriber-states'));
   /** @type {Stats | null} */
   #stats = null;
   #charts = [
@@ -62,19 +63,21 @@ export class Overview {
   constructor(filter) {
     this.#filter = filter;
     document.addEventListener('visibilitychange', () => this.#draw());
-    this.#draw();
+    this.update(null);
   }
 
-  /** @param {Stats | null} stats Null while none arrive, so that stale values are not shown. */
+  /**
+   * Returns the verdict.
+   * @param {Stats | null} stats Null while none arrive, so that stale values are not shown.
+   */
   update(stats) {
     this.#stats = stats;
     this.#samples.add(stats, performance.now());
     this.#draw();
+    return drawPipeline(stats, this.#samples.relayRate);
   }
 
   #draw() {
-    // The verdict is in the tab's title, which is visible even when the page is hidden.
-    drawPipeline(this.#stats, this.#samples.relayRate);
     if (document.hidden) return;
     for (const chart of this.#charts) chart.draw(this.#samples.all);
     this.#drawTypes(this.#stats?.eventTypeDistribution ?? null);
@@ -82,7 +85,9 @@ export class Overview {
     const subscribers = Object.entries(this.#stats?.subscribers ?? {});
     subscribers.sort(([, a], [, b]) => Number(b.failing) - Number(a.failing));
     // Keyed by content, so that an error which stays the same can be selected and copied.
-    const keys = subscribers.map((subscriber) => JSON.stringify(subscriber));
+    const keys = subscribers.map(([name, { backlog, failing, lastError, lastErrorAt }]) =>
+      JSON.stringify([name, { backlog, failing, lastError, lastErrorAt }]),
+    );
     this.#subscribers.show(keys, (key) => subscriberItem(JSON.parse(key)));
     const none = subscribers.length === 0 ? 'None is configured.' : '';
     setText(byId('subscribers-note'), this.#stats ? none : UNKNOWN);

@@ -1,6 +1,7 @@
 // The diagram of the stages, and the verdict above it.
 
 /** @import { Figure } from './format.js' */
+/** @import { Verdict } from './health.js' */
 /** @import { Stats } from './samples.js' */
 import { byId, setText } from './dom.js';
 import { UNKNOWN, count, duration, rate } from './format.js';
@@ -30,6 +31,7 @@ function stage(id, tone, flow) {
 /**
  * @param {Stats | null} stats
  * @param {number | null} relayRate
+ * @returns {Verdict}
  */
 export function drawPipeline(stats, relayRate) {
   const [accepted, stored] = [stats?.acceptedRatePerSec, stats?.processingRatePerSec];
@@ -46,20 +48,27 @@ export function drawPipeline(stats, relayRate) {
   figure('outbox-lag', count(stats?.outboxLag));
   byId('failed-count').classList.toggle('attention', Boolean(stats?.failedCount));
 
+  // In a frame, null means that the server could not read the figure.
+  const [hasNoBroker, hasNoStore] = [stats?.queueDepth === null, stats?.head === null];
+  const unlessFailed = (/** @type {boolean} */ hasFailed, tone = 'ok') =>
+    hasFailed ? 'critical' : stats ? tone : 'unknown';
   const queue = stats?.queueDepthStatus ?? 'unknown';
-  const ingestion = stats?.queueDepth == null ? 'unknown' : 'ok';
-  stage('ingestion', isDown(stats, 'broker', 'backlog', 'memory') ? 'critical' : ingestion, null);
-  stage('queue', queue, accepted ?? stored);
-  stage('processing', stored == null ? 'unknown' : queue, stored);
-  const storage = stats?.head == null ? 'unknown' : 'ok';
-  stage('storage', isDown(stats, 'store') ? 'critical' : storage, stored);
-  stage('observation', feedTone(stats), stored);
-  stage('relay', relayTone(stats, relayRate), relayRate);
+  const isRefusing = hasNoBroker || isDown(stats, 'broker', 'backlog', 'memory');
+  const isStoreDown = hasNoStore || isDown(stats, 'store');
+  stage('ingestion', unlessFailed(isRefusing), null);
+  stage('queue', unlessFailed(hasNoBroker || isDown(stats, 'broker'), queue), accepted ?? stored);
+  stage(
+    'processing',
+    unlessFailed(hasNoBroker || hasNoStore || isDown(stats, 'task'), queue),
+    stored,
+  );
+  stage('storage', unlessFailed(isStoreDown), stored);
+  stage('observation', unlessFailed(hasNoStore, feedTone(stats)), stored);
+  stage('relay', unlessFailed(hasNoBroker || hasNoStore, relayTone(stats, relayRate)), relayRate);
 
   const { tone, title, detail } = verdict(stats, relayRate);
   byId('verdict').dataset.tone = tone;
   setText(byId('verdict-title'), title);
   setText(byId('verdict-detail'), detail);
-  document.title =
-    tone === 'warning' || tone === 'critical' ? `${title} · Throughline` : 'Throughline';
+  return { tone, title, detail };
 }

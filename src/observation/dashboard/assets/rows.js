@@ -7,7 +7,8 @@
  * @property {number} seq
  * @property {{id: string, timestamp: string, source: string, type: string}} raw
  * @property {{receivedAt: string, enrichedAt: string, classification: Classification,
- *   tags: string[], subject: string | null, traceparent?: string}} processed
+ *   tags: string[], subject: string | null, traceparent?: string, sentBy?: string,
+ *   erased?: boolean}} processed
  *
  * @typedef {{from: number, to: number, reason: 'trimmed' | 'damaged' | 'unknown_cursor'}} Gap
  *

@@ -8,8 +8,6 @@ import { pageItems } from './json-text.js';
 import { MAX_CHARS, MAX_ROWS, PAGE_ROWS, RowWindow, gapRow } from './rows.js';
 
 export class Timeline {
-  /** Entries that have arrived since the list was held. */
-  unseen = 0;
   started = false;
   loading = false;
   /** @type {string | null} Why history could not be read. No more is read until it is cleared. */
@@ -26,6 +24,10 @@ export class Timeline {
   #arrivals = [];
   #arrivedChars = 0;
   #generation = 0;
+  /** Entries that have arrived since the list was held, less those that it has read from history. */
+  #unseen = 0;
+  /** The newest seq that the held list has had. */
+  #heldThrough = 0;
 
   /** @param {Api} api */
   constructor(api) {
@@ -37,6 +39,10 @@ export class Timeline {
     return this.#held ?? this.#live;
   }
 
+  get unseen() {
+    return Math.max(0, this.#unseen);
+  }
+
   /** Whether the top of the list is somewhere in history. */
   get awayFromLive() {
     return this.#held !== null && this.#held.newer !== null;
@@ -46,7 +52,8 @@ export class Timeline {
   hold(still) {
     if (still === (this.#held !== null)) return;
     // Arrivals stay out of the copy: it is what the reader was last shown.
-    this.unseen = still ? this.#arrivals.length : 0;
+    this.#unseen = still ? this.#arrivals.length : 0;
+    this.#heldThrough = this.#live.rows[0]?.seq ?? (this.#live.older ?? 1) - 1;
     this.#held = still ? this.#live.copy() : null;
   }
 
@@ -57,7 +64,7 @@ export class Timeline {
     this.#live = new RowWindow();
     this.#held = null;
     this.#arrivals = [];
-    this.#arrivedChars = this.unseen = 0;
+    this.#arrivedChars = this.#unseen = 0;
     this.started = this.loading = false;
     this.error = null;
     this.onchange();
@@ -78,7 +85,7 @@ export class Timeline {
   add(row) {
     this.#arrivals.push(row);
     this.#arrivedChars += row.text.length;
-    if (this.#held && !row.gap) this.unseen++;
+    if (this.#held && !row.gap) this.#unseen++;
     // A hidden tab draws nothing, so the bound cannot wait for the next frame.
     if (this.#arrivals.length >= MAX_ROWS || this.#arrivedChars >= MAX_CHARS) this.#settle();
     this.onchange();
@@ -126,8 +133,11 @@ export class Timeline {
     const stretch = this.shown;
     if (stretch[end] !== cursor) return;
     stretch[end] = page.next;
-    if (end === 'newer') stretch.addNewer([...page.gaps, ...page.rows].sort((a, b) => a.seq - b.seq));
-    else if (this.#held) stretch.addOlder([...page.rows, ...page.gaps]);
+    if (end === 'newer') {
+      stretch.addNewer([...page.gaps, ...page.rows].sort((a, b) => a.seq - b.seq));
+      this.#unseen -= page.rows.filter(({ seq }) => seq > this.#heldThrough).length;
+      this.#heldThrough = Math.max(this.#heldThrough, page.rows.at(-1)?.seq ?? 0);
+    } else if (this.#held) stretch.addOlder([...page.rows, ...page.gaps]);
     else {
       // The live `RowWindow` must keep its newest rows, so any excess is dropped from its old end.
       const rows = [...stretch.rows, ...page.rows, ...page.gaps].reverse();
