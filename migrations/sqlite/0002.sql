@@ -1,6 +1,11 @@
 -- When the line was added, in milliseconds since 1970. Null in a line of format 1.
 ALTER TABLE audit ADD COLUMN added_at INTEGER;
 
+-- Set some time after a record is deleted, on all its versions, so that a listing need not read them.
+ALTER TABLE events ADD COLUMN record_deleted INTEGER;
+CREATE INDEX events_by_unmarked_record ON events (record_kind, record_id, seq DESC)
+    WHERE record_kind IS NOT NULL AND record_deleted IS NULL;
+
 -- What subscribers keep beside the log: facts that it no longer has, facts to send again, and attempts.
 CREATE TABLE subscriber_lists (
     list       TEXT NOT NULL,

@@ -21,7 +21,7 @@ use crate::{
         audit::{Audit, AuditRetention},
     },
     processing::{BeforeAnswer, RollCall, Worker},
-    records::{RecordWriter, Records},
+    records::{Deletions, RecordWriter, Records},
     storage::log::{Appender, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
     subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
     supervisor::{Phase, Spawner},
@@ -84,7 +84,7 @@ impl Stream {
         Self {
             backend: context.backend.clone(),
             ingestion: context.start_ingestion(),
-            records: context.records(appender),
+            records: context.start_records(index.clone(), appender),
             observation: context.start_observation(index, subscribers.clone()),
             dead_letters: context.start_dead_letters(subscribers.clone()),
             subscribers,
@@ -298,10 +298,14 @@ impl StreamContext<'_> {
         })
     }
 
-    fn records(&self, appender: Arc<Appender>) -> Arc<Records> {
+    fn start_records(&self, index: Arc<Index>, appender: Arc<Appender>) -> Arc<Records> {
         let Backend { store, tail, .. } = self.backend.clone();
+        let writer = Arc::new(RecordWriter::new(store.clone(), appender));
+        self.tasks.spawn(Phase::Consumers, "record writer", writer.clone(), RecordWriter::run);
+        let deletions = Arc::new(Deletions::new(store.clone(), tail.clone(), index));
+        self.tasks.spawn_draining(Phase::Intake, "deletions", deletions, Deletions::run);
         Arc::new(Records {
-            writer: RecordWriter::new(store.clone(), appender),
+            writer,
             store,
             tail,
             catalog: self.config.catalog.clone(),

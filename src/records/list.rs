@@ -1,6 +1,6 @@
 //! Lists the records of a kind.
 
-use super::{RecordKey, Records};
+use super::{Deletions, RecordKey, Records, Versions};
 use crate::{
     event::{Entry, RECORD_TYPE, Seq},
     keys::Access,
@@ -12,7 +12,7 @@ impl Records {
     pub(super) async fn live_records(
         &self,
         kind: &str,
-        mut after: String,
+        after: String,
         through: Seq,
         limit: usize,
         access: &Access,
@@ -20,10 +20,30 @@ impl Records {
         if !access.may_see_some(Some(RECORD_TYPE), Some(RecordKey::SOURCE)) {
             return Ok((Vec::new(), false));
         }
+        let among =
+            |versions| self.page_among(versions, kind, after.clone(), through, limit, access);
+        let page = among(Versions::Unmarked).await?;
+        if Deletions::are_marked_past(&*self.store, through).await? {
+            return among(Versions::All).await;
+        }
+        Ok(page)
+    }
+
+    async fn page_among(
+        &self,
+        versions: Versions,
+        kind: &str,
+        mut after: String,
+        through: Seq,
+        limit: usize,
+        access: &Access,
+    ) -> Result<(Vec<Entry>, bool)> {
         let (mut page, mut page_limit) = (Vec::new(), PageLimit::new(limit));
         loop {
-            let mut newest =
-                self.store.record_versions(kind, &after, through, limit.max(200) + 1).await?;
+            let mut newest = self
+                .store
+                .record_versions(kind, &after, through, versions, limit.max(200) + 1)
+                .await?;
             newest.dedup_by(|older, newer| older.0 == newer.0);
             let Some((last, _)) = newest.last() else { return Ok((page, false)) };
             after.clone_from(last);

@@ -2,8 +2,10 @@
 //! fact, so a write needs no broker.
 
 mod change;
+mod deletions;
 mod list;
 mod preconditions;
+mod request;
 mod routes;
 mod store;
 mod write;
@@ -17,13 +19,14 @@ use crate::{
     storage::{Store, log::Tail},
 };
 pub use change::{RecordChange, RecordKey};
-pub use store::RecordStore;
+pub use deletions::Deletions;
+pub use store::{RecordStore, Versions};
 pub use write::RecordWriter;
 
 pub struct Records {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
-    pub writer: RecordWriter,
+    pub writer: Arc<RecordWriter>,
     pub catalog: Arc<Catalog>,
     pub budget: Arc<RequestBudget>,
     pub metrics: Arc<Metrics>,

@@ -18,7 +18,7 @@ use uuid::Uuid;
 use super::{
     RecordChange, RecordKey, Records,
     preconditions::{Preconditions, etag},
-    write::RecordWrite,
+    request::{RecordWrite, Request},
 };
 use crate::{
     event::{
@@ -51,22 +51,21 @@ impl Records {
 
     async fn write(
         &self,
-        change: RecordChange<'_>,
+        key: RecordKey,
+        value: Option<Json>,
         preconditions: Preconditions,
         trace: TraceContext,
         access: &Access,
     ) -> Answer {
+        let change = RecordChange { key: key.clone(), value: value.as_ref().map(Json::view) };
         let arrival = trace.arrival_from(access.sender());
-        if access.is_restricted() && change.value.is_some() {
+        if access.is_restricted() && value.is_some() {
             access.check_write(&change.to_entry(&arrival))?;
         }
         access.spend(1)?;
-        let holds = |seq| preconditions.if_match(seq) && preconditions.if_none_match(seq);
-        match self
-            .writer
-            .write(&change, &arrival, access, preconditions.any().then_some(holds))
-            .await?
-        {
+        let request =
+            Request { key, value: value.clone(), preconditions, arrival, access: access.clone() };
+        match self.writer.write(request).await? {
             RecordWrite::Written(seq) => {
                 self.metrics.stored.inc();
                 Ok(Record::new(&change, seq).response())
@@ -157,8 +156,7 @@ async fn put_record(
     let text = upload::utf8(&bytes)?;
     let value = records.catalog.compact(json::read(&text)?)?;
     records.catalog.check_record(&key.kind, value.view())?;
-    let change = RecordChange { key, value: Some(value.view()) };
-    records.write(change, preconditions, trace, &caller).await
+    records.write(key, Some(value.view().to_owned()), preconditions, trace, &caller).await
 }
 
 /// Replace a record with a tombstone
@@ -177,7 +175,7 @@ async fn delete_record(
     records: Data<Records>,
 ) -> Answer {
     records.check_kind(&key.kind)?;
-    records.write(RecordChange { key, value: None }, preconditions, trace, &caller).await
+    records.write(key, None, preconditions, trace, &caller).await
 }
 
 /// A record's value

@@ -1,124 +1,197 @@
-//! Writes one change of a record.
+//! Writes records. The requests that arrive during one commit share the next.
+//!
+//! Each round reads the head and the records as of it, and appends directly after that head. The
+//! append only succeeds if nothing came in between, so preconditions are exact on any number of nodes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::{
+    sync::{Mutex, mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
 
-use super::RecordChange;
+use super::request::{Pending, RecordWrite, Request};
 use crate::{
-    event::{Arrival, Entry, Seq},
-    keys::Access,
+    event::{Entry, Seq},
+    outage::TaskError,
     storage::{
-        Result, Store, StoreError,
-        log::{AppendLock, Appender, Head, SingleAppend},
+        Clash, Inserted, LogStore, Order, Result, Select, Store, StoreError,
+        log::{AppendLock, Appender, Head},
     },
 };
 
+const MAX_GROUP: usize = 256;
+/// A group ends with the value that takes it past this.
+const GROUP_BYTES: usize = 2 << 20;
 /// After this long, the connection that carried an unanswered write has been closed.
 const UNANSWERED_LIFETIME: Duration = Duration::from_secs(75);
-
-#[derive(Debug)]
-pub(super) enum RecordWrite {
-    Written(Seq),
-    /// The record has had this value since this seq.
-    Unchanged(Seq),
-    /// There was nothing to delete.
-    Absent,
-    PreconditionFailed,
-    /// It would replace a value that the caller may not see.
-    Forbidden,
-    Refused(String),
-}
 
 pub struct RecordWriter {
     store: Arc<dyn Store>,
     appender: Arc<Appender>,
-    /// A change that was sent to the store and never answered, and when it was sent. Only the
-    /// holder of the append lock uses it.
-    unanswered: Mutex<Option<(Entry, Instant)>>,
+    /// Each request in it holds its share of the node's budget for requests.
+    requests: mpsc::UnboundedSender<Pending>,
+    inbox: Mutex<mpsc::UnboundedReceiver<Pending>>,
+    /// Entries that were sent to the store and never answered, and when they were sent.
+    unanswered: parking_lot::Mutex<Option<(Arc<[Entry]>, Instant)>>,
+}
+
+fn unavailable(cause: &str) -> StoreError {
+    StoreError::Unavailable(cause.into())
 }
 
 impl RecordWriter {
     pub fn new(store: Arc<dyn Store>, appender: Arc<Appender>) -> Self {
-        Self { store, appender, unanswered: Mutex::default() }
+        let (requests, inbox) = mpsc::unbounded_channel();
+        Self { store, appender, requests, inbox: inbox.into(), unanswered: Default::default() }
     }
 
-    /// Changes a record if `precondition`, when given, accepts the seq of its current value. The
-    /// check is atomic, because the append at head + 1 only succeeds if nothing was appended in
-    /// between.
-    pub(super) async fn write(
-        &self,
-        change: &RecordChange<'_>,
-        arrival: &Arrival,
-        access: &Access,
-        precondition: Option<impl Fn(Option<Seq>) -> bool>,
-    ) -> Result<RecordWrite> {
-        let started = Instant::now();
-        let mut lock = timeout(Appender::TIMEOUT, self.appender.lock())
-            .await
-            .map_err(|_| StoreError::Unavailable("an earlier write has not finished".into()))?;
-        let (mut written_below_retention, mut is_settled) = (None, false);
-        loop {
-            let head = lock.read_head().await?;
-            let skip = match self.store.record(&change.key, head.seq).await {
-                // A value that cannot be read can still be replaced.
-                Err(StoreError::Damaged(_))
-                    if precondition.is_none() && !access.is_restricted() =>
-                {
-                    None
-                }
-                // The newest entry is this same write, from the previous iteration. It is not
-                // "unchanged": no reader of the log has seen it, so it has to be appended again.
-                Ok(Some(newest)) if Some(newest.seq()) == written_below_retention => None,
-                newest => reason_to_skip(change, newest?.as_ref(), access, precondition.as_ref()),
-            };
-            if let Some(answer) = skip {
-                if is_settled {
-                    return Ok(answer);
-                }
-                self.settle_pending_writes(head).await?;
-                is_settled = true;
-                continue;
-            }
+    pub(super) async fn write(&self, request: Request) -> Result<RecordWrite> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.requests.send(Pending::new(request, reply));
+        answer.await.map_err(|_| unavailable("the write was interrupted"))?
+    }
 
-            match self.append(&mut lock, head, change.to_entry(arrival)).await? {
-                SingleAppend::Stored => return Ok(RecordWrite::Written(head.seq + 1)),
-                SingleAppend::Refused(cause) => return Ok(RecordWrite::Refused(cause)),
-                SingleAppend::BelowRetention => written_below_retention = Some(head.seq + 1),
-                SingleAppend::SeqTaken => Appender::check_timeout(started)?,
+    pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
+        let (mut inbox, mut waiting) = (self.inbox.lock().await, Vec::<Pending>::new());
+        loop {
+            let Some(oldest) = waiting.first() else {
+                inbox.recv_many(&mut waiting, usize::MAX).await;
+                continue;
+            };
+            let lock = timeout_at(oldest.since + Appender::TIMEOUT, self.appender.lock()).await;
+            waiting.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
+            for late in waiting.iter_mut().filter(|one| one.since.elapsed() >= Appender::TIMEOUT) {
+                late.answer(Err(unavailable("other writes have not let this one through in time")));
             }
+            let mut group = next_group(&mut waiting);
+            if let Ok(mut lock) = lock
+                && !group.is_empty()
+                && let Err(error) = self.run_round(&mut lock, &mut group).await
+            {
+                group.into_iter().for_each(|one| one.answer(Err(error.clone())));
+            }
+            waiting.retain(Pending::is_awaited);
         }
     }
 
-    /// Remembers the entry for as long as its outcome is unknown.
+    /// The requests that it does not answer take part in the next round.
+    async fn run_round(&self, lock: &mut AppendLock<'_>, group: &mut [&mut Pending]) -> Result<()> {
+        let head = lock.read_head().await?;
+        self.decide(group, head.seq).await?;
+        let (mut writes, mut skips) = (Vec::new(), Vec::new());
+        for one in group {
+            match one.decision.as_ref().map(|decision| decision.skip.clone()) {
+                Some(Some(answer)) => skips.push((&mut **one, answer)),
+                Some(None) => writes.push(&mut **one),
+                None => {}
+            }
+        }
+        // Once the next seq is ours, no earlier write can land any more.
+        let has_appended = !writes.is_empty() && self.append(lock, head, writes).await?;
+        for (one, answer) in skips.extract_if(.., |(one, _)| has_appended || one.is_settled) {
+            one.answer(Ok(answer));
+        }
+        if !skips.is_empty() {
+            self.settle_pending_writes(head).await?;
+            skips.into_iter().for_each(|(one, _)| one.is_settled = true);
+        }
+        Ok(())
+    }
+
+    /// Leaves undecided the requests whose records do not fit into one read.
+    async fn decide(&self, group: &mut [&mut Pending], head: Seq) -> Result<()> {
+        if group.len() > 1 {
+            match self.decide_together(group, head).await {
+                Err(StoreError::Damaged(_)) => {}
+                decided => return decided,
+            }
+        }
+        for one in group {
+            match self.store.record(&one.request.key, head).await {
+                Err(damage @ StoreError::Damaged(_)) => one.decide_on_damage(damage),
+                newest => one.decide(newest?.as_ref()),
+            }
+        }
+        Ok(())
+    }
+
+    async fn decide_together(&self, group: &mut [&mut Pending], head: Seq) -> Result<()> {
+        let keys = group.iter().map(|one| one.request.key.clone()).collect();
+        let (seqs, mut unread) = (self.store.newest_seqs(keys, head).await?, HashMap::new());
+        for one in group {
+            match seqs.get(&one.request.key) {
+                None => one.decide(None),
+                // Reading less after a lost race gives the next try a better chance.
+                Some(seq) if one.decision.as_ref().is_some_and(|d| d.newest == Some(*seq)) => {}
+                Some(seq) => {
+                    one.decision = None;
+                    unread.insert(*seq, one);
+                }
+            }
+        }
+        if !unread.is_empty() {
+            let select = Select::Seqs(unread.keys().copied().collect());
+            for entry in self.store.read(select, Order::OldestFirst, unread.len()).await? {
+                unread.remove(&entry.seq()).into_iter().for_each(|one| one.decide(Some(&entry)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether any entry was stored. It remembers them for as long as that is unknown.
     async fn append(
         &self,
         lock: &mut AppendLock<'_>,
         head: Head,
-        mut entry: Entry,
-    ) -> Result<SingleAppend> {
-        entry.renumber(head.seq + 1);
-        let earlier = self.unanswered.lock().replace((entry.clone(), Instant::now()));
-        let outcome = lock.append_one(head, entry).await?;
+        writes: Vec<&mut Pending>,
+    ) -> Result<bool> {
+        let numbered = writes.iter().zip(head.seq + 1..).map(|(one, seq)| {
+            let mut entry = one.request.to_entry();
+            entry.renumber(seq);
+            entry
+        });
+        let entries: Arc<[Entry]> = numbered.collect();
+        let earlier = self.unanswered.lock().replace((entries.clone(), Instant::now()));
+        let (Inserted { count, stopped_by }, is_visible) =
+            lock.append_after(head, &entries).await?;
         // An earlier write can only still land if this one has left the seq free.
-        let is_seq_free = matches!(outcome, SingleAppend::Refused(_));
+        let is_seq_free = count == 0 && matches!(stopped_by, Some(Clash::Refused(_)));
         *self.unanswered.lock() = earlier.filter(|_| is_seq_free);
-        Ok(outcome)
+
+        let mut writes = writes.into_iter().zip(head.seq + 1..);
+        for (one, seq) in writes.by_ref().take(count) {
+            if is_visible {
+                one.answer(Ok(RecordWrite::Written(seq)));
+            } else {
+                one.written_below_retention = Some(seq);
+            }
+        }
+        if let (Some(Clash::Refused(cause)), Some((one, _))) = (stopped_by, writes.next()) {
+            one.answer(Ok(RecordWrite::Refused(cause)));
+        }
+        Ok(count > 0 && is_visible)
     }
 
     /// A response that writes nothing takes no seq, so nothing stops an earlier write that timed
     /// out from committing after it. PUT 1 succeeds, PUT 2 times out, PUT 1 is "unchanged", and
     /// then the value becomes 2. So any such write is resolved before the record is read again.
     async fn settle_pending_writes(&self, head: Head) -> Result<()> {
-        // The write may not even have reached the store yet. A resend either takes its seq or finds
-        // it taken, and either way the first copy can no longer commit.
+        // The write may not even have reached the store yet. A resend either takes its seqs or finds
+        // them taken, and either way the first copy can no longer commit. Where a part has landed,
+        // the rest is resent, but never after another writer's entry: it was not checked against that.
         let unanswered = self.unanswered.lock().clone();
-        if let Some((entry, sent_at)) = unanswered
-            && entry.seq() == head.seq + 1
+        if let Some((entries, sent_at)) = unanswered
+            && let Some(next) = entries.iter().position(|entry| entry.seq() == head.seq + 1)
             && sent_at.elapsed() < UNANSWERED_LIFETIME
+            && (next == 0
+                || (&*self.store as &dyn LogStore).find(entries[next - 1].raw.id).await?.is_some())
         {
-            self.store.insert(&[&entry]).await?;
+            self.store.insert(&Vec::from_iter(&entries[next..])).await?;
         }
         self.store.settle().await?;
         *self.unanswered.lock() = None;
@@ -126,25 +199,15 @@ impl RecordWriter {
     }
 }
 
-fn reason_to_skip(
-    change: &RecordChange<'_>,
-    newest: Option<&Entry>,
-    access: &Access,
-    precondition: Option<impl Fn(Option<Seq>) -> bool>,
-) -> Option<RecordWrite> {
-    let mut current = newest.and_then(|entry| Some((entry.seq(), entry.record_change()?.value?)));
-    if newest.is_some_and(|entry| !access.may_see(entry))
-        && current.take().is_some()
-        && change.value.is_some()
-    {
-        return Some(RecordWrite::Forbidden);
-    }
-    if precondition.is_some_and(|holds| !holds(current.map(|(seq, _)| seq))) {
-        return Some(RecordWrite::PreconditionFailed);
-    }
-    match (current, change.value) {
-        (None, None) => Some(RecordWrite::Absent),
-        (Some((seq, old)), Some(new)) if old == new => Some(RecordWrite::Unchanged(seq)),
-        _ => None,
-    }
+/// The oldest request for each record, since a later one depends on its outcome.
+fn next_group(waiting: &mut [Pending]) -> Vec<&mut Pending> {
+    let (mut keys, mut bytes) = (HashSet::new(), 0);
+    let firsts =
+        waiting.iter_mut().filter(|one| one.is_awaited() && keys.insert(one.request.key.clone()));
+    let fitting = firsts.take(MAX_GROUP).take_while(|one| {
+        let has_room = bytes < GROUP_BYTES;
+        bytes += one.request.size();
+        has_room
+    });
+    fitting.collect()
 }

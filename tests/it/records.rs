@@ -1,5 +1,7 @@
 //! Records: a value and its fact are one entry.
 
+use std::collections::BTreeMap;
+
 use futures_util::future::join_all;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -7,13 +9,16 @@ use serde_json::{Value, json};
 use crate::support::{
     client::{Client, Reply},
     events::*,
-    site::Site,
+    site::{Kind, Site},
+    until,
 };
 
 crate::on_both_backends!(
     a_record_is_written_read_and_replaced_by_a_tombstone,
     a_write_that_is_refused_or_changes_nothing_leaves_no_fact,
     a_listing_pages_by_id_past_tombstones_old_versions_and_large_values,
+    writes_that_share_a_commit_are_each_exact,
+    a_listing_is_as_of_its_seq_while_deletions_are_marked,
 );
 crate::on_backend!(services: of_two_racing_if_match_writes_on_two_nodes_exactly_one_wins, a_record_is_written_while_another_node_appends_without_pause);
 
@@ -133,4 +138,67 @@ async fn a_record_is_written_while_another_node_appends_without_pause(site: Site
         }
     };
     tokio::select! { () = writing => {}, () = appending => {} }
+}
+
+/// Each writer adds one to a counter, again and again, beside writes that change nothing.
+async fn writes_that_share_a_commit_are_each_exact(site: Site) {
+    const COUNTERS: u64 = 8;
+    let mut nodes = vec![site.node().await];
+    if site.kind == Kind::Services {
+        nodes.push(site.node().await);
+    }
+    let path = |n: u64| format!("/records/order/{}", n % COUNTERS);
+    join_all((0..COUNTERS).map(async |n| nodes[0].put(&path(n), order(1)).await.expect(200))).await;
+    let writers =
+        (0..4 * COUNTERS).zip(nodes.iter().flat_map(|node| [node; COUNTERS as usize]).cycle());
+    join_all(writers.map(async |(n, node)| {
+        let mut added = 0;
+        while added < 5 {
+            node.delete(&format!("/records/order/absent-{n}")).await.problem(404, "no such record");
+            let read = node.get(&path(n)).await;
+            let next = order(read.json["value"]["quantity"].as_u64().unwrap() + 1).to_string();
+            let status = node
+                .call(Method::PUT, &path(n), &[("if-match", read.header("etag"))], next)
+                .await
+                .status;
+            assert!([200, 412].contains(&status), "{status}");
+            added += u64::from(status == 200);
+        }
+    }))
+    .await;
+    let listed = nodes[0].get("/records/order").await.expect(200);
+    assert_eq!(
+        column(items(&listed["data"]), "/value/quantity"),
+        json!(vec![21; COUNTERS as usize])
+    );
+    assert_eq!(listed["seq"], 21 * COUNTERS);
+}
+
+async fn a_listing_is_as_of_its_seq_while_deletions_are_marked(site: Site) {
+    let (node, mut random) = (site.node().await, fastrand::Rng::with_seed(1));
+    let (mut live, mut versions) = (BTreeMap::new(), BTreeMap::<_, u64>::new());
+    let mut deleted_versions = 0;
+    for round in 1..=3 {
+        for _ in 0..60 {
+            let id = random.lowercase().to_string();
+            let path = format!("/records/order/{id}");
+            *versions.entry(id.clone()).or_default() += 1;
+            if live.remove(&id).is_some() && random.bool() {
+                node.delete(&path).await.expect(200);
+                deleted_versions += versions.remove(&id).unwrap();
+            } else {
+                live.insert(id, node.put(&path, order(random.u64(1..1 << 40))).await.expect(200));
+            }
+        }
+        until("the marks", async || {
+            let is_done = site.marked_record_versions().await == deleted_versions;
+            let page = node.get("/records/order").await.expect(200);
+            assert_eq!(
+                json!([page["seq"], page["data"]]),
+                json!([60 * round, Vec::from_iter(live.values())])
+            );
+            is_done
+        })
+        .await;
+    }
 }

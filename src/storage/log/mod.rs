@@ -10,7 +10,7 @@ mod retention;
 mod tail;
 mod watchdog;
 
-pub use appender::{AppendLock, Appender, Batch, Head, Outcome, SingleAppend};
+pub use appender::{AppendLock, Appender, Batch, Head, Outcome};
 pub use follower::{Checkpoint, Follower, FollowerJob, Lease, SaveLimit};
 pub use retention::{Age, BeforeTrim, Retention, RetentionPolicy};
 pub use tail::{Tail, TailRead};

@@ -7,17 +7,16 @@ use mongodb::{
     Collection,
     bson::{Document, RawArrayBuf, RawDocumentBuf, doc, raw::cstr, rawdoc},
     error::IndexedWriteError,
-    options::{FindOptions, Hint},
+    options::FindOptions,
 };
 
 use super::{
     DUPLICATE_KEY, EVENTS, MongoStore, document, exists,
-    values::{any_of, between, by_id, id_of},
+    values::{any_of, between, by_id},
     write_errors,
 };
 use crate::{
     event::{Entry, Seq},
-    records::{RecordKey, RecordStore},
     storage::{Clash, Inserted, LogStore, Order, Result, Select, StoreError},
 };
 
@@ -113,50 +112,5 @@ impl LogStore for MongoStore {
 
     async fn watch(&self, on_commit: &(dyn Fn(Seq) + Send + Sync)) {
         self.follow_changes(on_commit).await;
-    }
-}
-
-fn versions_of(key: &RecordKey, through: Seq) -> Document {
-    doc! { "record.kind": &key.kind, "record.id": &key.id, "_id": { "$lte": through as i64 } }
-}
-
-fn by_record() -> FindOptions {
-    let sort = doc! { "record.kind": 1, "record.id": 1, "_id": -1 };
-    FindOptions::builder().sort(sort).hint(Hint::Name("record".into())).build()
-}
-
-#[async_trait]
-impl RecordStore for MongoStore {
-    async fn record(&self, key: &RecordKey, through: Seq) -> Result<Option<Entry>> {
-        let query = (versions_of(key, through), by_record());
-        Ok(self.page(EVENTS, query, 1, document::decode, Entry::size).await?.pop())
-    }
-
-    async fn record_versions(
-        &self,
-        kind: &str,
-        after: &str,
-        through: Seq,
-        limit: usize,
-    ) -> Result<Vec<(String, Seq)>> {
-        let filter = doc! {
-            "record.kind": kind, "record.id": { "$gt": after }, "_id": { "$lte": through as i64 },
-        };
-        let mut options = by_record();
-        options.projection = Some(doc! { "record.id": 1 });
-        let read = |found: &mongodb::bson::RawDocument| {
-            Ok((found.get_document("record")?.get_str("id")?.to_owned(), id_of(found)?))
-        };
-        self.page(EVENTS, (filter, options), limit, read, |_| 0).await
-    }
-
-    async fn remove_record_versions(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()> {
-        for chunk in versions.chunks(200) {
-            let each: Vec<_> = chunk.iter().map(|(key, seq)| versions_of(key, *seq)).collect();
-            let (events, filter) = (self.collection(EVENTS), doc! { "$or": each });
-            let hint = Hint::Name("record".into());
-            self.run(async move { Ok(events.delete_many(filter).hint(hint).await?) }).await?;
-        }
-        Ok(())
     }
 }

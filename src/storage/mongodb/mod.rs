@@ -8,6 +8,7 @@ mod lists;
 mod log;
 mod open;
 mod payload;
+mod records;
 mod schema;
 mod state;
 mod values;

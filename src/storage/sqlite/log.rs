@@ -3,18 +3,18 @@
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, ffi};
+use rusqlite::{Connection, ErrorCode, Row, ffi};
 use uuid::Uuid;
 
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
     database::Growth,
     event::{Entry, EntryJson, Seq, json},
-    records::{RecordKey, RecordStore},
+    records::RecordKey,
     storage::{Clash, Inserted, LogStore, Order, Result, Select},
 };
 
-fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
+pub(super) fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
     Entry::from_json(row.get_ref(0)?.as_str()?).map_err(damaged)
 }
 
@@ -41,7 +41,9 @@ fn has_id(connection: &Connection, id: Uuid) -> rusqlite::Result<bool> {
 }
 
 fn insert(connection: &Connection, rows: &[NewRow]) -> rusqlite::Result<Inserted> {
-    let mut statement = connection.prepare_cached("INSERT INTO events VALUES (?, ?, ?, ?, ?)")?;
+    let mut statement = connection.prepare_cached(
+        "INSERT INTO events (seq, id, record_kind, record_id, entry) VALUES (?, ?, ?, ?, ?)",
+    )?;
     for (count, row) in rows.iter().enumerate() {
         let (kind, id) = row.record.as_ref().map(|key| (&key.kind, &key.id)).unzip();
         let clash = match statement.execute((row.seq, row.id.as_bytes(), kind, id, &*row.json)) {
@@ -144,47 +146,5 @@ impl LogStore for SqliteStore {
     /// There are no other nodes, so there is nothing to report.
     async fn watch(&self, _on_commit: &(dyn Fn(Seq) + Send + Sync)) {
         std::future::pending().await
-    }
-}
-
-#[async_trait]
-impl RecordStore for SqliteStore {
-    async fn record(&self, key: &RecordKey, through: Seq) -> Result<Option<Entry>> {
-        let parameters = (key.kind.clone(), key.id.clone(), through);
-        let read = self.database.read(move |connection| {
-            let sql =
-                "SELECT entry FROM events WHERE record_kind = ? AND record_id = ? AND seq <= ?
-                       ORDER BY seq DESC LIMIT 1";
-            connection.prepare_cached(sql)?.query_row(parameters, entry).optional()
-        });
-        Ok(read.await?)
-    }
-
-    async fn record_versions(
-        &self,
-        kind: &str,
-        after: &str,
-        through: Seq,
-        limit: usize,
-    ) -> Result<Vec<(String, Seq)>> {
-        let parameters = (kind.to_owned(), after.to_owned(), through, limit);
-        let read = self.database.read(move |connection| {
-            let sql = "SELECT record_id, seq FROM events INDEXED BY events_by_record
-                       WHERE record_kind = ? AND record_id > ? AND seq <= ?
-                       ORDER BY record_id, seq DESC LIMIT ?";
-            connection.prepare_cached(sql)?.query_map(parameters, |row| row.try_into())?.collect()
-        });
-        Ok(read.await?)
-    }
-
-    async fn remove_record_versions(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()> {
-        let write = self.database.write(Growth::None, move |connection| {
-            let sql = "DELETE FROM events WHERE record_kind = ? AND record_id = ? AND seq <= ?";
-            let mut statement = connection.prepare_cached(sql)?;
-            versions.iter().try_for_each(|(key, through)| {
-                statement.execute((&key.kind, &key.id, through)).map(drop)
-            })
-        });
-        Ok(write.await?)
     }
 }

@@ -4,6 +4,7 @@ mod archive;
 mod index;
 mod lists;
 mod log;
+mod records;
 mod state;
 
 use std::sync::Arc;

@@ -206,6 +206,17 @@ impl Site {
         }
     }
 
+    pub async fn marked_record_versions(&self) -> u64 {
+        use mongodb::bson::{Document, doc};
+        if self.kind == Kind::Services {
+            let events = self.mongo().await.collection::<Document>("events");
+            let marked = doc! { "record.kind": "order", "record.deleted": true };
+            return events.count_documents(marked).await.unwrap();
+        }
+        let sql = "SELECT count(record_deleted) FROM events";
+        self.sqlite().query_row(sql, [], |row| row.get(0)).unwrap()
+    }
+
     /// Has the store itself refuse every event from `source`, or none.
     pub async fn refuse_source(&self, source: Option<&str>) {
         use mongodb::bson::doc;

@@ -47,16 +47,6 @@ pub struct AppendLock<'a> {
     last_head: MutexGuard<'a, Option<Head>>,
 }
 
-/// The outcome of appending one entry directly after a given head.
-pub enum SingleAppend {
-    Stored,
-    /// Another writer took the seq first.
-    SeqTaken,
-    /// The entry was written below the retention mark, where no reader will see it.
-    BelowRetention,
-    Refused(String),
-}
-
 impl Appender {
     /// How long to keep losing the race against other nodes before failing as unavailable.
     pub const TIMEOUT: Duration = Duration::from_secs(5);
@@ -83,7 +73,7 @@ impl Appender {
         Ok(())
     }
 
-    pub fn check_timeout(racing_since: Instant) -> Result<()> {
+    fn check_timeout(racing_since: Instant) -> Result<()> {
         if racing_since.elapsed() > Self::TIMEOUT {
             return Err(StoreError::Unavailable("other nodes keep taking the next seq".into()));
         }
@@ -110,17 +100,19 @@ impl AppendLock<'_> {
         }
     }
 
-    /// Appends an entry numbered `head.seq + 1`. It fails if anything was appended after `head`.
-    pub async fn append_one(&mut self, head: Head, entry: Entry) -> Result<SingleAppend> {
-        Ok(match self.store.insert(&[&entry]).await?.stopped_by {
-            None if self.is_below_retention(head).await? => SingleAppend::BelowRetention,
-            None => {
-                self.tail.extend([entry]);
-                SingleAppend::Stored
-            }
-            Some(Clash::Seq | Clash::Id) => SingleAppend::SeqTaken,
-            Some(Clash::Refused(cause)) => SingleAppend::Refused(cause),
-        })
+    /// Appends entries numbered from `head.seq + 1`, up to the first whose seq is taken. Also returns
+    /// whether readers will see them, which they do not below the retention mark.
+    pub async fn append_after(
+        &mut self,
+        head: Head,
+        entries: &[Entry],
+    ) -> Result<(Inserted, bool)> {
+        let inserted = self.store.insert(&Vec::from_iter(entries)).await?;
+        let is_visible = !self.is_below_retention(head).await?;
+        if is_visible {
+            self.tail.extend(entries[..inserted.count].iter().cloned());
+        }
+        Ok((inserted, is_visible))
     }
 
     /// Runs one insert, and records the outcomes that it determines.
