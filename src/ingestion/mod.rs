@@ -37,7 +37,7 @@ use request::Idempotency;
 pub use shippers::write_error;
 
 /// A larger body is parsed off the HTTP worker, whose other connections would otherwise wait.
-const INLINE_BYTES: usize = 256 << 10;
+const INLINE_BYTES: usize = 32 << 10;
 
 pub struct Ingestion {
     pub catalog: Arc<Catalog>,

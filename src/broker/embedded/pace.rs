@@ -12,9 +12,11 @@ use tokio::{
 
 use crate::broker::FinishedBatch;
 
-/// A batch with fewer deliveries or events than these is a sign of light traffic.
+/// A batch with fewer deliveries is a sign of light traffic.
 const MIN_DELIVERIES: usize = 3;
-const MIN_EVENTS: usize = 40;
+/// A delivery holds the requests that came during one commit. While they are fewer than this, the
+/// writer keeps up with the senders, and a pause would only delay their events.
+const MIN_EVENTS_PER_DELIVERY: usize = 12;
 /// A batch of this size gains little from growing.
 const LARGE_BYTES: usize = 1 << 20;
 /// The time from the start of one commit to the start of the next, as a multiple of its duration.
@@ -24,8 +26,9 @@ const MAX_PERIOD: Duration = Duration::from_millis(100);
 const MAX_SILENCE: Duration = Duration::from_millis(4);
 
 pub(super) async fn pause_after(batch: FinishedBatch, delivered: &Notify) {
-    if batch.deliveries < MIN_DELIVERIES || batch.events < MIN_EVENTS || batch.bytes >= LARGE_BYTES
-    {
+    let is_light = batch.deliveries < MIN_DELIVERIES
+        || batch.events < batch.deliveries * MIN_EVENTS_PER_DELIVERY;
+    if is_light || batch.bytes >= LARGE_BYTES {
         return;
     }
     let until = Instant::now() + (batch.took * PERIOD).min(MAX_PERIOD).saturating_sub(batch.took);
@@ -57,10 +60,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_pause_grows_with_the_commit_is_bounded_and_ends_when_nothing_arrives() {
-        assert_eq!(pause(10, 99, 500).await, 40);
-        assert_eq!(pause(60, 99, 500).await, 40);
-        assert_eq!(pause(150, 99, 500).await, 0);
-        assert_eq!(pause(20, 99, 5).await, 9);
-        assert_eq!(pause(10, 9, 500).await, 0);
+        assert_eq!(pause(10, 199, 500).await, 40);
+        assert_eq!(pause(60, 199, 500).await, 40);
+        assert_eq!(pause(150, 199, 500).await, 0);
+        assert_eq!(pause(20, 199, 5).await, 9);
+        assert_eq!(pause(10, 99, 500).await, 0);
     }
 }

@@ -13,10 +13,15 @@ use lapin::{Connection, ConnectionProperties, ErrorKind, uri::AMQPUri};
 use tokio::time::timeout;
 
 use super::{Addresses, Owner, PRECONDITION_FAILED, declare, owner::Claim, reply_code, transport};
-use crate::{broker::topology::Topology, outage::OpenError};
+use crate::{
+    broker::topology::{Topology, WORK_QUEUE},
+    outage::OpenError,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const DECLARE_TIMEOUT: Duration = Duration::from_secs(30);
+/// RabbitMQ is reported to lose confirmed messages if it is killed while their queue is younger.
+const NEW_QUEUE_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Dialer {
     purpose: &'static str,
@@ -83,7 +88,11 @@ impl Dialer {
         } else {
             Vec::new()
         };
+        let is_new = declare::find_queue(connection, names, WORK_QUEUE).await?.is_none();
         declare::all(connection, names, topology).await?;
+        if is_new {
+            tokio::time::sleep(NEW_QUEUE_WAIT).await;
+        }
         self.has_declared.store(true, Relaxed);
         for name in missing {
             tracing::error!(name, "restored a queue that had been deleted, without its messages");
