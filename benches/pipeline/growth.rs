@@ -14,7 +14,7 @@ use crate::{
         process::Process,
         site::{Kind, Site},
     },
-    traffic::{Connection, Mix, fill, requests, time_of},
+    traffic::{Connection, Mix, drive, fill, request, requests, time_of},
 };
 
 async fn first_page(node: &Client, query: &str, entries: usize) -> f64 {
@@ -124,6 +124,41 @@ async fn disk_use(site: &Site) -> f64 {
         serde_json::to_value(stats.get("totalSize")).unwrap().as_f64().unwrap()
     };
     bytes / f64::from(1 << 20)
+}
+
+/// Of the stopped node's file, which then has no write-ahead log.
+pub async fn bytes_per_event(report: &mut Report) {
+    const EVENTS: u64 = 200_000;
+    let site = Site::embedded();
+    let mut node = site.node().await;
+    let requests: Vec<_> = (0..EVENTS)
+        .step_by(500)
+        .map(|first| request((first..first + 500).map(event_of_200_bytes)))
+        .collect();
+    drive(std::slice::from_ref(&node), &requests, EVENTS, 4).await;
+    node.stop().await;
+    report.add(
+        "disk for a 200-byte event, bytes",
+        disk_use(&site).await * f64::from(1 << 20) / EVENTS as f64,
+    );
+    let sql =
+        "SELECT name, pgsize FROM dbstat('main', 1) WHERE pgsize > 100000 ORDER BY pgsize DESC";
+    let connection = site.sqlite();
+    for part in connection.prepare(sql).unwrap().query_map([], |row| row.try_into()).unwrap() {
+        let (name, bytes): (String, f64) = part.unwrap();
+        report.add(format!("of it in {name}"), bytes / EVENTS as f64);
+    }
+}
+
+fn event_of_200_bytes(n: u64) -> String {
+    let (id, time, user) = (uuid::Uuid::new_v4(), time_of(n), n * 7919 % 1000);
+    let start = format!(
+        r#"{{"id":"{id}","timestamp":"{time}","source":"host-{}","type":"app","payload":{{"action":"cart.add","userId":"user-{user}","ref":""#,
+        n % 8
+    );
+    let filler: String =
+        std::iter::repeat_with(fastrand::alphanumeric).take(197 - start.len()).collect();
+    format!(r#"{start}{filler}"}}}}"#)
 }
 
 /// An hour at 1,000 events/s, of which about the last 25 s are kept. MongoDB gives space back only

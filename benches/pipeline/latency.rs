@@ -45,10 +45,14 @@ pub async fn against_load(kind: Kind, report: &mut Report) {
     report.add("one durable publish plus one durable insert, ms", bare);
     let site = Site::new(kind).await;
     let node = site.node().await;
+    let mut quiet = 0.0;
     for rate in [200, 1000, 2000, 5000, 10_000] {
         let mut times = at(&node, rate, SECONDS).await;
         if rate == 200 {
-            report.add("median at 200 events/s over that", quantile(&mut times, 0.5) / bare);
+            quiet = quantile(&mut times, 0.5);
+            report.add("median at 200 events/s over that", quiet / bare);
+        } else if rate == 10_000 {
+            report.add("median at 10,000 events/s over at 200", quantile(&mut times, 0.5) / quiet);
         }
         report.add(format!("{rate} events/s: median, ms"), quantile(&mut times, 0.5));
         report.add(format!("{rate} events/s: 99th percentile, ms"), quantile(&mut times, 0.99));

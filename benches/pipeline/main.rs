@@ -9,6 +9,7 @@ mod growth;
 mod latency;
 mod questions;
 mod readers;
+mod records;
 mod report;
 mod rules;
 mod streams;
@@ -18,6 +19,7 @@ mod subscribers;
 mod support;
 mod throughput;
 mod traffic;
+mod valkey;
 
 use report::Report;
 use support::site::Kind;
@@ -26,9 +28,13 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 24] = [
+const MEASURES: [&str; 28] = [
     "batches",
     "singles",
+    "valkey",
+    "disk",
+    "records",
+    "tombstones",
     "declared",
     "keys",
     "logs",
@@ -73,7 +79,8 @@ async fn main() {
         if given(other) && !(given("services") && given("embedded")) {
             continue;
         }
-        for measure in measures.iter().filter(|name| **name != "nodes" || kind == Kind::Services) {
+        let left_out = if kind == Kind::Embedded { &["nodes"][..] } else { &["valkey", "disk"] };
+        for measure in measures.iter().filter(|name| !left_out.contains(name)) {
             let runs = if ["retention", "questions"].contains(measure) { 1 } else { runs };
             let mut report = Report::default();
             for _ in 0..runs {
@@ -88,6 +95,10 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
     match measure {
         "batches" => throughput::over_the_ceiling(kind, throughput::BATCHES, report).await,
         "singles" => throughput::over_the_ceiling(kind, throughput::SINGLES, report).await,
+        "valkey" => valkey::beside_the_pipeline(report).await,
+        "disk" => growth::bytes_per_event(report).await,
+        "records" => records::many_writers(kind, report).await,
+        "tombstones" => records::behind_tombstones(kind, report).await,
         "declared" => throughput::declared(kind, report).await,
         "keys" => throughput::many_keys(kind, report).await,
         "logs" => throughput::logs(kind, report).await,

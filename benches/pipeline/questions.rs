@@ -58,7 +58,7 @@ async fn median_millis(runs: usize, mut ask: impl AsyncFnMut()) -> f64 {
     quantile(&mut times, 0.5)
 }
 
-async fn time_get(node: &Client, runs: usize, path: &str) -> f64 {
+pub async fn time_get(node: &Client, runs: usize, path: &str) -> f64 {
     median_millis(runs, async || {
         let answer = node.request(reqwest::Method::GET, path).send().await.unwrap();
         answer.error_for_status().unwrap().bytes().await.unwrap();
@@ -161,7 +161,7 @@ async fn the_same_in_duckdb(duckdb: &str, site: &Site, report: &mut Report) {
     };
     let entry = "STRUCT(seq BIGINT, raw STRUCT(timestamp TIMESTAMP, source TEXT, type TEXT, payload JSON), processed STRUCT(subject TEXT))";
     let file = format!(
-        "(SELECT entry.seq, entry.raw.*, entry.processed.* FROM read_ndjson('{}', columns = {{entry: '{entry}'}}) WHERE entry IS NOT NULL)",
+        "(SELECT entry.seq, unnest(entry.raw), unnest(entry.processed) FROM read_ndjson('{}', columns = {{entry: '{entry}'}}) WHERE entry IS NOT NULL)",
         export.display()
     );
     report.add(

@@ -15,15 +15,15 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct Shape {
-    events: u64,
-    each: u64,
-    connections: usize,
+    pub events: u64,
+    pub each: u64,
+    pub connections: usize,
 }
 
 pub const BATCHES: Shape = Shape { events: 400_000, each: 500, connections: 4 };
 pub const SINGLES: Shape = Shape { events: 200_000, each: 1, connections: 64 };
 
-async fn rate(site: &Site, nodes: usize, mix: Mix, shape: Shape, report: &mut Report) -> f64 {
+pub async fn rate(site: &Site, nodes: usize, mix: Mix, shape: Shape, report: &mut Report) -> f64 {
     let requests = requests(mix, 0..shape.events, shape.each);
     let nodes = join_all((0..nodes).map(|_| site.node())).await;
     report.add("memory when idle, MiB", nodes[0].process.memory("VmRSS"));

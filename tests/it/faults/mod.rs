@@ -1,10 +1,13 @@
 //! The proof of the promise: the real binary under load and under faults, and then a reconciliation.
 
+mod bulk;
+mod dashboard;
 mod history;
 mod inflict;
 mod load;
 mod pressure;
 mod rig;
+mod upgrade;
 mod workers;
 
 use inflict::Fault::{self, *};
@@ -18,10 +21,14 @@ fn seed() -> u64 {
 }
 
 async fn survives(layout: Layout, faults: impl IntoIterator<Item = Fault>) {
+    survives_with_bulk(layout, faults, 1).await;
+}
+
+async fn survives_with_bulk(layout: Layout, faults: impl IntoIterator<Item = Fault>, batches: u64) {
     let _alone = alone().await;
     println!("{layout:?}, seed {}", seed());
     let mut rig = Rig::start(layout, seed()).await;
-    rig.suffer(faults).await;
+    rig.suffer(faults, batches).await;
     rig.reconcile().await;
 }
 
@@ -67,7 +74,8 @@ mod soak {
     #[tokio::test(flavor = "multi_thread")]
     #[ignore = "part of the soak: see docs/testing.md"]
     async fn embedded() {
-        survives(Layout::Embedded, shuffled(&[(KillNode, 60), (StopNode, 20)])).await;
+        survives_with_bulk(Layout::Embedded, shuffled(&[(KillNode, 700), (StopNode, 200)]), 10)
+            .await;
     }
 
     #[tokio::test(flavor = "multi_thread")]
@@ -88,7 +96,7 @@ mod soak {
             (FiftyReconnects, 1),
             (MemoryAlarm, 3),
         ]);
-        survives(Layout::Services(3), faults).await;
+        survives_with_bulk(Layout::Services(3), faults, 8).await;
     }
 
     #[tokio::test(flavor = "multi_thread")]

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Fault,
+    bulk::{self, Bulk},
     history::History,
     load::{Load, Sent},
     workers::{self, Workers},
@@ -38,6 +39,7 @@ pub enum Layout {
 pub struct Rig {
     pub nodes: Vec<Node>,
     load: Load,
+    bulk: Bulk,
     receiver: Receiver,
     by_subject: Receiver,
     workers: Workers,
@@ -53,9 +55,10 @@ pub struct Rig {
 impl Rig {
     pub async fn start(layout: Layout, seed: u64) -> Self {
         let (mut site, receiver, mut proxies) = (Site::embedded(), Receiver::start(), Vec::new());
-        let by_subject = Receiver::start();
+        let (by_subject, of_bulk) = (Receiver::start(), Receiver::start());
         site.configure(&format!(
-            "retention = {{ max_age = '1s', min_age = '{MIN_AGE:?}' }}\nsubscribers.audit.bindings = ['#']\n{}{}{}",
+            "retention = {{ max_age = '1s', min_age = '{MIN_AGE:?}' }}\nsubscribers.audit.bindings = ['#']\n{}{}{}{}",
+bulk::settings(&of_bulk),
             Receiver::subscriber(receiver.port, "hook", ""),
             Receiver::subscriber(by_subject.port, "subjects", "ordered = 'subject'\nbatch = 5"),
             workers::SETTINGS,
@@ -85,14 +88,17 @@ impl Rig {
             }
         };
         let nodes = join_all((0..count).map(|_| site.node())).await;
-        // RabbitMQ can lose what it confirmed for a quorum queue that is under a second old.
-        sleep(Duration::from_secs(1)).await;
+        for node in &nodes {
+            until("the second stream", async || node.stream("bulk").is_ready().await).await;
+        }
         let clients: Vec<_> = nodes.iter().map(|node| (**node).clone()).collect();
+        let bulk = Bulk::start(&clients, of_bulk);
         let (workers, load) = (Workers::start(&clients, seed), Load::start(clients, seed));
         let random = fastrand::Rng::with_seed(seed);
         Self {
             nodes,
             load,
+            bulk,
             receiver,
             by_subject,
             workers,
@@ -107,9 +113,15 @@ impl Rig {
 
     /// Inflicts each fault at a random moment, and times the recovery: from the services' return
     /// until every node takes, stores, streams and broadcasts again.
-    pub async fn suffer(&mut self, faults: impl IntoIterator<Item = Fault>) {
-        for fault in faults {
-            sleep(Duration::from_millis(self.random.u64(..500))).await;
+    /// Around each, the second stream gets so many `batches`.
+    pub async fn suffer(&mut self, faults: impl IntoIterator<Item = Fault>, batches: u64) {
+        for (fault, number) in faults.into_iter().zip(1..) {
+            // Retention does nothing on a node that has not been up for `min_age`.
+            if number % 50 == 0 {
+                sleep(MIN_AGE + Duration::from_secs(2)).await;
+            }
+            self.bulk.send_more(batches, self.random.u64(..batches)).await;
+            sleep(Duration::from_millis(self.random.u64(..500 / batches))).await;
             self.inflict(fault).await;
             let took = self.time_to_work().await;
             self.recoveries.entry(fault).or_default().push(took);
@@ -148,6 +160,7 @@ impl Rig {
     /// Ends the load, reconciles, and reports.
     pub async fn reconcile(mut self) {
         let Sent { accepted, resent_late } = self.load.finish().await;
+        self.bulk.reconcile(&self.nodes).await;
         for node in &self.nodes {
             node.wait_for_stat("/queueDepth", 0).await;
         }

@@ -31,8 +31,11 @@ impl Node {
         node
     }
 
-    pub fn spawn(mut command: Command, site: &Site) -> Self {
-        let port = free_port();
+    pub fn spawn(command: Command, site: &Site) -> Self {
+        Self::spawn_on(command, site, free_port())
+    }
+
+    pub fn spawn_on(mut command: Command, site: &Site, port: u16) -> Self {
         let output = site.path(&format!("node-{port}.log"));
         let file = File::options().create(true).append(true).open(&output).unwrap();
         command.env("PORT", port.to_string()).stdout(file.try_clone().unwrap()).stderr(file);

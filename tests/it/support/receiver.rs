@@ -51,9 +51,10 @@ impl From<u16> for Answer {
 }
 
 type Behaviour = Box<dyn FnMut(&Call) -> Answer + Send>;
+type Sink = Box<dyn FnMut(&str) + Send>;
 /// With the calls so far, and the seqs that were taken. To search the calls for one would hold the
 /// receiver up.
-type State = Mutex<(Behaviour, Vec<Call>, HashSet<u64>)>;
+type State = Mutex<(Behaviour, Vec<Call>, HashSet<u64>, Option<Sink>)>;
 
 pub struct Receiver {
     pub port: u16,
@@ -68,7 +69,7 @@ impl Receiver {
 
     pub fn start_on(port: u16) -> Self {
         let accept: Behaviour = Box::new(|_| 204.into());
-        let state = Arc::new(Mutex::new((accept, Vec::new(), HashSet::new())));
+        let state = Arc::new(Mutex::new((accept, Vec::new(), HashSet::new(), None)));
         let shared = web::Data::from(state.clone());
         let app = move || {
             App::new()
@@ -103,6 +104,11 @@ impl Receiver {
         self.state.lock().0 = Box::new(move |call| behaviour(call).into());
     }
 
+    /// For more calls than could be kept. Each is answered 204.
+    pub fn only_pass_bodies_to(&self, sink: impl FnMut(&str) + Send + 'static) {
+        self.state.lock().3 = Some(Box::new(sink));
+    }
+
     pub fn calls(&self, name: &str) -> Vec<Call> {
         self.state.lock().1.iter().filter(|call| call.path[1..] == *name).cloned().collect()
     }
@@ -133,6 +139,10 @@ impl Receiver {
 }
 
 async fn receive(state: web::Data<State>, request: HttpRequest, body: String) -> HttpResponse {
+    if let Some(sink) = &mut state.lock().3 {
+        sink(&body);
+        return HttpResponse::NoContent().finish();
+    }
     let (path, headers) = (request.path().to_owned(), request.headers().clone());
     let json = serde_json::from_str(&body).unwrap_or_default();
     let call = Call { path, headers, body, json, at: Instant::now(), status: 0 };
