@@ -14,19 +14,24 @@ use utoipa::{IntoParams, ToSchema};
 use super::{Alerts, Tracker, alert::Alert, change::timestamp, stored::Progress};
 use crate::{
     config::AlertSettings,
-    event::Seq,
+    event::{FilterSpec, Seq},
     http::{self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, scope},
     storage::PageLimit,
 };
 
+/// Its settings have the names that `PUT` takes.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct AlertView {
     name: String,
     /// It is in the configuration file, and cannot be changed over HTTP.
     read_only: bool,
-    #[serde(flatten)]
-    settings: AlertSettings,
+    filter: FilterSpec,
+    by: Option<String>,
+    above: Option<u64>,
+    window: Option<String>,
+    #[serde(rename = "silent_for")]
+    silent_for: Option<String>,
     /// The keys that are firing. Null stands for the events that have none.
     firing: Vec<Option<String>>,
     #[schema(value_type = u64)]
@@ -49,11 +54,16 @@ impl Alerts {
     }
 
     async fn view(&self, alert: &Alert) -> Result<AlertView, Problem> {
-        let spec = &alert.spec;
+        let (spec, given) = (&alert.spec, &alert.spec.settings);
+        let text = |duration| humantime::format_duration(duration).to_string();
         let view = |Progress { cursor, tracker, .. }: &Progress| AlertView {
             name: spec.name.clone(),
             read_only: self.is_in_file(&spec.name),
-            settings: spec.settings.clone(),
+            filter: given.filter.clone(),
+            by: given.by.clone(),
+            above: given.above,
+            window: given.window.map(text),
+            silent_for: given.silent_for.map(text),
             firing: tracker.firing().map(|key| (!key.is_empty()).then(|| key.into())).collect(),
             cursor: *cursor,
             keys: tracker.len(),
