@@ -4,6 +4,7 @@
 
 use std::sync::LazyLock;
 
+use memchr::memmem::Finder;
 use regex_automata::meta::Regex;
 use unicode_normalization::UnicodeNormalization;
 
@@ -109,6 +110,19 @@ impl WordQuery {
         self.0.iter().flatten().map(String::as_str)
     }
 
+    /// Tells from an entry's JSON, without parsing it, whether it can match. In ASCII with no `\u`
+    /// escape, a word can be spelled in no other way than by its letters.
+    pub fn sieve(&self) -> impl FnMut(&str) -> bool + use<> {
+        let finders: Vec<_> = self.words().map(|word| Finder::new(word).into_owned()).collect();
+        let (escape, mut folded) = (Finder::new(r"\u"), Folded::default());
+        move |json| {
+            !json.is_ascii() || escape.find(json.as_bytes()).is_some() || {
+                let text = folded.set(json).0.as_bytes();
+                finders.iter().all(|word| word.find(text).is_some())
+            }
+        }
+    }
+
     pub(super) fn matches(&self, entry: &Entry) -> bool {
         self.is_among(|visit| entry.each_searched_text(visit))
     }
@@ -200,5 +214,14 @@ mod tests {
         fn ascii_is_split_as_the_pattern_would(text in "[\\x00-\\x7f]{0,40}") {
             prop_assert_eq!(words_of(&text), words_of(&format!("{text}—")));
         }
+    }
+
+    #[test]
+    fn the_sieve_passes_every_spelling_of_a_word() {
+        let mut sieve = WordQuery::parse("Straße 4711").unwrap().sieve();
+        for json in [r#"["STRASSE\n4711"]"#, r#"[4711,"straße"]"#, r#"["\u0073trasse","4711"]"#] {
+            assert!(sieve(json), "{json}");
+        }
+        assert!(!sieve(r#"["strasse\n4712"]"#));
     }
 }

@@ -15,6 +15,6 @@ pub mod trimming;
 pub use error::{Result, StoreError};
 pub use page::{Order, PageLimit};
 pub use traits::{
-    AuditLine, AuditStore, Clash, IndexStore, Inserted, LeaseStore, LogStore, Select, StateStore,
-    StateValue, Store,
+    AuditLine, AuditStore, Clash, IndexStore, Inserted, LeaseStore, LogStore, Select, Sifted,
+    StateStore, StateValue, Store,
 };

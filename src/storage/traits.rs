@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     dead_letters::DeadLetterStore,
-    event::{Entry, EntryJson, Seq, json::Json},
+    event::{Entry, EntryJson, Seq, WordQuery, json::Json},
     records::RecordStore,
     subscribers::ListStore,
 };
@@ -56,6 +56,13 @@ pub enum Select {
     Ids(Vec<Uuid>),
 }
 
+pub struct Sifted {
+    pub entries: Vec<Entry>,
+    /// The last seq that was looked at.
+    pub reached: Seq,
+    pub passed_over_bytes: usize,
+}
+
 /// How far an ordered insert got.
 #[derive(Debug, PartialEq)]
 pub struct Inserted {
@@ -90,6 +97,18 @@ pub trait LogStore: Send + Sync {
     async fn read_json(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<EntryJson>> {
         let entries = self.read(Select::Range(range), Order::OldestFirst, limit).await?;
         Ok(entries.iter().map(Entry::to_json).collect())
+    }
+
+    /// Goes through the start of `range`, up to any missing entry, and returns a page of the entries that
+    /// may have these words. `None` if the store cannot do that faster than it reads them all.
+    async fn sift(
+        &self,
+        _range: RangeInclusive<Seq>,
+        _order: Order,
+        _words: &WordQuery,
+        _limit: usize,
+    ) -> Result<Option<Sifted>> {
+        Ok(None)
     }
 
     /// Replaces the entries at these seqs, where there still are any. None is a record's afterwards.

@@ -9,10 +9,13 @@ use uuid::Uuid;
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
     database::Growth,
-    event::{Entry, EntryJson, Seq, json},
+    event::{Entry, EntryJson, Seq, WordQuery, json},
     records::RecordKey,
-    storage::{Clash, Inserted, LogStore, Order, Result, Select},
+    storage::{Clash, Inserted, LogStore, Order, PageLimit, Result, Select, Sifted},
 };
+
+/// Bounds the time for which one call holds a reader.
+const MAX_SIFTED_BYTES: usize = 2 << 20;
 
 pub(super) fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
     Entry::from_json(row.get_ref(0)?.as_str()?).map_err(damaged)
@@ -119,6 +122,44 @@ impl LogStore for SqliteStore {
         let read = self.database.read(move |connection| {
             let sql = "SELECT entry, seq FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq";
             page(connection, (sql, range.into_inner()), limit, entry_json, |json| json.text.len())
+        });
+        Ok(read.await?)
+    }
+
+    async fn sift(
+        &self,
+        range: RangeInclusive<Seq>,
+        order: Order,
+        words: &WordQuery,
+        limit: usize,
+    ) -> Result<Option<Sifted>> {
+        let sql = format!(
+            "SELECT entry, seq FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq {}",
+            direction(order)
+        );
+        let mut may_match = words.sieve();
+        let read = self.database.read(move |connection| {
+            let mut statement = connection.prepare_cached(&sql)?;
+            let mut rows = statement.query(range.clone().into_inner())?;
+            let (mut entries, mut page, mut passed_over_bytes) =
+                (Vec::new(), PageLimit::new(limit), 0);
+            let (mut rest, mut reached) = (range, None);
+            while !page.is_full()
+                && passed_over_bytes < MAX_SIFTED_BYTES
+                && let Some(row) = rows.next()?
+                && row.get::<_, Seq>(1)? == order.first(&rest)
+            {
+                let json = row.get_ref(0)?.as_str()?;
+                if may_match(json) {
+                    page.count(json.len());
+                    entries.push(entry(row)?);
+                } else {
+                    passed_over_bytes += json.len();
+                }
+                reached = Some(order.first(&rest));
+                rest = order.rest(&rest, order.first(&rest));
+            }
+            Ok(reached.map(|reached| Sifted { entries, reached, passed_over_bytes }))
         });
         Ok(read.await?)
     }

@@ -6,7 +6,7 @@ use super::{Index, Keys, Segment, SummaryPart, TimeSlice, word_filters::likely_b
 use crate::{
     event::{Entry, Filter, Seq, WordQuery},
     storage::{
-        Order, PageLimit, Result, Select, Store, StoreError,
+        Order, PageLimit, Result, Select, Sifted, Store, StoreError,
         log::damage::{Salvaged, read_consecutive},
         state,
     },
@@ -250,6 +250,10 @@ impl Search<'_> {
             if range.is_empty() || self.found.more {
                 return Ok(());
             }
+            if let Some(reached) = self.sift(range.clone()).await? {
+                range = self.order.rest(&range, reached);
+                continue;
+            }
             match read_consecutive(self.store, range.clone(), self.order, count).await? {
                 Salvaged::Intact(page) => {
                     let last = page.last().map_or(self.order.last(&range), Entry::seq);
@@ -264,6 +268,23 @@ impl Search<'_> {
                 }
             }
         }
+    }
+
+    /// Returns the seq that it has reached, or `None` if the entries must be read in full.
+    async fn sift(&mut self, range: RangeInclusive<Seq>) -> Result<Option<Seq>> {
+        let Some(words) = &self.filter.words else { return Ok(None) };
+        let limit = MIN_READ_ENTRIES.max(self.limit.items_left() + 1);
+        let sifted = match self.store.sift(range, self.order, words, limit).await {
+            Err(StoreError::Damaged(_)) => None,
+            sifted => sifted?,
+        };
+        let Some(Sifted { entries, reached, passed_over_bytes }) = sifted else { return Ok(None) };
+        self.keep_matches(entries);
+        self.passed_over_bytes += passed_over_bytes;
+        if !self.found.more && self.passed_over_bytes > MAX_PASSED_OVER_BYTES {
+            (self.found.more, self.found.gave_up_at) = (true, Some(reached));
+        }
+        Ok(Some(reached))
     }
 
     /// Returns how many entries it was given.
