@@ -197,18 +197,19 @@ async fn count_dead_letters(
 #[utoipa::path(
     tag = "dead-letters",
     security(("key" = ["admin"])),
-    params(Selection),
+    params(Selection, LetterCursor),
     responses((status = 202, description = "They are back in their queues", body = Replayed)),
 )]
 #[post("/dead-letters/replay")]
 async fn replay_dead_letters(
     caller: Caller<scope::Admin>,
     Query(selection): Query<Selection>,
+    Query(LetterCursor { after, before }): Query<LetterCursor>,
     JsonBody(body): JsonBody<Option<SelectionBody>>,
     letters: Data<DeadLetters>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
-    let query = selection.with_body(body, "replay")?;
+    let query = LetterQuery { after, before, ..selection.with_body(body, "replay")? };
     let replayed = letters.replay_all(query, &shutdown.stopping).await?;
     tracing::info!(key = caller.key_name(), count = replayed.replayed, "replayed dead letters");
     Ok(http::json(StatusCode::ACCEPTED, &replayed))

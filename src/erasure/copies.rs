@@ -3,6 +3,8 @@
 
 use std::collections::BTreeSet;
 
+use uuid::Uuid;
+
 use super::{
     Erasures,
     target::{PAGE_ENTRIES, Target, hash},
@@ -105,9 +107,12 @@ impl Copies<'_> {
             query.after = Some(last.id);
             let mut ids = Vec::new();
             for letter in &letters {
-                if self.letter_matches(letter).await? {
-                    ids.push(letter.id);
-                }
+                let matches = if letter.is_pack() {
+                    self.split_pack(letter).await?
+                } else {
+                    self.letter_matches(letter).await?
+                };
+                ids.extend(matches.then_some(letter.id));
             }
             removed += ids.len();
             if !ids.is_empty() {
@@ -120,13 +125,27 @@ impl Copies<'_> {
         if let Some(fact) = parse(&letter.body).filter(|_| letter.queue != WORK_QUEUE) {
             return self.is_of_erased(&Entry::of_fact(fact.view())).await;
         }
-        let mut arrival = Properties::arrival(&letter.headers);
-        arrival.at = arrival.at.min(letter.parked_at);
-        // The broker may have dead-lettered a whole message of many events.
-        let lines = pack::read(&letter.body, arrival.clone()).filter(|_| letter.is_pack());
-        let mut events =
-            lines.map(|line| (line.text, line.arrival)).chain([(&*letter.body, arrival)]);
-        Ok(events.any(|(body, arrival)| self.event_matches(body, &arrival)))
+        Ok(self.event_matches(&letter.body, &arrival_of(letter)))
+    }
+
+    /// The broker may have dead-lettered a whole message of many events. If any matches, this keeps
+    /// the others in a new letter, and returns true.
+    async fn split_pack(&self, letter: &DeadLetter) -> Result<bool> {
+        let (mut others, mut has_match) = (Vec::new(), false);
+        for line in pack::read(&letter.body, arrival_of(letter)) {
+            if self.event_matches(line.text, &line.arrival) {
+                has_match = true;
+            } else if !line.append_to(&mut others) {
+                others.extend([line.text, b"\n"].concat());
+            }
+        }
+        if has_match && !others.is_empty() {
+            // The id is the same at every try, and next to the old one in order.
+            let id = Uuid::from_u128(letter.id.as_u128() ^ 1);
+            let rest = DeadLetter { id, body: others.into(), ..letter.clone() };
+            self.erasures.store.add_letters(vec![rest]).await?;
+        }
+        Ok(has_match)
     }
 
     /// It may be no valid event, so `q` looks at all of it, both as it is and with its escapes decoded.
@@ -143,6 +162,12 @@ impl Copies<'_> {
             && rest.words.take().is_none_or(|words| words.is_in(&texts))
             && rest.matches(&entry)
     }
+}
+
+fn arrival_of(letter: &DeadLetter) -> Arrival {
+    let mut arrival = Properties::arrival(&letter.headers);
+    arrival.at = arrival.at.min(letter.parked_at);
+    arrival
 }
 
 fn parse(body: &[u8]) -> Option<Compact<'_>> {

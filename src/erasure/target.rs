@@ -6,7 +6,11 @@ use super::{Erasures, job::Request};
 use crate::{
     event::{ERASED_TYPE, Entry, Filter, MAX_SEQ, RECORD_TYPE, Seq},
     records::RecordKey,
-    storage::{Order, Result, Select, StoreError, state},
+    storage::{
+        Order, Result, Select, StoreError,
+        log::damage::{Salvaged, salvage},
+        state,
+    },
 };
 
 /// Also the most seqs that one `throughline.erased` event lists.
@@ -83,27 +87,44 @@ impl Erasures {
         let (mut entries, mut through) = (Vec::new(), trimmed);
         if !filter.subjects.is_empty() {
             for (kind, id) in filter.subjects.iter().filter_map(|subject| subject.split_once('/')) {
-                entries.extend(
-                    self.store
-                        .record(&RecordKey { kind: kind.into(), id: id.into() }, trimmed)
-                        .await?,
-                );
+                let key = RecordKey { kind: kind.into(), id: id.into() };
+                entries.extend(self.readable_version(&key, trimmed).await?);
             }
         } else if filter.allows_type(RECORD_TYPE) && filter.allows_source(RecordKey::SOURCE) {
-            entries = self
-                .store
-                .read(Select::Range(after + 1..=trimmed), Order::OldestFirst, PAGE_ENTRIES)
-                .await?;
-            through = entries.last().map_or(trimmed, Entry::seq);
+            let read =
+                |range, limit| self.store.read(Select::Range(range), Order::OldestFirst, limit);
+            match salvage(after + 1..=trimmed, Order::OldestFirst, PAGE_ENTRIES, read).await? {
+                Salvaged::Intact(page) => {
+                    (through, entries) = (page.last().map_or(trimmed, Entry::seq), page)
+                }
+                Salvaged::Damaged(range) => through = *range.end(),
+            }
         }
         entries.retain(|entry| filter.matches(entry));
         Ok((entries, through))
     }
 
+    /// The record's newest entry up to `through` that is not damaged.
+    async fn readable_version(
+        &self,
+        record: &RecordKey,
+        mut through: Seq,
+    ) -> Result<Option<Entry>> {
+        loop {
+            match self.store.record(record, through).await {
+                Err(StoreError::Damaged(_)) => {}
+                found => return found,
+            }
+            let damaged = self.store.newest_seqs(vec![record.clone()], through).await?;
+            let Some(seq) = damaged.get(record) else { return Ok(None) };
+            through = seq - 1;
+        }
+    }
+
     /// Oldest first. If the newest were erased first, the record would have an older value for a while.
     pub(super) async fn versions(&self, target: &Target, record: &RecordKey) -> Result<Vec<Seq>> {
         let (mut seqs, mut through) = (Vec::new(), MAX_SEQ);
-        while let Some(version) = self.store.record(record, through).await? {
+        while let Some(version) = self.readable_version(record, through).await? {
             seqs.extend(target.covers(&version).then(|| version.seq()));
             through = version.seq() - 1;
         }

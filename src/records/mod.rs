@@ -8,6 +8,7 @@ mod preconditions;
 mod request;
 mod routes;
 mod store;
+mod unanswered;
 mod write;
 
 use std::sync::Arc;

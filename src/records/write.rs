@@ -6,20 +6,22 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
-    time::Duration,
 };
 
 use tokio::{
     sync::{Mutex, mpsc, oneshot},
-    time::{Instant, timeout_at},
+    time::timeout_at,
 };
 
-use super::request::{Pending, RecordWrite, Request};
+use super::{
+    request::{Pending, RecordWrite, Request},
+    unanswered::Unanswered,
+};
 use crate::{
     event::{Entry, Seq},
     outage::TaskError,
     storage::{
-        Clash, Inserted, LogStore, Order, Result, Select, Store, StoreError,
+        Clash, Inserted, Order, Result, Select, Store, StoreError,
         log::{AppendLock, Appender, Head},
     },
 };
@@ -27,8 +29,6 @@ use crate::{
 const MAX_GROUP: usize = 256;
 /// A group ends with the value that takes it past this.
 const GROUP_BYTES: usize = 2 << 20;
-/// After this long, the connection that carried an unanswered write has been closed.
-const UNANSWERED_LIFETIME: Duration = Duration::from_secs(75);
 
 pub struct RecordWriter {
     store: Arc<dyn Store>,
@@ -36,8 +36,7 @@ pub struct RecordWriter {
     /// Each request in it holds its share of the node's budget for requests.
     requests: mpsc::UnboundedSender<Pending>,
     inbox: Mutex<mpsc::UnboundedReceiver<Pending>>,
-    /// Entries that were sent to the store and never answered, and when they were sent.
-    unanswered: parking_lot::Mutex<Option<(Arc<[Entry]>, Instant)>>,
+    unanswered: Mutex<Unanswered>,
 }
 
 fn unavailable(cause: &str) -> StoreError {
@@ -68,7 +67,8 @@ impl RecordWriter {
             for late in waiting.iter_mut().filter(|one| one.since.elapsed() >= Appender::TIMEOUT) {
                 late.answer(Err(unavailable("other writes have not let this one through in time")));
             }
-            let mut group = next_group(&mut waiting);
+            let limit = if self.unanswered.lock().await.has_group() { 1 } else { MAX_GROUP };
+            let mut group = next_group(&mut waiting, limit);
             if let Ok(mut lock) = lock
                 && !group.is_empty()
                 && let Err(error) = self.run_round(&mut lock, &mut group).await
@@ -97,7 +97,7 @@ impl RecordWriter {
             one.answer(Ok(answer));
         }
         if !skips.is_empty() {
-            self.settle_pending_writes(head).await?;
+            self.unanswered.lock().await.settle(&*self.store).await?;
             skips.into_iter().for_each(|(one, _)| one.is_settled = true);
         }
         Ok(())
@@ -156,12 +156,13 @@ impl RecordWriter {
             entry
         });
         let entries: Arc<[Entry]> = numbered.collect();
-        let earlier = self.unanswered.lock().replace((entries.clone(), Instant::now()));
+        let mut unanswered = self.unanswered.lock().await;
+        let earlier = unanswered.clone();
+        unanswered.add(entries.clone());
         let (Inserted { count, stopped_by }, is_visible) =
             lock.append_after(head, &entries).await?;
-        // An earlier write can only still land if this one has left the seq free.
-        let is_seq_free = count == 0 && matches!(stopped_by, Some(Clash::Refused(_)));
-        *self.unanswered.lock() = earlier.filter(|_| is_seq_free);
+        // An earlier write can only still land if this one has taken no seq.
+        *unanswered = if count == 0 { earlier } else { Unanswered::default() };
 
         let mut writes = writes.into_iter().zip(head.seq + 1..);
         for (one, seq) in writes.by_ref().take(count) {
@@ -176,35 +177,14 @@ impl RecordWriter {
         }
         Ok(count > 0 && is_visible)
     }
-
-    /// A response that writes nothing takes no seq, so nothing stops an earlier write that timed
-    /// out from committing after it. PUT 1 succeeds, PUT 2 times out, PUT 1 is "unchanged", and
-    /// then the value becomes 2. So any such write is resolved before the record is read again.
-    async fn settle_pending_writes(&self, head: Head) -> Result<()> {
-        // The write may not even have reached the store yet. A resend either takes its seqs or finds
-        // them taken, and either way the first copy can no longer commit. Where a part has landed,
-        // the rest is resent, but never after another writer's entry: it was not checked against that.
-        let unanswered = self.unanswered.lock().clone();
-        if let Some((entries, sent_at)) = unanswered
-            && let Some(next) = entries.iter().position(|entry| entry.seq() == head.seq + 1)
-            && sent_at.elapsed() < UNANSWERED_LIFETIME
-            && (next == 0
-                || (&*self.store as &dyn LogStore).find(entries[next - 1].raw.id).await?.is_some())
-        {
-            self.store.insert(&Vec::from_iter(&entries[next..])).await?;
-        }
-        self.store.settle().await?;
-        *self.unanswered.lock() = None;
-        Ok(())
-    }
 }
 
 /// The oldest request for each record, since a later one depends on its outcome.
-fn next_group(waiting: &mut [Pending]) -> Vec<&mut Pending> {
+fn next_group(waiting: &mut [Pending], limit: usize) -> Vec<&mut Pending> {
     let (mut keys, mut bytes) = (HashSet::new(), 0);
     let firsts =
         waiting.iter_mut().filter(|one| one.is_awaited() && keys.insert(one.request.key.clone()));
-    let fitting = firsts.take(MAX_GROUP).take_while(|one| {
+    let fitting = firsts.take(limit).take_while(|one| {
         let has_room = bytes < GROUP_BYTES;
         bytes += one.request.size();
         has_room

@@ -20,9 +20,11 @@ crate::on_both_backends!(
     a_subject_leaves_every_copy_and_every_node,
     what_has_outlived_retention_is_erased_too,
     an_erasure_outlasts_kills_beside_ingestion_and_an_export,
+    a_late_fact_leaves_no_line_and_a_letter_keeps_its_other_events,
 );
 crate::on_backend!(embedded:
     the_command_line_asks_first,
+    a_damaged_version_does_not_hold_it_up,
     a_file_of_format_1_is_cleared_of_what_it_had_deleted,
 );
 crate::on_backend!(services: an_event_that_still_waits_in_the_queue_is_erased);
@@ -317,4 +319,50 @@ async fn the_command_line_asks_first(mut site: Site) {
         .stdin(std::fs::File::open(site.write("answer", "Yes\n")).unwrap());
     let ran = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
     assert_eq!(ran.stdout, b"2 entries match\n2 entries erased\n");
+}
+
+async fn a_late_fact_leaves_no_line_and_a_letter_keeps_its_other_events(mut site: Site) {
+    use throughline::{
+        broker::{Destination, Message, Properties},
+        dead_letters::{Parking, Reason},
+    };
+    let mut node = site.configure("subscribers.audit.bindings = ['#']").node().await;
+    node.store(about([MARKER])).await;
+    let audited = async || node.get("/audit").await.json["data"].get(0).cloned();
+    let fact = eventually("its line", audited).await;
+    node.stop().await;
+    let (backend, events) = (site.backend().await, about([MARKER, "other"]));
+    let parking = Parking { reason: Reason::RetriesExhausted, error: String::new(), attempts: 1 };
+    let pack = format!("{}\n{}\n", events[0], events[1]).into();
+    let parked = parking.message("events.work", Message::empty_pack().properties, pack);
+    backend.broker.publish(&[parked]).await.unwrap();
+    backend.store.close().await;
+    node.revive().await;
+    node.wait_for_letters(1).await;
+    erase(&node, json!({ "subject": MARKER })).await;
+    node.stop().await;
+
+    // As if another node had held it all the while.
+    let (backend, destination) =
+        (site.backend().await, Destination::Queue("subscriber.audit".into()));
+    let late =
+        Message { destination, properties: Properties::json(), body: fact.to_string().into() };
+    backend.broker.publish(&[late]).await.unwrap();
+    backend.store.close().await;
+    node.revive().await;
+    node.post("/dead-letters/replay?reason=retries_exhausted", "").await.expect(202);
+    until("the other event's line", async || {
+        node.get("/audit").await.text().contains(r#""other""#)
+    })
+    .await;
+    assert!(!site.run(&["export"]).await.expect(0, &[]).stdout.contains(MARKER));
+}
+
+async fn a_damaged_version_does_not_hold_it_up(mut site: Site) {
+    let node = site.configure("records.note = {}").node().await;
+    for value in ["oldest", "damaged", MARKER] {
+        node.put("/records/note/theirs", json!(value)).await.expect(200);
+    }
+    site.sqlite().execute("UPDATE events SET entry = '{' WHERE seq = 2", []).unwrap();
+    assert_eq!(erase(&node, json!({ "q": MARKER })).await, 2);
 }

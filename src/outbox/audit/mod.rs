@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use crate::storage::AuditStore;
+use crate::storage::Store;
 pub use retention::AuditRetention;
 
 pub struct Audit {
-    pub store: Arc<dyn AuditStore>,
+    pub store: Arc<dyn Store>,
     pub log: Uuid,
 }

@@ -30,15 +30,6 @@ export async function countLetters(api, selection, signal) {
   return (await api.json('GET', 'dead-letters/count', { query, signal })).count;
 }
 
-/**
- * @param {number} count
- * @param {URLSearchParams} choice
- */
-function describe(count, choice) {
-  const which = Array.from(choice, ([name, value]) => `the ${name} ${value}`).join(' and ');
-  return `${counted(count, 'letter')} with ${which}, on all pages,`;
-}
-
 export class LetterActions {
   #api;
   #outcome = new Outcome(byId('letters-outcome'));
@@ -76,10 +67,11 @@ export class LetterActions {
     });
   }
 
-  /** @param {URLSearchParams} query */
-  replayAll(query) {
+  /** @param {URLSearchParams} choice */
+  replayAll(choice) {
     return this.#run(async () => {
-      const detail = `${describe(await countLetters(this.#api, query), query)} will be sent back.`;
+      const { query, which } = await this.#select(choice);
+      const detail = `${which} will be sent back.`;
       if (!(await confirmed({ title: 'Replay all of these?', detail, action: 'Replay' })))
         return '';
       const newest = await this.#newestId();
@@ -97,9 +89,8 @@ export class LetterActions {
   /** @param {URLSearchParams} choice */
   discardAll(choice) {
     return this.#run(async () => {
-      // A letter that is parked while the question is open is not among those that it counts.
-      const query = new URLSearchParams([...choice, ['before', justAfter(await this.#newestId())]]);
-      const detail = `${describe(await countLetters(this.#api, query), choice)} will be deleted. ${FOR_GOOD}`;
+      const { query, which } = await this.#select(choice);
+      const detail = `${which} will be deleted. ${FOR_GOOD}`;
       if (!(await confirmed({ title: 'Discard all of these?', detail, action: 'Discard' })))
         return '';
       const { discarded } = await this.#api.json('DELETE', 'dead-letters', { query });
@@ -113,6 +104,17 @@ export class LetterActions {
       this.#watch?.stop();
       return action();
     });
+  }
+
+  /**
+   * The letters that there are now, so that none is touched that comes while the user is asked.
+   * @param {URLSearchParams} choice
+   */
+  async #select(choice) {
+    const query = new URLSearchParams([...choice, ['before', justAfter(await this.#newestId())]]);
+    const letters = counted(await countLetters(this.#api, query), 'letter');
+    const conditions = Array.from(choice, ([name, value]) => `the ${name} ${value}`);
+    return { query, which: `${letters} with ${conditions.join(' and ')}, on all pages,` };
   }
 
   /** @returns {Promise<string>} */

@@ -185,8 +185,11 @@ export class SubscriberActions {
       detail: 'It keeps its place in the log.',
       action: 'Save',
     };
-    const save = (/** @type {FormData} */ values) =>
-      this.#api.json('PUT', this.path, { body: { ...old, ...enteredSettings(values) } });
+    const save = async (/** @type {FormData} */ values) => {
+      // Someone may have disabled or deleted it while the form was open.
+      const body = { ...settingsOf(await this.read()), ...enteredSettings(values) };
+      return this.#api.json('PUT', this.path, { body });
+    };
     return tellSaved(await ask(question, settingFields(old), save));
   }
 
