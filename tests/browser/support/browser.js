@@ -47,13 +47,6 @@ export function useBrowser(name) {
   return async (t, url, options = {}) => {
     const context = await browser.newContext({
       viewport: { width: 1440, height: 900 },
-      // Firefox ESR cannot be told these.
-      ...(name === 'FIREFOX' && {
-        colorScheme: null,
-        reducedMotion: null,
-        forcedColors: null,
-        contrast: null,
-      }),
       ...options,
     });
     context.setDefaultTimeout(DEADLINE_MS);
@@ -69,7 +62,11 @@ export function useBrowser(name) {
       );
     });
     const page = await context.newPage();
-    page.on('pageerror', (error) => faults.push(error.stack));
+    // Firefox also reports a refused WebSocket this way, which the page handles.
+    page.on('pageerror', (error) => {
+      if (!/establish a connection to the server at ws:/.test(error.message))
+        faults.push(error.stack);
+    });
     await page.goto(url);
     return page;
   };
