@@ -26,6 +26,14 @@ impl Database {
     }
 }
 
+/// Once a delete has not overwritten what it frees, the next erasure has to rewrite the file.
+pub(super) fn set_overwriting(writer: &Connection, overwrites: bool) -> rusqlite::Result<()> {
+    if !overwrites {
+        writer.execute("INSERT OR IGNORE INTO state VALUES ('needs-vacuum', 0, 'true')", [])?;
+    }
+    writer.pragma_update(None, "secure_delete", overwrites)
+}
+
 /// Returns whether the log is empty.
 fn scrub(connection: &Connection) -> rusqlite::Result<bool> {
     if connection.prepare("SELECT 1 FROM state WHERE key = 'needs-vacuum'")?.exists([])? {

@@ -13,7 +13,7 @@ use std::{
 use bytesize::ByteSize;
 use rusqlite::Connection;
 
-use super::{DatabaseError, checkpoint};
+use super::{DatabaseError, checkpoint, scrub};
 
 const MIB: u64 = 1 << 20;
 /// The reserve is an eighth of the file's size, clamped to these bounds. A retention step rewrites
@@ -60,6 +60,7 @@ pub(super) struct Space {
     reserve: u64,
     refused_sender: Option<(Instant, RequiredSpace)>,
     has_refused: bool,
+    overwrites: bool,
 }
 
 pub(super) fn free_bytes(path: &Path) -> io::Result<u64> {
@@ -79,6 +80,7 @@ impl Space {
             reserve: MIN_RESERVE,
             refused_sender: None,
             has_refused: false,
+            overwrites: true,
         }
     }
 
@@ -96,6 +98,11 @@ impl Space {
         let is_recent = self.measured_at.is_some_and(|at| at.elapsed() < MEASUREMENT_LIFETIME);
         if !(is_recent && self.disk >= AMPLE_FREE_BYTES) && self.measure(connection).is_err() {
             self.disk = AMPLE_FREE_BYTES;
+        }
+        // A delete that overwrites needs as much room in the write-ahead log as it frees.
+        let has_room = self.disk >= 2 * self.reserve;
+        if !(has_room && self.overwrites) && scrub::set_overwriting(connection, has_room).is_ok() {
+            self.overwrites = has_room;
         }
     }
 
@@ -184,6 +191,8 @@ mod tests {
         assert!(database.writable().await.unwrap_err().to_string().contains("nearly full"));
 
         assert!(run(Growth::None, "DELETE FROM filler WHERE rowid % 2 = 0").await);
+        let marked = "UPDATE state SET version = 0 WHERE key = 'needs-vacuum'";
+        assert_eq!(database.write(Growth::None, |c| c.execute(marked, [])).await.unwrap(), 1);
         database.writable().await.unwrap();
         assert!(run(Growth::Intake { bytes, backlog: 0 }, fill).await);
     }
