@@ -19,7 +19,7 @@ use tokio::{
 use uuid::Uuid;
 
 use super::rig::MIN_AGE;
-use crate::support::{client::Client, node::Node, receiver::Receiver, until};
+use crate::support::{DEADLINE, client::Client, node::Node, receiver::Receiver, until};
 
 const BATCH: u64 = 1000;
 /// One batch in so many is followed by an erasure.
@@ -41,6 +41,8 @@ struct Ledger {
     seqs_by_number: HashMap<u64, u64>,
     seqs_by_alert: HashMap<String, u64>,
     last_seq: u64,
+    /// Every lower number has come.
+    first_missing: u64,
     /// The numbers that came under a second seq.
     doubled: Vec<u64>,
     breaches: Vec<String>,
@@ -66,6 +68,9 @@ impl Ledger {
                 _ => {}
             }
             self.last_seq = self.last_seq.max(seq);
+        }
+        while self.seqs_by_number.contains_key(&self.first_missing) {
+            self.first_missing += 1;
         }
     }
 }
@@ -152,9 +157,20 @@ impl Bulk {
     }
 
     async fn wait_for_readers(&self, batches: u64) {
-        for ledger in [&self.seen.pushed, &self.seen.pulled] {
-            let has_all = async || ledger.lock().seqs_by_number.len() as u64 >= batches * BATCH;
-            until("the subscribers to get the bulk", has_all).await;
+        let started = Instant::now();
+        for (name, ledger) in [("pushed", &self.seen.pushed), ("pulled", &self.seen.pulled)] {
+            while ledger.lock().first_missing < batches * BATCH {
+                if started.elapsed() > DEADLINE {
+                    let (node, missing) = (&self.nodes[0], ledger.lock().first_missing);
+                    let status = node.get(&format!("/subscribers/{name}")).await.json;
+                    let entry = node
+                        .get(&format!("/events/{}", Uuid::from_u64_pair(1, missing)))
+                        .await
+                        .json;
+                    panic!("{name} lacks event {missing}, which is {entry}. It says {status}");
+                }
+                sleep(PAUSE).await;
+            }
         }
     }
 
