@@ -111,8 +111,9 @@ impl Tail {
         *self.head.borrow()
     }
 
+    /// Never below the head. A search ends here, while its reader moves on to the head that it saw.
     pub(super) fn committed(&self) -> Seq {
-        *self.committed.borrow()
+        self.head().max(*self.committed.borrow())
     }
 
     fn record_committed(&self, seq: Seq) {
@@ -299,4 +300,36 @@ fn consecutive<T>(page: Result<Vec<T>>, cursor: Seq, seq_of: fn(&T) -> Seq) -> R
 
 fn raise(mark: &watch::Sender<Seq>, seq: Seq) {
     mark.send_if_modified(|mark| std::mem::replace(mark, seq.max(*mark)) < seq);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        pin::pin,
+        task::{Context, Wake, Waker},
+    };
+
+    use super::*;
+    use crate::{database::Database, event::example, storage::sqlite::SqliteStore};
+
+    /// A reader on another thread may run at the very moment that it is woken.
+    struct EagerReader(Arc<Tail>, Mutex<Vec<(Seq, Seq)>>);
+
+    impl Wake for EagerReader {
+        fn wake(self: Arc<Self>) {
+            self.1.lock().push((self.0.head(), self.0.committed()));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_reader_can_search_as_far_as_the_head_that_wakes_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
+        let tail = Arc::new(Tail::open(Arc::new(store)).await.unwrap());
+        let reader = Arc::new(EagerReader(tail.clone(), Mutex::default()));
+        let (waker, mut waiting) = (Waker::from(reader.clone()), pin!(tail.wait_past(0)));
+        assert!(waiting.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        tail.extend([example(serde_json::json!({}))]);
+        assert_eq!(*reader.1.lock(), [(1, 1)]);
+    }
 }
