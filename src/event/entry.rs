@@ -144,8 +144,9 @@ impl Entry {
     }
 
     /// Reads what [`Self::json`] wrote.
-    pub fn from_json(text: &str) -> serde_json::Result<Self> {
-        Ok(Self { json: ByteString::from(text).into(), ..serde_json::from_str(text)? })
+    pub fn from_json(text: String) -> serde_json::Result<Self> {
+        let entry = serde_json::from_str(&text)?;
+        Ok(Self { json: ByteString::from(text).into(), ..entry })
     }
 
     pub fn seq(&self) -> Seq {
@@ -277,5 +278,5 @@ pub(crate) fn example(payload: serde_json::Value) -> Entry {
         "raw": { "id": Uuid::nil(), "timestamp": time, "source": "s", "type": "t", "payload": payload },
         "processed": { "receivedAt": time, "enrichedAt": time, "classification": "normal", "tags": [], "subject": null },
     });
-    Entry::from_json(&entry.to_string()).unwrap()
+    Entry::from_json(entry.to_string()).unwrap()
 }

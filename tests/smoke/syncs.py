@@ -25,7 +25,7 @@ REQUESTS = 300
 # Every event and record holds one such id, and so does its answer.
 MARK = re.compile(r"5ca1ab1e-[0-9a-f-]{27}")
 # On the feed, an event is sent as an entry. Its copy in the queue is no entry, and does not count.
-ENTRY = re.compile(r'seq\\":\d+,\\"raw\\":\{\\"id\\":\\"(5ca1ab1e-[0-9a-f-]{27})')
+ENTRY = re.compile(r'raw\\":\{[^{]*?source\\":\\"(5ca1ab1e-[0-9a-f-]{27})')
 CALL = re.compile(r"(\d+) +(?:<\.\.\. \w+ resumed>|(\w+)\(\d+<(.*?)>[,) ])")
 SYNCS = ("fsync", "fdatasync")
 OPENER = build_opener(ProxyHandler({}))
@@ -41,7 +41,7 @@ def send(url: str, number: int) -> int:
     if number % 6 == 0:
         request = Request(f"{url}/records/order/{marks[0]}", b'{"quantity": 1}', method="PUT")
     else:
-        events = [{"id": one, "type": "power.cut"} for one in marks]
+        events = [{"id": one, "source": one, "type": "power.cut"} for one in marks]
         request = Request(f"{url}/events", json.dumps(events).encode())
     OPENER.open(request, timeout=60).close()
     return len(marks)

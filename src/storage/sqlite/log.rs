@@ -3,10 +3,13 @@
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, ErrorCode, Row, ffi};
+use rusqlite::{Connection, ErrorCode, ffi};
 use uuid::Uuid;
 
-use super::{SqliteStore, damaged, direction, page};
+use super::{
+    SqliteStore, direction, page,
+    row::{SELECT, entry, entry_json, stored_json},
+};
 use crate::{
     database::Growth,
     event::{Entry, EntryJson, Seq, WordQuery, json},
@@ -17,24 +20,11 @@ use crate::{
 /// Bounds the time for which one call holds a reader.
 const MAX_SIFTED_BYTES: usize = 2 << 20;
 
-pub(super) fn entry(row: &Row<'_>) -> rusqlite::Result<Entry> {
-    Entry::from_json(row.get_ref(0)?.as_str()?).map_err(damaged)
-}
-
-fn entry_json(row: &Row<'_>) -> rusqlite::Result<EntryJson> {
-    let json = row.get_ref(0)?.as_str()?;
-    // SQLite does not notice when the last page of a long value has been zeroed.
-    match memchr::memchr(0, json.as_bytes()) {
-        None => Ok(EntryJson { seq: row.get(1)?, text: json.into() }),
-        Some(_) => Err(damaged(std::io::Error::other("an entry holds a zero byte"))),
-    }
-}
-
 struct NewRow {
     id: Uuid,
     record: Option<RecordKey>,
     seq: Seq,
-    json: bytestring::ByteString,
+    json: String,
 }
 
 /// A user may have added a unique index of their own, and the error code does not say which index
@@ -82,7 +72,7 @@ impl LogStore for SqliteStore {
             seq: entry.seq(),
             id: entry.raw.id,
             record: entry.record_change().map(|change| change.key),
-            json: entry.json().clone(),
+            json: stored_json(entry),
         });
         let rows: Vec<_> = rows.collect();
         let bytes = rows.iter().map(|row| row.json.len()).sum();
@@ -99,29 +89,28 @@ impl LogStore for SqliteStore {
         let sorted = format!("ORDER BY seq {}", direction(order));
         let read = self.database.read(move |connection| match select {
             Select::Range(range) => {
-                let sql = format!("SELECT entry FROM events WHERE seq BETWEEN ? AND ? {sorted}");
+                let sql = format!("{SELECT} WHERE seq BETWEEN ? AND ? {sorted}");
                 page(connection, (&sql, range.into_inner()), limit, entry, Entry::size)
             }
             Select::Seqs(seqs) => {
-                let sql = format!(
-                    "SELECT entry FROM events WHERE seq IN (SELECT value FROM json_each(?)) {sorted}"
-                );
+                let sql =
+                    format!("{SELECT} WHERE seq IN (SELECT value FROM json_each(?)) {sorted}");
                 page(connection, (&sql, [json::to_string(&seqs)]), limit, entry, Entry::size)
             }
             Select::Ids(ids) => {
-                let sql = "SELECT entry FROM events
-                           WHERE id IN (SELECT unhex(value, '-') FROM json_each(?))";
-                page(connection, (sql, [json::to_string(&ids)]), limit, entry, Entry::size)
+                let sql =
+                    format!("{SELECT} WHERE id IN (SELECT unhex(value, '-') FROM json_each(?))");
+                page(connection, (&sql, [json::to_string(&ids)]), limit, entry, Entry::size)
             }
         });
         Ok(read.await?)
     }
 
-    /// An entry is stored as the JSON that readers get, so none needs to be parsed.
+    /// An entry is stored as JSON, so none needs to be parsed.
     async fn read_json(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Vec<EntryJson>> {
         let read = self.database.read(move |connection| {
-            let sql = "SELECT entry, seq FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq";
-            page(connection, (sql, range.into_inner()), limit, entry_json, |json| json.text.len())
+            let sql = format!("{SELECT} WHERE seq BETWEEN ? AND ? ORDER BY seq");
+            page(connection, (&sql, range.into_inner()), limit, entry_json, |json| json.text.len())
         });
         Ok(read.await?)
     }
@@ -133,10 +122,7 @@ impl LogStore for SqliteStore {
         words: &WordQuery,
         limit: usize,
     ) -> Result<Option<Sifted>> {
-        let sql = format!(
-            "SELECT entry, seq FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq {}",
-            direction(order)
-        );
+        let sql = format!("{SELECT} WHERE seq BETWEEN ? AND ? ORDER BY seq {}", direction(order));
         let mut may_match = words.sieve();
         let read = self.database.read(move |connection| {
             let mut statement = connection.prepare_cached(&sql)?;
@@ -171,7 +157,7 @@ impl LogStore for SqliteStore {
             let mut replace = connection.prepare_cached(sql)?;
             entries
                 .iter()
-                .try_for_each(|entry| replace.execute((&**entry.json(), entry.seq())).map(drop))
+                .try_for_each(|entry| replace.execute((stored_json(entry), entry.seq())).map(drop))
         });
         Ok(write.await?)
     }

@@ -5,6 +5,7 @@ mod index;
 mod lists;
 mod log;
 mod records;
+mod row;
 mod state;
 
 use std::sync::Arc;

@@ -5,7 +5,10 @@ use std::collections::HashMap;
 use async_trait::async_trait;
 use rusqlite::OptionalExtension;
 
-use super::{SqliteStore, log::entry};
+use super::{
+    SqliteStore,
+    row::{SELECT, entry},
+};
 use crate::{
     database::Growth,
     event::{Entry, Seq},
@@ -35,10 +38,11 @@ impl RecordStore for SqliteStore {
     async fn record(&self, key: &RecordKey, through: Seq) -> Result<Option<Entry>> {
         let parameters = (key.kind.clone(), key.id.clone(), through);
         let read = self.database.read(move |connection| {
-            let sql =
-                "SELECT entry FROM events WHERE record_kind = ? AND record_id = ? AND seq <= ?
-                       ORDER BY seq DESC LIMIT 1";
-            connection.prepare_cached(sql)?.query_row(parameters, entry).optional()
+            let sql = format!(
+                "{SELECT} WHERE record_kind = ? AND record_id = ? AND seq <= ?
+                 ORDER BY seq DESC LIMIT 1"
+            );
+            connection.prepare_cached(&sql)?.query_row(parameters, entry).optional()
         });
         Ok(read.await?)
     }
