@@ -95,7 +95,11 @@ impl Backend {
         })
         .await?;
 
-        let topology = topology(config, &declared);
+        let mut topology = topology(config, &declared);
+        // No node has served yet, though one that starts beside this one may have claimed the vhost.
+        if declared.is_empty() && tail.head() == 0 {
+            topology.queues.iter_mut().for_each(|queue| queue.is_new = true);
+        }
         let owner = owner(config, &*store, tail.log()).await?;
         let broker = open_broker(config, queues, topology.clone(), Some(owner)).await?;
         let mut bindings = declared.clone();

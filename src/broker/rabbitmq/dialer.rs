@@ -88,9 +88,11 @@ impl Dialer {
         } else {
             Vec::new()
         };
-        let is_new = declare::find_queue(connection, names, WORK_QUEUE).await?.is_none();
+        // A node that starts beside this one may just have made it. It consumes only after its wait.
+        let work = declare::find_queue(connection, names, WORK_QUEUE).await?;
+        let may_be_new = work.is_none_or(|work| !has_declared && work.consumer_count() == 0);
         declare::all(connection, names, topology).await?;
-        if is_new {
+        if may_be_new {
             tokio::time::sleep(NEW_QUEUE_WAIT).await;
         }
         self.has_declared.store(true, Relaxed);
