@@ -34,6 +34,11 @@ pub trait Broker: Send + Sync {
     /// queue that it is routed to. Only a fact may be routed to no queue at all.
     async fn publish(&self, messages: &[Message]) -> Result<(), Unconfirmed>;
 
+    /// False only if a fact with this routing key is sure to reach no queue.
+    fn may_route_fact(&self, _key: &str) -> bool {
+        true
+    }
+
     /// Delivers at least once, in queue order, with at most `prefetch` deliveries unsettled, or
     /// fewer if the messages are well above 1 MiB each.
     async fn consume(&self, queue: &str, prefetch: u16) -> Result<Consumer, BrokerError>;

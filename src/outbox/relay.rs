@@ -124,16 +124,20 @@ impl Relay {
         entries: &[Arc<Entry>],
         follower: &Follower,
     ) -> Result<(), BrokerError> {
-        let facts: Vec<_> = entries.iter().map(|entry| self.message(entry)).collect();
+        let (places, facts): (Vec<_>, Vec<_>) = (entries.iter().enumerate())
+            .filter_map(|(place, entry)| Some((place, self.message(entry)?)))
+            .unzip();
         let started = Instant::now();
-        let (confirmed, error) = match self.broker.publish(&facts).await {
-            Ok(()) => (facts.len(), None),
-            Err(Unconfirmed { confirmed, error }) => (confirmed, Some(error)),
+        let (done, error) = match self.broker.publish(&facts).await {
+            Ok(()) => (entries.len(), None),
+            Err(Unconfirmed { confirmed, error }) => {
+                (places.get(confirmed).copied().unwrap_or(entries.len()), Some(error))
+            }
         };
-        if let Some(last) = entries[..confirmed].last() {
+        if let Some(last) = entries[..done].last() {
             follower.advance(last.seq());
         }
-        self.metrics.relayed.inc_by(confirmed as u64);
+        self.metrics.relayed.inc_by(done as u64);
 
         if let Some(error) = error {
             self.window.store(1, Relaxed);
@@ -147,13 +151,14 @@ impl Relay {
         Ok(())
     }
 
-    fn message(&self, entry: &Entry) -> Message {
-        let fact = Fact::new(self.tail.log(), entry);
-        Message {
-            destination: Destination::Facts(Fact::routing_key_of(entry)),
+    /// `None` if no queue would get it.
+    fn message(&self, entry: &Entry) -> Option<Message> {
+        let key = Fact::routing_key_of(entry);
+        self.broker.may_route_fact(&key).then(|| Message {
+            destination: Destination::Facts(key),
             properties: Properties::json()
                 .with(Properties::TRACEPARENT, entry.processed.traceparent.as_ref()),
-            body: fact.to_json().into(),
-        }
+            body: Fact::new(self.tail.log(), entry).to_json().into(),
+        })
     }
 }

@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use super::{
     Broker, BrokerError, Consumer, Depth, Destination, FinishedBatch, Keeper, Message,
     QueueContents, QueuedMessage, Unconfirmed,
-    topology::{Bindings, Queue, Topology, WORK_QUEUE},
+    topology::{Bindings, FACTS_EXCHANGE, Queue, Topology, WORK_QUEUE},
 };
 use crate::{
     database::{Database, DatabaseError, Growth},
@@ -159,6 +159,10 @@ impl EmbeddedBroker {
 impl Broker for EmbeddedBroker {
     async fn publish(&self, messages: &[Message]) -> Result<(), Unconfirmed> {
         self.write_rows(messages).await.map_err(|error| Unconfirmed { confirmed: 0, error })
+    }
+
+    fn may_route_fact(&self, key: &str) -> bool {
+        self.topology.route(FACTS_EXCHANGE, key).next().is_some()
     }
 
     async fn pause_after(&self, batch: FinishedBatch) {
