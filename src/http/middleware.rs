@@ -1,4 +1,7 @@
-//! The middleware around every handler, outermost first.
+//! What is done around every handler. It is two layers, one on each side of CORS, since each layer
+//! costs every request several allocations.
+
+use std::rc::Rc;
 
 use actix_web::{
     HttpMessage, HttpRequest, HttpResponse, Result,
@@ -11,92 +14,79 @@ use actix_web::{
 use percent_encoding::percent_decode_str;
 
 use super::{
-    Problem, ResponseBudget, Shutdown, access::AccessRules, openapi::Description, query,
-    response_budget::HeldPagePermit, streams::NoStream,
+    Problem, ResponseBudget, Shutdown,
+    access::AccessRules,
+    openapi::Description,
+    query,
+    response_budget::HeldPagePermit,
+    streams::{NoStream, StreamData},
 };
 
 /// Builds the error response for a path whose clients expect another format. `None` for other
 /// paths.
 pub type ErrorWriter = fn(&HttpRequest, &Problem) -> Option<HttpResponse>;
 
-/// Serves HEAD with the GET route. The server leaves the body out.
-pub(super) async fn head_as_get(
-    mut request: ServiceRequest,
-    next: Next<BoxBody>,
-) -> Result<ServiceResponse> {
-    if request.method() != Method::HEAD {
-        return next.call(request).await;
-    }
-    request.head_mut().method = Method::GET;
-    // A feed would run forever and, since nothing is written, never notice that its client left.
-    let without_feed =
-        |body: BoxBody| if body.size() == BodySize::Stream { ().boxed() } else { body };
-    Ok(next.call(request).await?.map_body(|_, body| without_feed(body)))
+/// What one worker thread's middleware needs.
+pub(super) struct Context {
+    pub streams: StreamData,
+    pub rules: Data<AccessRules>,
+    pub shutdown: Data<Shutdown>,
+    pub responses: Data<ResponseBudget>,
+    pub description: Data<Description>,
+    pub write_error: ErrorWriter,
 }
 
-/// Makes a stopping node wait for the request. Also closes the connection after a 503, so that the
-/// client reconnects to another node.
-pub(super) async fn track_in_flight(
-    shutdown: Data<Shutdown>,
-    request: ServiceRequest,
-    next: Next<BoxBody>,
+/// Finds the request's stream, keeps other sites out, and makes a stopping node wait for the answer.
+pub(super) async fn outer(
+    context: Rc<Context>,
+    mut request: ServiceRequest,
+    next: Next<impl MessageBody + 'static>,
 ) -> Result<ServiceResponse> {
-    let _in_flight = shutdown.in_flight.token();
-    let mut response = next.call(request).await?;
-    if response.status() == StatusCode::SERVICE_UNAVAILABLE && shutdown.stopping.is_cancelled() {
+    let _in_flight = context.shutdown.in_flight.token();
+    context.streams.choose_for(&mut request);
+    // HEAD is served by the GET route. The server leaves the body out.
+    let is_head = request.method() == Method::HEAD;
+    if is_head {
+        request.head_mut().method = Method::GET;
+    }
+    if let Err(problem) = context.rules.check_site(request.head()) {
+        let refusal = (context.write_error)(request.request(), &problem);
+        return Ok(request.into_response(refusal.unwrap_or_else(|| problem.response())));
+    }
+    context.rules.catch_up_for(request.head()).await;
+
+    let mut response = next.call(request).await?.map_into_boxed_body();
+    // So that the client reconnects to another node.
+    if response.status() == StatusCode::SERVICE_UNAVAILABLE
+        && context.shutdown.stopping.is_cancelled()
+    {
         response.response_mut().head_mut().set_connection_type(ConnectionType::Close);
+    }
+    // A feed would run forever and, since nothing is written, never notice that its client left.
+    if is_head && response.response().body().size() == BodySize::Stream {
+        return Ok(response.map_body(|_, _| ().boxed()));
     }
     Ok(response)
 }
 
-pub(super) async fn check_site(
-    rules: Data<AccessRules>,
-    write_error: Data<ErrorWriter>,
+/// Checks the URI, writes an error as the route's clients expect it, and streams a large response
+/// through the response budget.
+pub(super) async fn inner(
+    context: Rc<Context>,
     request: ServiceRequest,
-    next: Next<impl MessageBody + 'static>,
+    next: Next<BoxBody>,
 ) -> Result<ServiceResponse> {
-    let Err(problem) = rules.check_site(request.head()) else {
-        rules.catch_up_for(request.head()).await;
-        return Ok(next.call(request).await?.map_into_boxed_body());
+    let response = match uri_problem(&context.description, request.request()) {
+        Some(problem) => request.error_response(problem),
+        None => next.call(request).await?,
     };
-    let refusal = write_error(request.request(), &problem).unwrap_or_else(|| problem.response());
-    Ok(request.into_response(refusal))
-}
+    let (request, response) = response.into_parts();
+    let problem = response.error().and_then(|error| error.as_error());
+    let rewritten = problem.and_then(|problem| (context.write_error)(&request, problem));
 
-/// Streams a large response through the response budget.
-pub(super) async fn budget_response(
-    budget: Data<ResponseBudget>,
-    request: ServiceRequest,
-    next: Next<BoxBody>,
-) -> Result<ServiceResponse> {
-    let (request, response) = next.call(request).await?.into_parts();
     let _until_budgeted = request.extensions_mut().remove::<HeldPagePermit>();
-    let response = budget.send(response).await.unwrap_or_else(|problem| problem.response());
-    Ok(ServiceResponse::new(request, response))
-}
-
-pub(super) async fn write_errors(
-    write_error: Data<ErrorWriter>,
-    request: ServiceRequest,
-    next: Next<BoxBody>,
-) -> Result<ServiceResponse> {
-    let response = next.call(request).await?;
-    let problem = response.response().error().and_then(|error| error.as_error());
-    Ok(match problem.and_then(|problem| write_error(response.request(), problem)) {
-        Some(rewritten) => response.into_response(rewritten),
-        None => response,
-    })
-}
-
-pub(super) async fn check_uri(
-    description: Data<Description>,
-    request: ServiceRequest,
-    next: Next<BoxBody>,
-) -> Result<ServiceResponse> {
-    match uri_problem(&description, request.request()) {
-        Some(problem) => Ok(request.error_response(problem)),
-        None => next.call(request).await,
-    }
+    let sent = context.responses.send(rewritten.unwrap_or(response)).await;
+    Ok(ServiceResponse::new(request, sent.unwrap_or_else(|problem| problem.response())))
 }
 
 fn uri_problem(description: &Description, request: &HttpRequest) -> Option<Problem> {

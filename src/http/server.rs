@@ -1,6 +1,6 @@
 //! Serves the routes, and drains them when the node stops.
 
-use std::{io, net::TcpListener, num::NonZero, pin::pin, sync::Arc, time::Duration};
+use std::{io, net::TcpListener, num::NonZero, pin::pin, rc::Rc, sync::Arc, time::Duration};
 
 use actix_cors::Cors;
 use actix_web::{
@@ -19,7 +19,7 @@ use super::{
     connections::Connections,
     middleware,
     openapi::{self, Description},
-    streams::{StreamData, StreamDirectory, choose_stream},
+    streams::{StreamData, StreamDirectory},
 };
 use crate::{config::Config, keys::Keyring, metrics::Metrics, outage::TaskError};
 
@@ -113,25 +113,27 @@ impl Server {
         let (app, described) = routes.service(openapi::get_openapi).split_for_parts();
         let wrong_id =
             |_, _: &_| Problem::not_found("there is no such id: it is not a UUID").into();
+        let description = Data::new(Description::new(described));
+        let inner = Rc::new(middleware::Context {
+            streams: StreamData::new(self.api.streams.clone()),
+            rules: self.rules.clone(),
+            shutdown: self.shutdown.clone(),
+            responses: self.responses.clone(),
+            description: description.clone(),
+            write_error: self.api.write_error,
+        });
+        let outer = inner.clone();
         app.default_service(web::to(no_route))
-            .app_data(Data::new(Description::new(described)))
-            .app_data(Data::new(self.api.write_error))
+            .app_data(description)
             .app_data(self.rules.clone())
             .app_data(Data::from(self.api.keyring.clone()))
             .app_data(Data::from(self.api.streams.clone()))
-            .app_data(Data::new(StreamData::new(self.api.streams.clone())))
             .app_data(self.responses.clone())
             .app_data(self.shutdown.clone())
             .app_data(PathConfig::default().error_handler(wrong_id))
-            // The last of these is the outermost.
-            .wrap(from_fn(middleware::check_uri))
-            .wrap(from_fn(middleware::write_errors))
-            .wrap(from_fn(middleware::budget_response))
+            .wrap(from_fn(move |request, next| middleware::inner(inner.clone(), request, next)))
             .wrap(Condition::new(!self.rules.allowed_origins.is_empty(), self.cors()))
-            .wrap(from_fn(middleware::check_site))
-            .wrap(from_fn(middleware::track_in_flight))
-            .wrap(from_fn(middleware::head_as_get))
-            .wrap(from_fn(choose_stream))
+            .wrap(from_fn(move |request, next| middleware::outer(outer.clone(), request, next)))
     }
 
     fn cors(&self) -> Cors {

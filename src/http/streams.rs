@@ -11,12 +11,9 @@ use std::{
 };
 
 use actix_web::{
-    FromRequest, HttpMessage, HttpRequest, Result,
-    body::BoxBody,
-    dev::{Extensions, Payload, ServiceRequest, ServiceResponse},
+    FromRequest, HttpMessage, HttpRequest,
+    dev::{Extensions, Payload, ServiceRequest},
     http::Uri,
-    middleware::Next,
-    web::Data,
 };
 
 use super::Problem;
@@ -43,6 +40,20 @@ pub(super) struct StreamData {
 impl StreamData {
     pub fn new(directory: Arc<dyn StreamDirectory>) -> Self {
         Self { directory, by_name: RefCell::default() }
+    }
+
+    /// Gives the request the data of its stream, or the reason that there is none.
+    pub fn choose_for(&self, request: &mut ServiceRequest) {
+        let named = strip_prefix(request);
+        let of_inbound =
+            || self.directory.stream_of_inbound(request.path().strip_prefix("/inbound/")?);
+        match self.of(named.as_deref().or_else(of_inbound).unwrap_or(MAIN_STREAM)) {
+            Ok(data) => request.add_data_container(data),
+            Err(problem) => _ = request.extensions_mut().insert(NoStream(problem)),
+        }
+        if named.is_some() {
+            request.extensions_mut().insert(NamedStream(named));
+        }
     }
 
     fn of(&self, name: &str) -> Result<Rc<Extensions>, Problem> {
@@ -80,24 +91,6 @@ impl FromRequest for NamedStream {
 
 /// Why the request's stream cannot be served. It is answered further in, as other problems are.
 pub(super) struct NoStream(pub Problem);
-
-pub(super) async fn choose_stream(
-    streams: Data<StreamData>,
-    mut request: ServiceRequest,
-    next: Next<BoxBody>,
-) -> Result<ServiceResponse> {
-    let named = strip_prefix(&mut request);
-    let of_inbound =
-        || streams.directory.stream_of_inbound(request.path().strip_prefix("/inbound/")?);
-    match streams.of(named.as_deref().or_else(of_inbound).unwrap_or(MAIN_STREAM)) {
-        Ok(data) => request.add_data_container(data),
-        Err(problem) => _ = request.extensions_mut().insert(NoStream(problem)),
-    }
-    if named.is_some() {
-        request.extensions_mut().insert(NamedStream(named));
-    }
-    next.call(request).await
-}
 
 /// Takes `/streams/NAME` off the request's path, and returns the name.
 fn strip_prefix(request: &mut ServiceRequest) -> Option<String> {
