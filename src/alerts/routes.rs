@@ -6,16 +6,15 @@ use actix_web::{
     put,
     web::{Data, Path},
 };
-use garde::Validate;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::{Alerts, Tracker, alert::Alert, change::timestamp, stored::Progress};
 use crate::{
     config::AlertSettings,
     event::{FilterSpec, Seq},
-    http::{self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, scope},
+    http::{self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, TextCursor, scope},
     storage::PageLimit,
 };
 
@@ -81,15 +80,6 @@ impl Alerts {
     }
 }
 
-#[derive(Deserialize, Validate, IntoParams)]
-#[garde(allow_unvalidated)]
-#[into_params(parameter_in = Query)]
-struct AlertCursor {
-    /// The last name that you have
-    #[serde(default)]
-    after: String,
-}
-
 #[derive(Serialize, ToSchema)]
 struct AlertPage {
     data: Vec<AlertView>,
@@ -101,13 +91,13 @@ struct AlertPage {
 #[utoipa::path(
     tag = "alerts",
     security(("key" = ["read"])),
-    params(AlertCursor, PageSize),
+    params(TextCursor, PageSize),
     responses((status = 200, description = "A page", body = AlertPage)),
 )]
 #[get("/alerts")]
 async fn list_alerts(
     _: Caller<scope::ReadAll>,
-    Query(AlertCursor { after }): Query<AlertCursor>,
+    Query(TextCursor { after }): Query<TextCursor>,
     Query(PageSize { limit }): Query<PageSize>,
     alerts: Data<Alerts>,
 ) -> Answer {

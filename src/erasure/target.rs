@@ -7,7 +7,7 @@ use crate::{
     event::{ERASED_TYPE, Entry, Filter, MAX_SEQ, RECORD_TYPE, Seq},
     records::RecordKey,
     storage::{
-        Order, Result, Select, StoreError,
+        LogStore, Order, Result, Select, StoreError,
         log::damage::{Salvaged, salvage},
         state,
     },
@@ -146,10 +146,8 @@ impl Erasures {
     }
 
     pub(super) async fn is_erased(&self, seq: Seq) -> Result<bool> {
-        match self.store.read(Select::Seqs(vec![seq]), Order::OldestFirst, 1).await {
-            Err(StoreError::Damaged(_)) => Ok(false),
-            found => Ok(found?.iter().any(|entry| entry.processed.erased)),
-        }
+        let log: &dyn LogStore = &*self.store;
+        Ok(!log.erased_among(&[seq]).await?.is_empty())
     }
 }
 

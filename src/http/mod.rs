@@ -32,7 +32,7 @@ pub use departure::Departure;
 pub use headers::{TraceContext, header_text, last_segment, media_type};
 pub use json_body::JsonBody;
 pub use middleware::ErrorWriter;
-pub use paging::{PageSize, SeqBounds};
+pub use paging::{PageSize, SeqBounds, TextCursor};
 pub use problem::Problem;
 pub use query::Query;
 pub use request_budget::{MemoryPermit, RequestBudget};

@@ -27,6 +27,16 @@ impl Default for PageSize {
     }
 }
 
+/// For a listing that is sorted by text.
+#[derive(Deserialize, Validate, IntoParams)]
+#[garde(allow_unvalidated)]
+#[into_params(parameter_in = Query)]
+pub struct TextCursor {
+    /// The last name, id or subject that you have, as the page before gave it in `next`
+    #[serde(default)]
+    pub after: String,
+}
+
 #[derive(Clone, Copy, Default, Deserialize, Validate, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct SeqBounds {

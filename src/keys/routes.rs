@@ -8,17 +8,17 @@ use actix_web::{
     post,
     web::{Data, Path},
 };
-use garde::Validate;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 
 use super::{Key, Keyring};
 use crate::{
     config::{Grant, Rate, Scope},
     event::{FilterSpec, Refusal, Violation, never_null, time},
     http::{
-        self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, StreamDirectory, scope,
+        self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, StreamDirectory,
+        TextCursor, scope,
     },
 };
 
@@ -116,15 +116,6 @@ async fn create_key(
         .json(KeyView { key: Some(&secret), ..KeyView::of(&key) }))
 }
 
-#[derive(Deserialize, Validate, IntoParams)]
-#[garde(allow_unvalidated)]
-#[into_params(parameter_in = Query)]
-struct KeyCursor {
-    /// The last id that you have
-    #[serde(default)]
-    after: String,
-}
-
 #[derive(Serialize, ToSchema)]
 struct KeyPage<'a> {
     data: Vec<KeyView<'a>>,
@@ -136,13 +127,13 @@ struct KeyPage<'a> {
 #[utoipa::path(
     tag = "keys",
     security(("key" = ["admin"])),
-    params(KeyCursor, PageSize),
+    params(TextCursor, PageSize),
     responses((status = 200, description = "A page", body = KeyPage)),
 )]
 #[get("/keys")]
 async fn list_keys(
     _: Caller<scope::Admin>,
-    Query(KeyCursor { after }): Query<KeyCursor>,
+    Query(TextCursor { after }): Query<TextCursor>,
     Query(PageSize { limit }): Query<PageSize>,
     keyring: Data<Keyring>,
 ) -> Answer {

@@ -3,18 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use actix_web::{get, web::Data};
-use foldhash::HashMap;
-use garde::Validate;
+use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::{Observation, params::FilterParams};
 use crate::{
     event::{Entry, Filter, MAX_SEQ, Seq},
-    http::{self, Answer, Caller, Departure, PageSize, Problem, Query, scope},
+    http::{self, Answer, Caller, Departure, PageSize, Problem, Query, TextCursor, scope},
     storage::{
-        Order, PageLimit, Select, StoreError,
+        LogStore, PageLimit, StoreError,
         log::index::{Rows, Tally},
     },
 };
@@ -90,15 +89,6 @@ impl Tally for Latest {
     }
 }
 
-#[derive(Deserialize, Validate, IntoParams)]
-#[garde(allow_unvalidated)]
-#[into_params(parameter_in = Query)]
-struct SubjectCursor {
-    /// The last subject that you have
-    #[serde(default)]
-    after: String,
-}
-
 #[derive(Serialize, ToSchema)]
 struct LatestPage {
     data: Vec<Entry>,
@@ -119,23 +109,15 @@ impl Observation {
         let seqs = latest.cut_to_one_page();
 
         let _permit = self.shared.page_permits.acquire().await;
+        let log: &dyn LogStore = &*self.store;
         let (mut data, mut page, mut rest, mut count) =
             (Vec::new(), PageLimit::new(limit), &seqs[..], limit);
         while !rest.is_empty() && !page.is_full() {
-            let wanted = &rest[..rest.len().min(count)];
-            let mut entries = self
-                .store
-                .read(Select::Seqs(wanted.into()), Order::OldestFirst, wanted.len())
-                .await?;
-            // A read is in seq order, so one that is cut short may lack the first subject.
-            if entries.len() < wanted.len()
-                && PageLimit::reached(wanted.len(), entries.iter().map(Entry::size))
-            {
-                count = entries.len();
-                continue;
-            }
-            let is_gone = |seq: &&Seq| entries.binary_search_by_key(*seq, Entry::seq).is_err();
-            if let Some(gone) = wanted.iter().filter(is_gone).max() {
+            let entries;
+            (count, entries) = log.read_in_order(&rest[..rest.len().min(count)]).await?;
+            let (wanted, found): (_, HashSet<_>) =
+                (&rest[..count], entries.iter().map(Entry::seq).collect());
+            if let Some(gone) = wanted.iter().filter(|seq| !found.contains(seq)).max() {
                 return Err(if *gone <= self.trimmed().await? {
                     Problem::unavailable(
                         "retention has just removed a part of the answer; repeat the request",
@@ -144,10 +126,9 @@ impl Observation {
                     StoreError::Damaged(format!("the entry {gone}")).into()
                 });
             }
-            entries.sort_by(|a, b| a.processed.subject.cmp(&b.processed.subject));
             entries.iter().for_each(|entry| page.count(entry.size()));
             data.extend(entries);
-            rest = &rest[wanted.len()..];
+            rest = &rest[count..];
         }
         let last = data.last().filter(|_| !rest.is_empty() || latest.cut_at.is_some());
         Ok(LatestPage { next: last.and_then(|last| last.processed.subject.clone()), data })
@@ -158,13 +139,13 @@ impl Observation {
 #[utoipa::path(
     tag = "events",
     security(("key" = ["read"])),
-    params(SubjectCursor, PageSize, FilterParams),
+    params(TextCursor, PageSize, FilterParams),
     responses((status = 200, description = "A page, by subject", body = LatestPage)),
 )]
 #[get("/latest")]
 pub(super) async fn list_latest(
     caller: Caller<scope::Read>,
-    Query(SubjectCursor { after }): Query<SubjectCursor>,
+    Query(TextCursor { after }): Query<TextCursor>,
     Query(PageSize { limit }): Query<PageSize>,
     Query(filter): Query<FilterParams>,
     departure: Departure,

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::RecordKey;
 use crate::{
-    event::{AnyOf, FilterSpec, RECORD_TYPE, Seq},
+    event::{Filter, RECORD_TYPE, Seq},
     outage::TaskError,
     storage::{
         Result, StateStore, Store, StoreError,
@@ -58,9 +58,7 @@ impl Deletions {
 
     /// Returns if someone else has changed the progress.
     async fn mark(&self) -> Result<(), TaskError> {
-        let records =
-            FilterSpec { r#type: Some(AnyOf::One(RECORD_TYPE.into())), ..Default::default() };
-        let records = records.compile().map_err(|wrong| TaskError::Blocked(wrong.detail))?;
+        let records = Filter { types: vec![RECORD_TYPE.into()], ..Filter::default() };
         let mut head = 0;
         loop {
             let cursor = self.follower.read(|progress| progress.cursor);

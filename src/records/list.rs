@@ -4,7 +4,7 @@ use super::{Deletions, RecordKey, Records, Versions};
 use crate::{
     event::{Entry, RECORD_TYPE, Seq},
     keys::Access,
-    storage::{Order, PageLimit, Result, Select},
+    storage::{LogStore, PageLimit, Result},
 };
 
 impl Records {
@@ -38,6 +38,7 @@ impl Records {
         limit: usize,
         access: &Access,
     ) -> Result<(Vec<Entry>, bool)> {
+        let log: &dyn LogStore = &*self.store;
         let (mut page, mut page_limit) = (Vec::new(), PageLimit::new(limit));
         loop {
             let mut newest = self
@@ -49,24 +50,12 @@ impl Records {
             after.clone_from(last);
             newest.retain(|(id, _)| access.may_see_subject(|| RecordKey::subject(kind, id)));
 
-            let mut rest: Vec<Seq> = newest.into_iter().map(|(_, seq)| seq).collect();
-            let mut batch_size = page_limit.items_left() + 1;
+            let seqs: Vec<Seq> = newest.into_iter().map(|(_, seq)| seq).collect();
+            let (mut rest, mut count) = (&seqs[..], page_limit.items_left() + 1);
             while !rest.is_empty() {
-                let seqs = &rest[..rest.len().min(batch_size.max(1))];
-                let mut entries = self
-                    .store
-                    .read(Select::Seqs(seqs.into()), Order::OldestFirst, seqs.len())
-                    .await?;
-                // A read returns entries in seq order, so one that hit the byte limit may lack the
-                // record that comes first by id. Retry with fewer.
-                if entries.len() < seqs.len()
-                    && PageLimit::reached(seqs.len(), entries.iter().map(Entry::size))
-                {
-                    batch_size = entries.len();
-                    continue;
-                }
-                entries.sort_by_cached_key(|entry| seqs.iter().position(|seq| *seq == entry.seq()));
-                rest.drain(..seqs.len());
+                let entries;
+                (count, entries) = log.read_in_order(&rest[..rest.len().min(count)]).await?;
+                rest = &rest[count..];
                 for entry in entries
                     .into_iter()
                     .filter(|e| e.record_change().is_some_and(|c| c.value.is_some()))

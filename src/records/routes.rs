@@ -10,9 +10,8 @@ use actix_web::{
     put,
     web::{Data, Path},
 };
-use garde::Validate;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Serialize;
+use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
@@ -26,7 +25,8 @@ use crate::{
         json::{self, Json, JsonRef},
     },
     http::{
-        self, Answer, Caller, PagePermit, PageSize, Problem, Query, Routes, TraceContext, scope,
+        self, Answer, Caller, PagePermit, PageSize, Problem, Query, Routes, TextCursor,
+        TraceContext, scope,
         upload::{self, IncomingBody},
     },
     keys::Access,
@@ -212,15 +212,6 @@ async fn get_record(
     Ok(Record::new(&change, seq).response())
 }
 
-#[derive(Deserialize, Validate, IntoParams)]
-#[garde(allow_unvalidated)]
-#[into_params(parameter_in = Query)]
-struct RecordCursor {
-    /// The last id that you have
-    #[serde(default)]
-    after: String,
-}
-
 #[derive(Serialize, ToSchema)]
 struct RecordPage<'a> {
     data: Vec<Record<'a>>,
@@ -236,14 +227,14 @@ struct RecordPage<'a> {
 #[utoipa::path(
     tag = "records",
     security(("key" = ["read"])),
-    params(("kind" = String, Path), RecordCursor, PageSize),
+    params(("kind" = String, Path), TextCursor, PageSize),
     responses((status = 200, description = "A page", body = RecordPage)),
 )]
 #[get("/records/{kind}")]
 async fn list_records(
     caller: Caller<scope::Read>,
     kind: Path<String>,
-    Query(RecordCursor { after }): Query<RecordCursor>,
+    Query(TextCursor { after }): Query<TextCursor>,
     Query(PageSize { limit }): Query<PageSize>,
     _: PagePermit,
     records: Data<Records>,

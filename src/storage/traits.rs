@@ -1,7 +1,12 @@
 //! What a store must provide. A write that returns `Ok` is durable, a read sees only durable
 //! writes, and every future may be dropped at any point.
 
-use std::{collections::HashSet, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -161,6 +166,44 @@ impl dyn LogStore + '_ {
             }
         }
         Ok(())
+    }
+
+    /// Reads the first of `seqs`, in the order given, as far as they fit into a page. Returns how
+    /// many it has covered, and the entries of those that are there.
+    pub async fn read_in_order(&self, mut seqs: &[Seq]) -> Result<(usize, Vec<Entry>)> {
+        loop {
+            let mut page =
+                self.read(Select::Seqs(seqs.into()), Order::OldestFirst, seqs.len()).await?;
+            // A read is in seq order, so one that is cut short may lack the first that is wanted.
+            if page.len() < seqs.len()
+                && PageLimit::reached(seqs.len(), page.iter().map(Entry::size))
+            {
+                seqs = &seqs[..page.len()];
+                continue;
+            }
+            let places: HashMap<_, _> = seqs.iter().zip(0_usize..).collect();
+            page.sort_by_cached_key(|entry| places.get(&entry.seq()).copied());
+            return Ok((seqs.len(), page));
+        }
+    }
+
+    /// Those of `seqs` whose entries are erased. One that is damaged or gone is not.
+    pub async fn erased_among(&self, mut seqs: &[Seq]) -> Result<Vec<Seq>> {
+        let (mut erased, mut limit) = (Vec::new(), seqs.len());
+        while !seqs.is_empty() {
+            let wanted = &seqs[..limit.min(seqs.len())];
+            let (covered, page) = match self.read_in_order(wanted).await {
+                Err(StoreError::Damaged(_)) if wanted.len() > 1 => {
+                    limit = 1;
+                    continue;
+                }
+                Err(StoreError::Damaged(_)) => (1, Vec::new()),
+                read => read?,
+            };
+            erased.extend(page.iter().filter(|entry| entry.processed.erased).map(Entry::seq));
+            seqs = &seqs[covered..];
+        }
+        Ok(erased)
     }
 
     pub async fn find(&self, id: Uuid) -> Result<Option<Entry>> {

@@ -8,31 +8,21 @@ use actix_web::{
     put,
     web::{Data, Path},
 };
-use garde::Validate;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Map, Value};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 
 use super::view::View;
 use crate::{
     config::SubscriberSettings,
     event::Refusal,
-    http::{self, Answer, Caller, JsonBody, PageSize, Query, scope},
+    http::{self, Answer, Caller, JsonBody, PageSize, Query, TextCursor, scope},
     subscribers::{
         Subscribers,
         actions::{Stored, no_subscriber},
         subscriber::Subscriber,
     },
 };
-
-#[derive(Deserialize, Validate, IntoParams)]
-#[garde(allow_unvalidated)]
-#[into_params(parameter_in = Query)]
-struct NameCursor {
-    /// The last name that you have
-    #[serde(default)]
-    after: String,
-}
 
 #[derive(Serialize, ToSchema)]
 struct SubscriberPage {
@@ -52,13 +42,13 @@ impl Subscribers {
 #[utoipa::path(
     tag = "subscribers",
     security(("key" = ["admin"])),
-    params(NameCursor, PageSize),
+    params(TextCursor, PageSize),
     responses((status = 200, description = "A page", body = SubscriberPage)),
 )]
 #[get("/subscribers")]
 pub(super) async fn list_subscribers(
     _: Caller<scope::Admin>,
-    Query(NameCursor { after }): Query<NameCursor>,
+    Query(TextCursor { after }): Query<TextCursor>,
     Query(PageSize { limit }): Query<PageSize>,
     subscribers: Data<Subscribers>,
 ) -> Answer {
