@@ -114,8 +114,11 @@ impl Index {
         };
         let start = Segment::seqs(Segment::holding(indexed.min(totals.seq) + 1));
         let saved = totals.seq;
-        self.unstored.send_replace(Unstored::after(start.start() - 1));
-        self.totals.send_replace(totals);
+        // A search takes the types in the segments from the totals, so it must not come in between.
+        self.unstored.send_modify(|unstored| {
+            *unstored = Unstored::after(start.start() - 1);
+            self.totals.send_replace(totals);
+        });
         self.loads.send_modify(|loads| *loads += 1);
         tokio::select! {
             ended = self.follow() => ended,
@@ -190,25 +193,26 @@ impl Index {
             )
             .await;
             let (totals, full) = (self.totals.borrow().clone(), unstored.borrow().full.clone());
-            if let Some(last) = full.last().map(|last| last.number) {
-                if !self.is_damaged.load(Relaxed) {
-                    // A segment is not built again once it is stored, so its summary goes first.
-                    // One that another node has stored may have been rewritten by an erasure since.
-                    let stored = self.unless_damaged(self.store.last_segment().await)?.flatten();
-                    let mut summaries = unstored.borrow().summaries.clone();
-                    summaries.retain(|summary| Some(summary.number) > stored);
-                    self.unless_damaged(self.store.put_summaries(summaries).await)?;
-                    self.unless_damaged(self.store.add_segments(full).await)?;
-                }
-                self.unstored.send_modify(|segments| {
-                    segments.full.retain(|full| full.number > last);
-                    segments.summaries.retain(|summary| summary.number > last);
-                });
+            let last = full.last().map(|last| last.number);
+            if last.is_some() && !self.is_damaged.load(Relaxed) {
+                // A segment is not built again once it is stored, so its summary goes first.
+                // One that another node has stored may have been rewritten by an erasure since.
+                let stored = self.unless_damaged(self.store.last_segment().await)?.flatten();
+                let mut summaries = unstored.borrow().summaries.clone();
+                summaries.retain(|summary| Some(summary.number) > stored);
+                self.unless_damaged(self.store.put_summaries(summaries).await)?;
+                self.unless_damaged(self.store.add_segments(full).await)?;
             }
             if totals.seq > saved {
                 state::TOTALS.save(&*self.store, totals.seq, &totals).await?;
                 saved = totals.seq;
             }
+            // Only after that further write, since a store that has just held an election may not
+            // show its last one yet.
+            self.unstored.send_modify(|segments| {
+                segments.full.retain(|full| Some(full.number) > last);
+                segments.summaries.retain(|summary| Some(summary.number) > last);
+            });
         }
     }
 }

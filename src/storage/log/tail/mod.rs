@@ -277,7 +277,8 @@ impl Tail {
                 let page = self.read(head + 1..=cached.map_or(target, |seq| seq - 1)).await;
                 consecutive(page, head, Entry::seq)?
             };
-            if page.is_empty() {
+            // What lies below the retention mark may be a frozen node's write, and no part of the log.
+            if page.is_empty() || state::TRIMMED.load(&*self.store).await?.through > head {
                 raise(&self.head, target);
             } else {
                 self.extend(page);
@@ -303,33 +304,4 @@ fn raise(mark: &watch::Sender<Seq>, seq: Seq) {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::{
-        pin::pin,
-        task::{Context, Wake, Waker},
-    };
-
-    use super::*;
-    use crate::{database::Database, event::example, storage::sqlite::SqliteStore};
-
-    /// A reader on another thread may run at the very moment that it is woken.
-    struct EagerReader(Arc<Tail>, Mutex<Vec<(Seq, Seq)>>);
-
-    impl Wake for EagerReader {
-        fn wake(self: Arc<Self>) {
-            self.1.lock().push((self.0.head(), self.0.committed()));
-        }
-    }
-
-    #[tokio::test]
-    async fn a_reader_can_search_as_far_as_the_head_that_wakes_it() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
-        let tail = Arc::new(Tail::open(Arc::new(store)).await.unwrap());
-        let reader = Arc::new(EagerReader(tail.clone(), Mutex::default()));
-        let (waker, mut waiting) = (Waker::from(reader.clone()), pin!(tail.wait_past(0)));
-        assert!(waiting.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
-        tail.extend([example(serde_json::json!({}))]);
-        assert_eq!(*reader.1.lock(), [(1, 1)]);
-    }
-}
+mod tests;
