@@ -19,7 +19,7 @@ use crate::{
     broker::Broker,
     event::{Catalog, Classifier},
     storage::{
-        Store,
+        Result, StateStore, Store,
         log::{Appender, Tail, index::Index},
     },
 };
@@ -38,4 +38,11 @@ pub struct Erasures {
     pub classifier: Arc<Classifier>,
     pub memory: Arc<NodeMemory>,
     pub has_news: Notify,
+}
+
+impl Erasures {
+    /// Whether any has been asked for, and is not done.
+    pub async fn are_running(store: &dyn StateStore) -> Result<bool> {
+        Ok(job::Job::oldest(store).await?.is_some())
+    }
 }

@@ -39,6 +39,9 @@ pub(super) struct Pending {
     pub decision: Option<Decision>,
     /// Whether every write that was under way when it arrived has since landed or failed.
     pub is_settled: bool,
+    /// Whether an erasure was running after it had arrived, once that has been looked up. The value
+    /// is then written even if it is unchanged, since the erasure may take the present version.
+    pub meets_erasure: Option<bool>,
     /// Where an earlier attempt has put it, out of every reader's sight.
     pub written_below_retention: Option<Seq>,
     reply: Option<oneshot::Sender<Result<RecordWrite>>>,
@@ -48,6 +51,12 @@ pub(super) struct Decision {
     pub newest: Option<Seq>,
     /// The answer, if nothing is to be written.
     pub skip: Option<RecordWrite>,
+}
+
+impl RecordWrite {
+    fn is_unchanged(&self) -> bool {
+        matches!(self, Self::Unchanged(_))
+    }
 }
 
 impl Request {
@@ -88,6 +97,7 @@ impl Pending {
             since: Instant::now(),
             decision: None,
             is_settled: false,
+            meets_erasure: None,
             written_below_retention: None,
             reply: Some(reply),
         }
@@ -96,6 +106,11 @@ impl Pending {
     /// False once it is answered, or its client has left.
     pub fn is_awaited(&self) -> bool {
         self.reply.as_ref().is_some_and(|reply| !reply.is_closed())
+    }
+
+    /// Whether an answer that writes nothing can be given yet.
+    pub fn may_skip_with(&self, answer: &RecordWrite) -> bool {
+        self.is_settled && (self.meets_erasure.is_some() || !answer.is_unchanged())
     }
 
     pub fn answer(&mut self, answer: Result<RecordWrite>) {
@@ -109,7 +124,10 @@ impl Pending {
         let seq = newest.map(Entry::seq);
         // Its own earlier attempt does not make it "unchanged": no reader of the log has seen that.
         let is_own = seq.is_some() && seq == self.written_below_retention;
-        let skip = self.request.reason_to_skip(newest).filter(|_| !is_own);
+        let must_write = |skip: &RecordWrite| {
+            is_own || (skip.is_unchanged() && self.meets_erasure == Some(true))
+        };
+        let skip = self.request.reason_to_skip(newest).filter(|skip| !must_write(skip));
         self.decision = Some(Decision { newest: seq, skip });
     }
 

@@ -18,6 +18,7 @@ use super::{
     unanswered::Unanswered,
 };
 use crate::{
+    erasure::Erasures,
     event::{Entry, Seq},
     outage::TaskError,
     storage::{
@@ -93,12 +94,18 @@ impl RecordWriter {
         }
         // Once the next seq is ours, no earlier write can land any more.
         let has_appended = !writes.is_empty() && self.append(lock, head, writes).await?;
-        for (one, answer) in skips.extract_if(.., |(one, _)| has_appended || one.is_settled) {
+        skips.iter_mut().for_each(|(one, _)| one.is_settled |= has_appended);
+        for (one, answer) in skips.extract_if(.., |(one, answer)| one.may_skip_with(answer)) {
             one.answer(Ok(answer));
         }
-        if !skips.is_empty() {
+        if skips.iter().any(|(one, _)| !one.is_settled) {
             self.unanswered.lock().await.settle(&*self.store).await?;
-            skips.into_iter().for_each(|(one, _)| one.is_settled = true);
+        }
+        if !skips.is_empty() {
+            let meets_erasure = Some(Erasures::are_running(&*self.store).await?);
+            for (one, _) in skips {
+                (one.is_settled, one.meets_erasure, one.decision) = (true, meets_erasure, None);
+            }
         }
         Ok(())
     }

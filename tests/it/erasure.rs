@@ -25,6 +25,7 @@ crate::on_both_backends!(
 crate::on_backend!(embedded:
     the_command_line_asks_first,
     a_damaged_version_does_not_hold_it_up,
+    a_value_that_is_put_again_after_the_request_stays,
     a_file_of_format_1_is_cleared_of_what_it_had_deleted,
 );
 crate::on_backend!(services: an_event_that_still_waits_in_the_queue_is_erased);
@@ -365,4 +366,24 @@ async fn a_damaged_version_does_not_hold_it_up(mut site: Site) {
     }
     site.sqlite().execute("UPDATE events SET entry = '{' WHERE seq = 2", []).unwrap();
     assert_eq!(erase(&node, json!({ "q": MARKER })).await, 2);
+}
+
+async fn a_value_that_is_put_again_after_the_request_stays(mut site: Site) {
+    let node = site.configure("records.note = {}").node().await;
+    let put =
+        async || node.put("/records/note/theirs", json!(MARKER)).await.expect(200)["seq"].clone();
+    assert_eq!([put().await, put().await], [1, 1]);
+
+    // An open snapshot keeps the first erasure from ending, and so the second from beginning.
+    let snapshot = site.sqlite();
+    snapshot.execute_batch("BEGIN; SELECT count(*) FROM events").unwrap();
+    begin(&node, json!({ "subject": "nobody" })).await;
+    let second = begin(&node, json!({ "q": MARKER })).await;
+    // What arrives in the request's own millisecond counts as earlier.
+    tokio::time::sleep(Duration::from_millis(2)).await;
+    let seq = put().await;
+    drop(snapshot);
+
+    assert_eq!(finish(&node, &second).await, 1);
+    assert_eq!(node.get("/records/note/theirs").await.expect(200)["seq"], seq);
 }
