@@ -44,11 +44,15 @@ pub async fn beside_each_other(kind: Kind, report: &mut Report) {
         runtime.block_on(drive(&[flooded], &flood, events, 4))
     });
     tokio::time::sleep(Duration::from_millis(500)).await;
+    let stored = async || node.stream("s0").stats().await["head"].as_f64().unwrap();
+    let (before, started) = (stored().await, Instant::now());
     let beside = quantile(&mut latency::at(&node, 200, 2).await, 0.5);
+    let flood_rate = (stored().await - before) / started.elapsed().as_secs_f64();
     assert!(!sending.is_finished());
     tokio::task::spawn_blocking(|| sending.join().unwrap()).await.unwrap();
     report.add("median from POST to feed beside a flooded stream, ms", beside);
     report.add("over the quiet median", beside / quiet);
+    report.add("the flood's rate meanwhile, over one stream alone", flood_rate / rates[0]);
 }
 
 pub async fn idle(kind: Kind, report: &mut Report) {

@@ -20,7 +20,7 @@ use crate::{
         Handler, LogHandler, Relay, Subscriber, SubscriberContext,
         audit::{Audit, AuditRetention},
     },
-    processing::{BeforeAnswer, RollCall, Worker},
+    processing::{BeforeAnswer, Neighbours, RollCall, Worker},
     records::{Deletions, RecordWriter, Records},
     storage::log::{Appender, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
     subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
@@ -47,6 +47,7 @@ pub(super) struct NodeParts {
     pub responses: Arc<ResponseBudget>,
     pub facts: FactBudget,
     pub clients: Arc<Clients>,
+    pub neighbours: Arc<Neighbours>,
 }
 
 pub(super) struct Stream {
@@ -189,6 +190,7 @@ impl StreamContext<'_> {
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
             metrics: self.metrics.clone(),
+            neighbours: self.shared.neighbours.clone(),
             prefetch: self.prefetch,
             retry: self.config.settings.worker.retry,
         };

@@ -111,6 +111,7 @@ impl Streams {
             responses: Arc::default(),
             facts: FactBudget::default(),
             clients: Arc::new(clients),
+            neighbours: Arc::default(),
         });
         main.start(setup, backend, &shared, handlers).await;
 
