@@ -61,6 +61,12 @@ impl Database {
             let format = check_format(&connection, &path)?;
             connection.execute_batch(&Self::writer_settings())?;
             for (applied, migration) in MIGRATIONS.iter().enumerate().skip(format) {
+                if format > 0 {
+                    tracing::info!(
+                        format = applied + 1,
+                        "migrating the store, which reads the whole log"
+                    );
+                }
                 let transaction = connection.transaction()?;
                 transaction.execute_batch(migration)?;
                 transaction.pragma_update(None, "user_version", applied + 1)?;

@@ -36,6 +36,9 @@ pub(super) async fn format(database: &Database) -> Result<usize, OpenError> {
 pub(super) async fn migrate(database: &Database, from: usize) -> Result<(), OpenError> {
     let applied = database.collection::<Document>("migrations");
     for (migration, version) in MIGRATIONS.iter().zip(1..).skip(from) {
+        if from > 0 {
+            tracing::info!(format = version, "migrating the store, which reads the whole log");
+        }
         apply(database, migration).await?;
         let done = doc! { "$currentDate": { "appliedAt": true } };
         applied.update_one(doc! { "_id": version }, done).upsert(true).await?;

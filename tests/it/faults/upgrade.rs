@@ -3,11 +3,13 @@
 use std::{collections::HashSet, process::Command, time::Duration};
 
 use futures_util::future::join_all;
+use mongodb::bson::{Document, doc};
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::load::Load;
 use crate::support::{
+    DEADLINE,
     events::*,
     node::Node,
     process::{Signal, free_port},
@@ -23,6 +25,13 @@ async fn upgrade_from_the_released_binary() {
     for kind in [Kind::Embedded, Kind::Services] {
         upgrade(Site::new(kind).await).await;
     }
+}
+
+async fn stored_format(site: &Site) -> u64 {
+    if site.kind == Kind::Embedded {
+        return site.sqlite().pragma_query_value(None, "user_version", |row| row.get(0)).unwrap();
+    }
+    site.mongo().await.collection::<Document>("migrations").count_documents(doc! {}).await.unwrap()
 }
 
 async fn upgrade(mut site: Site) {
@@ -41,7 +50,18 @@ async fn upgrade(mut site: Site) {
     sleep(Duration::from_secs(2)).await;
     old.stop().await;
 
-    // Each kill comes later, so that some fall into the migration, and some into the webhook's move.
+    let mut node = Node::spawn(site.command(), &site);
+    let migrating = async {
+        while node.logged("migrating").is_empty() {
+            sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(DEADLINE, migrating).await.unwrap();
+    sleep(Duration::from_millis(2)).await;
+    assert_eq!(node.end(Signal::KILL).await, None, "{}", node.output());
+    assert_eq!(stored_format(&site).await, 1, "the kill came too late");
+
+    // Each kill comes later, so that some fall into the webhook's move.
     let mut ready_at_kill = Vec::new();
     for millis in [10, 20, 30, 45, 60, 80, 110, 150, 200, 300, 450, 700] {
         let mut node = Node::spawn(site.command(), &site);
