@@ -1,6 +1,6 @@
 /** @import { Field, Filter } from './filter.js' */
 /** @import { Entry, Row } from './rows.js' */
-import { button, byId, el, find, icon } from './dom.js';
+import { button, byId, el, find, icon, muted } from './dom.js';
 import { isSearch, isTime } from './filter.js';
 import { moment } from './format.js';
 
@@ -116,7 +116,7 @@ export class FilterBar {
     }
     if (isSearch(this.#field.value)) this.#resetInput();
     const chips = this.#filter.conditions.flatMap(([field, value], index, all) => [
-      ...(all[index - 1]?.[0] === field ? [el('span', { class: 'muted' }, 'or')] : []),
+      ...(all[index - 1]?.[0] === field ? [muted('or')] : []),
       this.#chip(field, value),
     ]);
     const clear = button({ class: 'button quiet small' }, () => this.#clear(), 'Clear');
@@ -137,7 +137,7 @@ export class FilterBar {
     return button(
       { class: 'chip', 'aria-label': `Remove the filter ${field} ${value}` },
       remove,
-      el('span', { class: 'muted' }, field === 'q' ? 'words' : field),
+      muted(field === 'q' ? 'words' : field),
       el('span', {}, Number.isNaN(time) ? value : moment(time)),
       icon('close'),
     );
