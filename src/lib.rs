@@ -18,6 +18,7 @@ pub mod http;
 pub mod ingestion;
 pub mod keys;
 pub mod metrics;
+mod neighbours;
 pub mod observation;
 pub mod outage;
 pub mod outbox;

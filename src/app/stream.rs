@@ -15,12 +15,13 @@ use crate::{
     http::{RequestBudget, ResponseBudget, Routes},
     ingestion::{Ingestion, Packer},
     metrics::Metrics,
+    neighbours::{Neighbour, Neighbours},
     observation::{Observation, Shared},
     outbox::{
         Handler, LogHandler, Relay, Subscriber, SubscriberContext,
         audit::{Audit, AuditRetention},
     },
-    processing::{BeforeAnswer, Neighbours, RollCall, Worker},
+    processing::{BeforeAnswer, RollCall, Worker},
     records::{Deletions, RecordWriter, Records},
     storage::log::{Appender, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
     subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
@@ -81,10 +82,11 @@ impl Stream {
             alerts.clone(),
         );
         let erasures = context.start_erasures(index.clone(), appender.clone(), memory);
-        context.start_worker(appender.clone(), erasures.memory.clone());
+        let neighbour = Arc::new(Neighbour::among(context.shared.neighbours.clone()));
+        context.start_worker(appender.clone(), erasures.memory.clone(), neighbour.clone());
         Self {
             backend: context.backend.clone(),
-            ingestion: context.start_ingestion(),
+            ingestion: context.start_ingestion(neighbour),
             records: context.start_records(index.clone(), appender),
             observation: context.start_observation(index, subscribers.clone()),
             dead_letters: context.start_dead_letters(subscribers.clone()),
@@ -180,7 +182,12 @@ impl StreamContext<'_> {
         self.tasks.spawn_draining(Phase::Followers, "relay", Arc::new(relay), Relay::run);
     }
 
-    fn start_worker(&self, appender: Arc<Appender>, before_answer: Arc<dyn BeforeAnswer>) {
+    fn start_worker(
+        &self,
+        appender: Arc<Appender>,
+        before_answer: Arc<dyn BeforeAnswer>,
+        neighbour: Arc<Neighbour>,
+    ) {
         let worker = Worker {
             broker: self.backend.broker.clone(),
             store: self.backend.store.clone(),
@@ -190,7 +197,7 @@ impl StreamContext<'_> {
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
             metrics: self.metrics.clone(),
-            neighbours: self.shared.neighbours.clone(),
+            neighbour,
             prefetch: self.prefetch,
             retry: self.config.settings.worker.retry,
         };
@@ -279,7 +286,7 @@ impl StreamContext<'_> {
         erasures
     }
 
-    fn start_ingestion(&self) -> Arc<Ingestion> {
+    fn start_ingestion(&self, neighbour: Arc<Neighbour>) -> Arc<Ingestion> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let limits = self.config.settings.limits;
         let packer =
@@ -295,6 +302,7 @@ impl StreamContext<'_> {
             packer,
             broker,
             log: store,
+            neighbour,
             tail,
             metrics: self.metrics.clone(),
         })

@@ -25,6 +25,7 @@ use crate::{
     http::{MemoryPermit, Problem, RequestBudget, Routes, upload::IncomingBody},
     keys::Access,
     metrics::{Metrics, Stage},
+    neighbours::Neighbour,
     storage::{LogStore, log::Tail},
 };
 use batch::ParsedBatch;
@@ -49,6 +50,7 @@ pub struct Ingestion {
     pub log: Arc<dyn LogStore>,
     pub tail: Arc<Tail>,
     pub metrics: Arc<Metrics>,
+    pub neighbour: Arc<Neighbour>,
 }
 
 /// Turns one sender's format into events.
@@ -104,6 +106,7 @@ impl Ingestion {
         keep_drafts: bool,
     ) -> Result<(ParsedBatch, MemoryPermit), Problem> {
         self.packer.check_backlog()?;
+        self.neighbour.rested().await;
         let (upload, mut permit) = body.receive(&self.budget, F::GROWTH).await?;
 
         let (this, arrived, caller) = (self.clone(), arrival.clone(), access.clone());

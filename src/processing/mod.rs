@@ -2,7 +2,6 @@
 //! one commit, and acks each only once every event in it has a durable outcome.
 
 mod commit;
-mod neighbours;
 mod prepare;
 mod roll_call;
 
@@ -11,7 +10,7 @@ use std::sync::Arc;
 use tokio::{
     sync::{Semaphore, mpsc},
     task::yield_now,
-    time::{Instant, sleep},
+    time::Instant,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -21,11 +20,10 @@ use crate::{
     event::{Catalog, Classifier},
     health::Health,
     metrics::Metrics,
+    neighbours::Neighbour,
     outage::TaskError,
     storage::{Store, log::Appender},
 };
-use neighbours::Neighbour;
-pub use neighbours::Neighbours;
 pub use roll_call::{BeforeAnswer, RollCall};
 
 /// The maximum bytes of messages that are classified ahead of the commit in flight.
@@ -40,7 +38,7 @@ pub struct Worker {
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub metrics: Arc<Metrics>,
-    pub neighbours: Arc<Neighbours>,
+    pub neighbour: Arc<Neighbour>,
     pub prefetch: u16,
     pub retry: RetryPolicy,
 }
@@ -72,7 +70,7 @@ impl Worker {
             Ok::<_, TaskError>(())
         };
         let committing = async {
-            let (mut received, mut neighbour) = (Vec::new(), Neighbour::among(&self.neighbours));
+            let mut received = Vec::new();
             while prepared_rx.recv_many(&mut received, usize::MAX).await > 0 {
                 let batch: Vec<prepare::Prepared> =
                     received.drain(..).map(|(prepared, _permit)| prepared).collect();
@@ -82,16 +80,14 @@ impl Worker {
                 let (deliveries, started) = (batch.len(), Instant::now());
                 let events = batch.iter().map(|prepared| prepared.drafts.len()).sum();
                 let bytes = batch.iter().map(|prepared| prepared.delivery.body.len()).sum();
-                neighbour.begin_commit();
                 self.commit(batch, &stop).await?;
                 if let Some(call) = call {
                     self.answer_roll_call(consumer_id, call).await;
                 }
                 let finished = FinishedBatch { deliveries, events, bytes, took: started.elapsed() };
-                match neighbour.end_commit(finished) {
-                    Some(rest) => _ = stop.run_until_cancelled(sleep(rest)).await,
-                    None => self.broker.pause_after(finished).await,
-                }
+                self.neighbour.note_commit(finished);
+                self.broker.pause_after(finished).await;
+                stop.run_until_cancelled(self.neighbour.rested()).await;
             }
             Ok::<_, TaskError>(())
         };
