@@ -43,7 +43,7 @@ impl Erase {
             );
             parse::<Value>(&fetch(request).await?)
         };
-        output::line(format_args!("{} entries match", post(true).await?["matched"]))?;
+        output::line(format_args!("Entries that match: {}", post(true).await?["matched"]))?;
         if self.dry_run {
             return Ok(());
         }
@@ -57,7 +57,7 @@ impl Erase {
             let status: Value =
                 parse(&fetch(client.request(Method::GET, &[PATH, &id], &[])).await?)?;
             if status["state"] == "done" {
-                return output::line(format_args!("{} entries erased", status["erased"]));
+                return output::line(format_args!("Entries erased: {}", status["erased"]));
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }

@@ -58,3 +58,37 @@ async fn resend_rest(store: &dyn Store, entries: &[Entry]) -> Result<bool> {
     store.settle().await?;
     Ok(inserted.stopped_by == Some(Clash::Seq))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::{
+        database::Database,
+        event::{Seq, example},
+        storage::sqlite::SqliteStore,
+    };
+
+    fn entry(seq: Seq) -> Entry {
+        let mut entry = example(json!({}));
+        entry.raw.id = Uuid::new_v4();
+        entry.renumber(seq);
+        entry
+    }
+
+    #[tokio::test]
+    async fn the_rest_of_a_group_is_resent_only_after_its_own_first_part() {
+        let (group, foreign): (Arc<[Entry]>, _) = ([1, 2, 3].map(entry).into(), entry(1));
+        for (first, head) in [(&group[0], 3), (&foreign, 1)] {
+            let folder = tempfile::tempdir().unwrap();
+            let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
+            store.insert(&[first]).await.unwrap();
+            let mut unanswered = Unanswered::default();
+            unanswered.add(group.clone());
+            unanswered.settle(&store).await.unwrap();
+            assert_eq!(store.head().await.unwrap(), head);
+        }
+    }
+}

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 
-import { eventually, hasRows, hasText, isLive, useBrowser } from './support/browser.js';
+import { eventually, hasCount, hasRows, hasText, isLive, useBrowser } from './support/browser.js';
 import { Server, appEvent, appEvents } from './support/server.js';
 
 const open = useBrowser();
@@ -9,10 +9,6 @@ const open = useBrowser();
 const DEPLOY = { source: 'ci', type: 'deploy', payload: { version: '1.2.3' } };
 const STRICT = { config: '[types."*"]\nenabled = false' };
 const DECLARED = { config: '[types.deploy]' };
-
-function hasLetters(page, count) {
-  return eventually(() => page.locator('.letter').count(), count);
-}
 
 test('after a restart the feed resumes with no gap and no double', async (t) => {
   const server = await Server.for(t);
@@ -62,7 +58,7 @@ test('a dead letter is replayed once its type is declared', async (t) => {
   const server = await Server.for(t, STRICT);
   await server.post([appEvent('valid'), DEPLOY]);
   const page = await open(t, `${server.url}/#dead-letters`);
-  await hasLetters(page, 1);
+  await hasCount(page, '.letter', 1);
   assert.match(await page.locator('.letter').textContent(), /invalid.*"deploy" is not declared/);
 
   await server.stop();
@@ -78,7 +74,7 @@ test('one letter is discarded, and all the others of a reason are replayed', asy
   const server = await Server.for(t, STRICT);
   await server.post([appEvent('valid'), DEPLOY, DEPLOY, DEPLOY]);
   const page = await open(t, `${server.url}/#dead-letters`);
-  await hasLetters(page, 3);
+  await hasCount(page, '.letter', 3);
   await server.stop();
   await server.start(DECLARED);
   const answer = (name) => page.getByRole('alertdialog').getByRole('button', { name }).click();
@@ -87,7 +83,7 @@ test('one letter is discarded, and all the others of a reason are replayed', asy
     await page.locator('.letter').first().getByRole('button', { name: 'Discard' }).click();
     await answer(choice);
   }
-  await hasLetters(page, 2);
+  await hasCount(page, '.letter', 2);
   await page.getByLabel('Reason').selectOption('invalid');
   await page.getByRole('button', { name: 'Replay all' }).click();
   await answer('Replay');

@@ -312,14 +312,14 @@ async fn the_command_line_asks_first(mut site: Site) {
             .await
             .expect(1, &["[y/N]", "nothing was erased"])
             .stdout,
-        "2 entries match\n"
+        "Entries that match: 2\n"
     );
     let mut command = site.command();
     command
         .args(["erase", "--subject", "a"])
         .stdin(std::fs::File::open(site.write("answer", "Yes\n")).unwrap());
     let ran = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
-    assert_eq!(ran.stdout, b"2 entries match\n2 entries erased\n");
+    assert_eq!(ran.stdout, b"Entries that match: 2\nEntries erased: 2\n");
 }
 
 async fn a_late_fact_leaves_no_line_and_a_letter_keeps_its_other_events(mut site: Site) {
