@@ -61,11 +61,13 @@ async fn upgrade(mut site: Site) {
     assert_eq!(node.end(Signal::KILL).await, None, "{}", node.output());
     assert_eq!(stored_format(&site).await, 1, "the kill came too late");
 
-    // Each kill comes later, so that some fall into the webhook's move.
+    // Each kill comes later, so that some fall into the webhook's move. On RabbitMQ, that follows the
+    // second which a node waits if it is the work queue's first consumer.
+    let wait = if site.kind == Kind::Services { 1000 } else { 0 };
     let mut ready_at_kill = Vec::new();
     for millis in [10, 20, 30, 45, 60, 80, 110, 150, 200, 300, 450, 700] {
         let mut node = Node::spawn(site.command(), &site);
-        sleep(Duration::from_millis(millis)).await;
+        sleep(Duration::from_millis(wait + millis)).await;
         assert_eq!(node.end(Signal::KILL).await, None, "{}", node.output());
         ready_at_kill.push(!node.logged("ready").is_empty());
     }
