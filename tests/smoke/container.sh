@@ -25,7 +25,7 @@ start
 post_and_subscribe
 wait_for "the health check" is_healthy
 [[ $(docker exec "$name" id -u) != 0 ]] || fail "it runs as root"
-docker exec "$name" throughline export | grep -q '"sensorId":"t-7"' || fail "the backup lacks the event"
+docker exec "$name" throughline export | grep '"sensorId":"t-7"' >/dev/null || fail "the backup lacks the event"
 docker stop "$name" >/dev/null
 [[ $(docker wait "$name") == 0 ]] || fail "docker stop did not end in exit 0"
 docker rm "$name" >/dev/null

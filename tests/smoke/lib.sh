@@ -32,10 +32,10 @@ post_and_subscribe() {
   wait_for "the event on the feed" grep -q '"classification":"critical"' "$feed"
   wait $! || true
   rm "$feed"
-  call / | grep -qi '<title>Throughline' || fail "the dashboard is not served"
+  call / | grep -i '<title>Throughline' >/dev/null || fail "the dashboard is not served"
 }
 
 find_the_event() {
   wait_for "the node" call /readyz
-  call '/events?subject=t-7' | grep -q '"seq":1,' || fail "the event is gone"
+  call '/events?subject=t-7' | grep '"seq":1,' >/dev/null || fail "the event is gone"
 }
