@@ -2,7 +2,7 @@
 //!
 //! Streams have their own queues and logs, but may share a disk, cores or services. So after a large
 //! commit a stream rests, in proportion to the delay that other streams' small commits have had.
-//! Where nothing is shared, or every stream is flooded, none rests.
+//! It cannot tell what caused that delay. If every stream is flooded, none rests.
 
 use std::{
     sync::{
@@ -18,6 +18,8 @@ use tokio::time::{Instant, sleep_until};
 use crate::broker::FinishedBatch;
 
 const LARGE_BYTES: usize = 64 << 10;
+/// With more, a commit's time follows its size, and says nothing of a delay.
+const MAX_SMALL_EVENTS: usize = 16;
 /// A small commit is delayed by what it takes beyond this many times its stream's fastest.
 const USUAL_SPREAD: u32 = 2;
 /// A delayed event has also waited in its request and in its queue, which is not measured.
@@ -60,7 +62,7 @@ impl Neighbour {
                 Duration::from_micros(total - std::mem::replace(&mut state.known_micros, total));
             let rest = (delay * REST_PER_DELAY).min(took * MAX_REST_PER_COMMIT).min(MAX_REST);
             state.rests_until = Some(Instant::now() + rest);
-        } else if events > 0 {
+        } else if (1..=MAX_SMALL_EVENTS).contains(&events) {
             state.fastest = took.min(state.fastest + state.fastest / 256);
             let delay = took.saturating_sub(state.fastest * USUAL_SPREAD).as_micros() as u64;
             self.all.delay_micros.fetch_add(delay, Relaxed);
@@ -103,6 +105,7 @@ mod tests {
         assert_eq!(rest_after(60, &[slowed; 9]).await, 120);
         assert_eq!(rest_after(9000, &[slowed; 30]).await, 500);
         assert_eq!(rest_after(60, &[commit(1 << 20, 90)]).await, 0);
+        assert_eq!(rest_after(60, &[FinishedBatch { events: 200, ..slowed }]).await, 0);
         rest_after(60, &[slowed; 500]).await;
         assert_eq!(rest_after(60, &[slowed]).await, 0);
     }

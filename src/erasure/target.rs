@@ -41,6 +41,13 @@ impl Target {
             || entry.processed.received_at <= self.request.at;
         is_earlier && !entry.processed.erased && entry.raw.type_name != ERASED_TYPE
     }
+
+    /// The same for an entry of the log. A record's write waits in no queue, so its seq tells
+    /// without any node's clock.
+    fn covers_in_log(&self, entry: &Entry) -> bool {
+        let is_later_write = entry.raw.type_name == RECORD_TYPE && entry.seq() > self.request.head;
+        self.covers(entry) && !is_later_write
+    }
 }
 
 impl Erasures {
@@ -67,7 +74,7 @@ impl Erasures {
             (found.entries, reached.unwrap_or(through))
         };
         let mut page = Page { through, ..Page::default() };
-        for entry in entries.iter().filter(|entry| target.covers(entry)) {
+        for entry in entries.iter().filter(|entry| target.covers_in_log(entry)) {
             match entry.record_change() {
                 Some(change) if page.records.contains(&change.key) => {}
                 Some(change) => page.records.push(change.key),
@@ -125,7 +132,7 @@ impl Erasures {
     pub(super) async fn versions(&self, target: &Target, record: &RecordKey) -> Result<Vec<Seq>> {
         let (mut seqs, mut through) = (Vec::new(), MAX_SEQ);
         while let Some(version) = self.readable_version(record, through).await? {
-            seqs.extend(target.covers(&version).then(|| version.seq()));
+            seqs.extend(target.covers_in_log(&version).then(|| version.seq()));
             through = version.seq() - 1;
         }
         seqs.reverse();
@@ -153,4 +160,27 @@ impl Erasures {
 
 pub(super) fn hash(RecordKey { kind, id }: &RecordKey) -> u64 {
     xxhash_rust::xxh3::xxh3_64(format!("{kind}/{id}").as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+    use serde_json::json;
+
+    use super::*;
+    use crate::event::example;
+
+    #[test]
+    fn a_later_record_write_stays_even_if_its_nodes_clock_is_behind() {
+        let request = Request { filter: Default::default(), at: Timestamp::MAX, head: 1 };
+        let target = Target::new(request).unwrap();
+        let covers = |type_name: &str, seq| {
+            let mut entry = example(json!({}));
+            entry.raw.type_name = type_name.into();
+            entry.renumber(seq);
+            target.covers_in_log(&entry)
+        };
+        assert!(covers(RECORD_TYPE, 1) && !covers(RECORD_TYPE, 2));
+        assert!(covers("queued", 2));
+    }
 }

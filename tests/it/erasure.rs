@@ -379,8 +379,6 @@ async fn a_value_that_is_put_again_after_the_request_stays(mut site: Site) {
     snapshot.execute_batch("BEGIN; SELECT count(*) FROM events").unwrap();
     begin(&node, json!({ "subject": "nobody" })).await;
     let second = begin(&node, json!({ "q": MARKER })).await;
-    // What arrives in the request's own millisecond counts as earlier.
-    tokio::time::sleep(Duration::from_millis(2)).await;
     let seq = put().await;
     drop(snapshot);
 

@@ -30,7 +30,7 @@ pub(super) struct Dialer {
     owner: Option<Owner>,
     /// Each attempt begins at the address after the last one tried.
     next_address: AtomicUsize,
-    has_declared: AtomicBool,
+    has_declared: Arc<AtomicBool>,
 }
 
 impl Dialer {
@@ -42,6 +42,16 @@ impl Dialer {
     /// Makes each new connection claim the vhost and declare the topology.
     pub fn declaring(self, topology: Topology, owner: Option<Owner>) -> Self {
         Self { topology: Some(topology), owner, ..self }
+    }
+
+    /// For another connection of the same node, which need not wait for a new queue again.
+    pub fn also_for(&self, purpose: &'static str) -> Self {
+        Self {
+            topology: self.topology.clone(),
+            owner: self.owner.clone(),
+            has_declared: self.has_declared.clone(),
+            ..Self::new(purpose, self.addresses.clone())
+        }
     }
 
     pub async fn dial(self: Arc<Self>) -> Result<Arc<Connection>, OpenError> {

@@ -126,13 +126,10 @@ impl RabbitBroker {
         topology: Topology,
         owner: Option<Owner>,
     ) -> Result<Self, OpenError> {
-        let link = |purpose| {
-            let dialer = Dialer::new(purpose, addresses.clone());
-            Link::new(dialer.declaring(topology.clone(), owner.clone()))
-        };
+        let dialer = Dialer::new("consuming", addresses).declaring(topology.clone(), owner);
         let broker = Self {
-            publishing: link("publishing"),
-            consuming: link("consuming"),
+            publishing: Link::new(dialer.also_for("publishing")),
+            consuming: Link::new(dialer),
             queues: topology.queues.iter().map(|q| (q.name.clone(), Arc::default())).collect(),
             rebinder: restore::Rebinder::of(&topology.queues),
             topology,
