@@ -13,6 +13,7 @@ use std::{fs::File, path::PathBuf, sync::Arc};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
 use error::closed;
 pub use error::{DatabaseError, damaged};
@@ -76,21 +77,29 @@ impl Database {
     }
 
     /// Runs `work` on a connection that sees only committed data, and never waits for the writer.
+    ///
+    /// A task of its own waits for the reader slot. If the caller's future did, it could be granted
+    /// a slot while nobody polls it, as in a `select!` whose other arm is running. A few such
+    /// callers would hold every slot, and stop all reads for good.
     pub async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, DatabaseError> {
-        let slot = self.reader_slots.clone().acquire_owned().await.map_err(closed)?;
-        let (idle, path) = (self.idle_readers.clone(), self.path.clone());
-        let read = tokio::task::spawn_blocking(move || {
-            let reused = idle.lock().pop();
-            let connection = reused.map_or_else(|| open::reader(&path), Ok)?;
-            let result = work(&connection);
-            idle.lock().push(connection);
-            drop(slot);
-            result
+        let (slots, idle) = (self.reader_slots.clone(), self.idle_readers.clone());
+        let path = self.path.clone();
+        let read = tokio::spawn(async move {
+            let slot = slots.acquire_owned().await.map_err(closed)?;
+            let read = tokio::task::spawn_blocking(move || {
+                let reused = idle.lock().pop();
+                let connection = reused.map_or_else(|| open::reader(&path), Ok)?;
+                let result = work(&connection);
+                idle.lock().push(connection);
+                drop(slot);
+                result
+            });
+            Ok(read.await.map_err(closed)??)
         });
-        Ok(read.await.map_err(closed)??)
+        AbortOnDropHandle::new(read).await.map_err(closed)?
     }
 
     /// Checks that senders' writes would work. If the last commit failed, it tries a real write.
@@ -120,5 +129,28 @@ impl Database {
             writer.close().await;
         }
         self.lock.lock().take();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn reads_that_nobody_polls_hold_up_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::open(folder.path()).unwrap();
+        let all_slots = database.reader_slots.acquire_many(open::READERS as u32).await;
+        let mut unpolled = Vec::new();
+        for _ in 0..open::READERS {
+            let mut read = Box::pin(database.read(|_| Ok(())));
+            assert!(futures_util::poll!(&mut read).is_pending());
+            unpolled.push(read);
+        }
+        drop(all_slots);
+        let read = tokio::time::timeout(Duration::from_secs(60), database.read(|_| Ok(7)));
+        assert_eq!(read.await.unwrap().unwrap(), 7);
     }
 }

@@ -16,12 +16,13 @@ use super::{
     Database, Writer,
     checkpoint::{self, Checkpoints},
     schema::MIGRATIONS,
+    scrub,
     space::{self, Space},
 };
 use crate::outage::OpenError;
 
 const FILE_NAME: &str = "throughline.db";
-const READERS: usize = 4;
+pub(super) const READERS: usize = 4;
 
 impl Database {
     /// Every commit is synced. What is deleted is overwritten, since an erasure could not find it later.
@@ -59,6 +60,7 @@ impl Database {
             let path = folder.join(FILE_NAME);
             let mut connection = Connection::open(&path)?;
             let format = check_format(&connection, &path)?;
+            scrub::remove_copy(&path)?;
             connection.execute_batch(&Self::writer_settings())?;
             for (applied, migration) in MIGRATIONS.iter().enumerate().skip(format) {
                 if format > 0 {
@@ -81,6 +83,10 @@ impl Database {
                 lock: Mutex::new(Some(lock)),
             })
         })
+    }
+
+    pub fn exists_in(folder: &Path) -> bool {
+        folder.join(FILE_NAME).exists()
     }
 
     /// The database as it is at this moment, for reading, even while another process serves it.

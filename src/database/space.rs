@@ -57,8 +57,11 @@ pub(super) struct Space {
     /// The free bytes on the disk, minus what the next checkpoint adds to the file.
     disk: u64,
     free_pages_bytes: u64,
+    used_pages_bytes: u64,
     reserve: u64,
     refused_sender: Option<(Instant, RequiredSpace)>,
+    /// Until when a rewrite of the file is not tried again, and why the last one failed.
+    failed_rewrite: Option<(Instant, DatabaseError)>,
     has_refused: bool,
     overwrites: bool,
 }
@@ -77,8 +80,10 @@ impl Space {
             measured_at: None,
             disk: AMPLE_FREE_BYTES,
             free_pages_bytes: 0,
+            used_pages_bytes: 0,
             reserve: MIN_RESERVE,
             refused_sender: None,
+            failed_rewrite: None,
             has_refused: false,
             overwrites: true,
         }
@@ -113,9 +118,34 @@ impl Space {
         let unwritten = size.saturating_sub(self.path.metadata()?.len());
         self.disk = (self.free_bytes)(&self.path)?.saturating_sub(unwritten);
         self.free_pages_bytes = pragma("freelist_count")? * page;
+        self.used_pages_bytes = size.saturating_sub(self.free_pages_bytes);
         self.reserve = (size / 8).clamp(MIN_RESERVE, MAX_RESERVE);
         self.measured_at = Some(Instant::now());
         Ok(())
+    }
+
+    /// A rewrite of the file holds its contents twice more: as a copy, and in the write-ahead log.
+    /// It must also leave the room that deletes need to overwrite, or it would soon be due again.
+    pub fn admit_rewrite(&mut self, connection: &Connection) -> Result<(), DatabaseError> {
+        if let Some((until, error)) = &self.failed_rewrite
+            && Instant::now() < *until
+        {
+            return Err(error.clone());
+        }
+        let is_measured = self.measure(connection).is_ok();
+        let needed = 2 * (self.used_pages_bytes + self.reserve);
+        if is_measured && self.disk < needed {
+            return Err(DatabaseError::Unavailable(format!(
+                "the file must be rewritten once, which needs {} of free disk in DATA_DIR. Free \
+                 some room, or enlarge the disk",
+                ByteSize(needed)
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn refuse_rewrites(&mut self, pause: Duration, cause: DatabaseError) {
+        self.failed_rewrite = Some((Instant::now() + pause, cause));
     }
 
     pub fn take(&mut self, growth: Growth) -> Result<(), DatabaseError> {

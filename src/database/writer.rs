@@ -20,7 +20,7 @@ use super::{DatabaseError, Growth, checkpoint::Checkpoints, closed, space::Space
 const MAX_JOBS: usize = 1024;
 
 /// Work that cannot be done within a transaction.
-type Chore = Box<dyn FnOnce(&Connection) + Send>;
+type Chore = Box<dyn FnOnce(&mut Connection, &mut Space) + Send>;
 
 pub(super) struct Writer {
     /// `None` asks the thread to end. Submitters bound what they have outstanding.
@@ -53,7 +53,7 @@ impl Writer {
                 let group = iter::once(first).chain(waiting.take(MAX_JOBS));
                 let group = admit(&connection, &mut space, group);
                 commit(&mut connection, group, &failed);
-                chores.try_iter().for_each(|chore| chore(&connection));
+                chores.try_iter().for_each(|chore| chore(&mut connection, &mut space));
                 checkpoints.after_commit(&connection, space.log_limit());
             }
             checkpoints.finish();
@@ -79,7 +79,10 @@ impl Writer {
         }
     }
 
-    pub fn after_next_commit(&self, chore: impl FnOnce(&Connection) + Send + 'static) {
+    pub fn after_next_commit(
+        &self,
+        chore: impl FnOnce(&mut Connection, &mut Space) + Send + 'static,
+    ) {
         let _ = self.between_commits.send(Box::new(chore));
     }
 
