@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde_json::json;
 use throughline::event::{
-    Arrival, Catalog, Classification, Classifier, EventLimits, Expression, Rule,
+    Arrival, Catalog, Classification, Classifier, EventLimits, Expression, Rule, Variable,
 };
 
 use crate::report::Report;
@@ -22,8 +22,7 @@ fn microseconds(condition: &str) -> f64 {
     let mut entry = submission.into_draft(uuid::Uuid::nil(), &arrival, arrival.at).entry;
 
     let when =
-        Expression::compile(&format!("event.payload.body.{condition}"), Classifier::VARIABLE)
-            .unwrap();
+        Expression::checked(&format!("event.payload.body.{condition}"), &Variable::EVENT).unwrap();
     let classifier = Classifier::new(vec![Rule {
         when,
         classification: Classification::Critical,

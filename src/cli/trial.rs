@@ -20,7 +20,8 @@ use crate::{
     app::Setup,
     config::{AlertSettings, AlertSpec, Environment},
     event::{
-        Classification, Classifier, Entry, Expression, RECORD_TYPE, Refusal, Rule, json, time,
+        Classification, Classifier, Entry, Expression, RECORD_TYPE, Refusal, Rule, Variable, json,
+        time,
     },
 };
 
@@ -107,8 +108,8 @@ async fn each_page(
 }
 
 async fn try_rule(client: &Client, when: &str, filter: FilterArgs) -> Result<(), Failure> {
-    let when = Expression::compile(when, Classifier::VARIABLE)
-        .map_err(|cause| Failure::new(format!("the rule is not valid CEL {cause}")))?;
+    let when = Expression::checked(when, &Variable::EVENT)
+        .map_err(|cause| Failure::new(format!("the rule {cause}")))?;
     let classifier = Classifier::new(vec![Rule {
         when,
         classification: Classification::Critical,

@@ -11,6 +11,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::{
     Settings,
     extract::extract,
+    placeholders,
     sources::{self, Environment, Source},
 };
 use crate::event::Violation;
@@ -103,7 +104,10 @@ impl<'a> Checker<'a> {
         let found = match (given, variable) {
             (None, None) => return None,
             (Some(secret), None) => {
-                return Some((name.into(), secret.expose_secret().trim().into()));
+                let (secret, way) =
+                    (secret.expose_secret(), format!("name its variable in {by_variable}"));
+                self.ok_or_report(&[section, table, name], placeholders::check(secret, &way));
+                return Some((name.into(), secret.trim().into()));
             }
             (Some(_), Some(_)) => Err(format!("cannot be given together with {name}")),
             // The error omits the variable's name, in case the user put the secret itself there.
@@ -112,6 +116,8 @@ impl<'a> Checker<'a> {
                 .ok_or_else(|| "names an environment variable that is not set".to_owned()),
         };
         let value = self.ok_or_report(&[section, table, &by_variable], found)?;
+        let is_filled_in = placeholders::check(value, "have whatever sets the variable fill it in");
+        self.ok_or_report(&[section, table, &by_variable], is_filled_in);
         Some((by_variable, value.into()))
     }
 

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use super::{Checker, Settings};
-use crate::event::{Catalog, Classifier, Declaration, EventLimits, Expression, Rule, Schema};
+use crate::event::{
+    Catalog, Classifier, Declaration, EventLimits, Expression, Rule, Schema, Variable,
+};
 
 pub(super) fn catalog(settings: &Settings, check: &mut Checker<'_>) -> Catalog {
     let limits = settings.limits;
@@ -11,7 +13,7 @@ pub(super) fn catalog(settings: &Settings, check: &mut Checker<'_>) -> Catalog {
     let mut catalog = Catalog::new(EventLimits { bytes, depth: limits.depth });
     for (name, declared) in &settings.types {
         let schema = schema(check, ["types", name], declared.schema.as_ref());
-        let compile = |source| Expression::compile(source, Classifier::VARIABLE);
+        let compile = |source| Expression::checked(source, &Variable::EVENT);
         let subject = declared.subject.as_deref().map(compile).transpose();
         let declaration = Declaration {
             schema,
@@ -64,7 +66,7 @@ pub(super) fn classifier(settings: &Settings, check: &mut Checker<'_>) -> Classi
             );
         }
         let source = rule.when.as_deref().ok_or_else(|| "is required".to_owned());
-        let when = source.and_then(|source| Expression::compile(source, Classifier::VARIABLE));
+        let when = source.and_then(|source| Expression::checked(source, &Variable::EVENT));
         Some(Rule {
             when: check.ok_or_report(&["rules", &index, "when"], when)?,
             classification: rule.classification.unwrap_or_default(),

@@ -7,6 +7,8 @@ mod events;
 mod extract;
 mod grant;
 mod inbound;
+mod placeholders;
+mod retention;
 mod retry;
 mod settings;
 mod sources;
@@ -39,7 +41,7 @@ pub use values::plain_name;
 pub struct Config {
     pub settings: Arc<Settings>,
     pub stream: String,
-    pub retention: settings::Retention,
+    pub retention: retention::Retention,
     /// How long to wait for a service that is not up yet.
     pub start_wait: Duration,
     pub keys: Vec<ApiKey>,
@@ -66,6 +68,8 @@ impl Config {
     ) -> Result<(Self, T), ConfigError> {
         let mut check = Checker::new(file, environment)?;
         let checked = check.extract().map(|settings| {
+            placeholders::check_settings(&settings, &mut check);
+            retention::check(&settings, &mut check);
             let more = check_more(&settings, &mut check);
             streams::check(&settings, &mut check);
             let catalog = events::catalog(&settings, &mut check);

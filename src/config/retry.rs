@@ -34,9 +34,14 @@ impl RetryPolicy {
         (attempts <= self.max_retries).then_some(doubled.min(Duration::from_hours(1)))
     }
 
+    /// The delay before each retry, in their order.
+    pub fn each_delay(self) -> impl Iterator<Item = Duration> {
+        (1..).map_while(move |attempts| self.delay_after(attempts))
+    }
+
     /// Each distinct delay.
     pub fn delays(self) -> Vec<Duration> {
-        let mut delays: Vec<_> = (1..).map_while(|attempts| self.delay_after(attempts)).collect();
+        let mut delays: Vec<_> = self.each_delay().collect();
         delays.dedup();
         delays
     }

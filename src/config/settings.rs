@@ -13,7 +13,7 @@ use super::values::{
 };
 use super::{
     AlertSettings, RetryPolicy, SubscriberSettings, access::KeySettings, inbound::InboundSettings,
-    streams::StreamSettings,
+    retention::Retention, streams::StreamSettings,
 };
 use crate::{broker::BacklogLimit, event::Classification};
 
@@ -91,6 +91,8 @@ pub struct Worker {
     #[garde(range(min = 1))]
     #[serde(default, deserialize_with = "whole_number")]
     pub prefetch: Option<u16>,
+    #[garde(skip)]
+    pub competing: bool,
     #[garde(dive)]
     pub retry: RetryPolicy,
 }
@@ -143,23 +145,6 @@ pub struct Feed {
     #[serde(deserialize_with = "duration")]
     #[garde(custom(duration_within("50ms", "1h")))]
     pub heartbeat: Duration,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Validate)]
-#[serde(expecting = "a table", deny_unknown_fields)]
-#[garde(allow_unvalidated)]
-pub struct Retention {
-    #[serde(default, deserialize_with = "duration")]
-    pub max_age: Option<Duration>,
-    pub max_bytes: Option<ByteSize>,
-    /// The minimum is still well above the time for which an appender trusts its cached head.
-    #[serde(default, deserialize_with = "duration")]
-    #[garde(inner(custom(duration_within("5s", "1h"))))]
-    pub min_age: Option<Duration>,
-    #[serde(default, deserialize_with = "duration")]
-    pub audit_max_age: Option<Duration>,
-    #[serde(default, deserialize_with = "duration")]
-    pub dead_letters_max_age: Option<Duration>,
 }
 
 #[derive(Debug, Deserialize, Validate)]

@@ -3,7 +3,7 @@
 use secrecy::SecretString;
 use serde::Deserialize;
 
-use super::{Checker, Config, Settings, settings::Retention};
+use super::{Checker, Config, Settings, retention::Retention};
 
 pub const MAIN_STREAM: &str = "main";
 /// With `main`.
@@ -74,8 +74,7 @@ impl Config {
         let is_ours = |stream: &Option<String>| stream.as_deref().unwrap_or(MAIN_STREAM) == name;
         let (mut config, shared) = (self.clone(), self.settings.retention);
         if let Some(StreamSettings { retention, .. }) = self.settings.streams.get(name) {
-            config.retention =
-                Retention { min_age: retention.min_age.or(shared.min_age), ..*retention };
+            config.retention = retention.inheriting(shared);
             // The node does not wait for it, but keeps trying in the background.
             config.start_wait = std::time::Duration::ZERO;
         }

@@ -9,10 +9,10 @@ use std::{
     },
 };
 
-use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, IdedExpr, LiteralValue};
+use cel::common::ast::{CallExpr, Expr, IdedExpr, LiteralValue};
 use regex_automata::meta::Regex;
 
-use super::{Classifier, Entry, Expression, rules::event_value};
+use super::{Entry, Expression, Variable, names::children, rules::event_value};
 
 const MAX_SOURCE_BYTES: usize = 1024;
 const MAX_DEPTH: u16 = 24;
@@ -22,9 +22,6 @@ const MAX_PATTERN_BYTES: usize = 256 << 10;
 const MAX_STEPS: usize = 10_000;
 /// One step can go through the whole event, so a large event is given fewer.
 const MAX_STEPS_TIMES_BYTES: usize = 256 << 20;
-const EVENT_MEMBERS: [&str; 6] = ["id", "timestamp", "source", "type", "payload", "attributes"];
-const TYPE_NAMES: [&str; 10] =
-    ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
 
 #[derive(Clone)]
 pub struct Condition(Arc<Expression>);
@@ -47,9 +44,10 @@ impl Condition {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(format!("must be at most {MAX_SOURCE_BYTES} bytes long"));
         }
-        let expression = Expression::compile_to_depth(source, Classifier::VARIABLE, MAX_DEPTH)
+        let expression = Expression::compile_to_depth(source, Variable::EVENT.name, MAX_DEPTH)
             .map_err(|cause| format!("is not valid CEL {cause}"))?;
-        Review::default().visit(expression.tree())?;
+        expression.check_variables(&Variable::EVENT)?;
+        check_cost(expression.tree(), &mut false)?;
         Ok(Self(Arc::new(expression)))
     }
 
@@ -64,70 +62,21 @@ impl Condition {
     }
 }
 
-/// Refuses what could be costly beyond the step limit, and names that would fail on every entry,
-/// and so find nothing in silence.
-#[derive(Default)]
-struct Review<'a> {
-    loop_variables: Vec<&'a str>,
-    has_list_builder: bool,
-}
-
-impl<'a> Review<'a> {
-    fn visit(&mut self, node: &'a IdedExpr) -> Result<(), String> {
-        let children: Vec<&IdedExpr> = match &node.expr {
-            Expr::Ident(name) => return self.check_name(name),
-            Expr::Comprehension(each) => return self.visit_loop(each),
-            Expr::Select(select) => {
-                let is_event = matches!(&select.operand.expr, Expr::Ident(name) if name == "event");
-                if is_event && !EVENT_MEMBERS.contains(&select.field.as_str()) {
-                    let known = EVENT_MEMBERS.join(", ");
-                    return Err(format!("names event.{}, but an event has {known}", select.field));
-                }
-                vec![&select.operand]
-            }
-            Expr::Call(call) => {
-                check_pattern(call)?;
-                call.target.as_deref().into_iter().chain(&call.args).collect()
-            }
-            Expr::List(list) => list.elements.iter().collect(),
-            Expr::Map(map) => {
-                let entries = map.entries.iter().filter_map(|entry| match &entry.expr {
-                    EntryExpr::MapEntry(entry) => Some([&entry.key, &entry.value]),
-                    EntryExpr::StructField(_) => None,
-                });
-                entries.flatten().collect()
-            }
-            Expr::Struct(_) => return Err("must not build a message".into()),
-            Expr::Literal(_) | Expr::Unspecified => Vec::new(),
-        };
-        children.into_iter().try_for_each(|child| self.visit(child))
-    }
-
-    fn visit_loop(&mut self, each: &'a ComprehensionExpr) -> Result<(), String> {
+/// Refuses what could be costly beyond the step limit.
+fn check_cost(node: &IdedExpr, has_list_builder: &mut bool) -> Result<(), String> {
+    match &node.expr {
+        Expr::Call(call) => check_pattern(call)?,
+        Expr::Struct(_) => return Err("must not build a message".into()),
         // Each `map` over the result of another could multiply its size.
-        let builds_list = matches!(each.accu_init.expr, Expr::List(_));
-        if builds_list && std::mem::replace(&mut self.has_list_builder, true) {
+        Expr::Comprehension(each)
+            if matches!(each.accu_init.expr, Expr::List(_))
+                && std::mem::replace(has_list_builder, true) =>
+        {
             return Err("may use only one map() or filter(): use exists() or all()".into());
         }
-        self.visit(&each.iter_range)?;
-        let outer = self.loop_variables.len();
-        let variables = [&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2);
-        self.loop_variables.extend(variables.map(String::as_str));
-        for part in [&each.accu_init, &each.loop_cond, &each.loop_step, &each.result] {
-            self.visit(part)?;
-        }
-        self.loop_variables.truncate(outer);
-        Ok(())
+        _ => {}
     }
-
-    fn check_name(&self, name: &str) -> Result<(), String> {
-        if name == "event" || self.loop_variables.contains(&name) || TYPE_NAMES.contains(&name) {
-            return Ok(());
-        }
-        Err(format!(
-            "names {name}, which is not known: begin with event, as in event.payload.total"
-        ))
-    }
+    children(node).into_iter().try_for_each(|child| check_cost(child, has_list_builder))
 }
 
 fn check_pattern(call: &CallExpr) -> Result<(), String> {

@@ -18,17 +18,20 @@ use cel::{
 };
 
 use super::{
-    arithmetic,
+    Variable, arithmetic, evaluation_error,
     function::Function,
     json::{JsonRef, Token, Tokens},
+    names::{self, NameCheck},
     patterns::Patterns,
 };
 
 /// The default of the `cel` crate.
 const MAX_DEPTH: u16 = 96;
+static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 
 /// A compiled expression of one variable.
 pub struct Expression {
+    source: Box<str>,
     tree: IdedExpr,
     variable: &'static str,
     root: Context<'static, 'static>,
@@ -46,7 +49,6 @@ impl Expression {
         variable: &'static str,
         depth: u16,
     ) -> Result<Self, String> {
-        static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
         let env = STANDARD.clone();
         let mut tree =
             env.parser().max_recursion_depth(depth).parse(source).map_err(|failure| {
@@ -60,7 +62,21 @@ impl Expression {
         root.add_function("matches", matches).map_err(|error| error.to_string())?;
         arithmetic::add_functions(&mut root)?;
         arithmetic::replace_operators(&mut tree);
-        Ok(Self { tree, variable, root })
+        Ok(Self { source: source.into(), tree, variable, root })
+    }
+
+    /// Like [`Self::compile`], but it also refuses every name that nothing defines. The error
+    /// completes a sentence that begins with the name of the setting.
+    pub fn checked(source: &str, variable: &Variable) -> Result<Self, String> {
+        let expression = Self::compile(source, variable.name)
+            .map_err(|cause| format!("is not valid CEL {cause}"))?;
+        expression.check_variables(variable)?;
+        names::check_functions(&STANDARD, variable, &expression.tree)?;
+        Ok(expression)
+    }
+
+    pub(super) fn check_variables(&self, variable: &Variable) -> Result<(), String> {
+        NameCheck::new(&STANDARD, variable).visit(&self.tree)
     }
 
     pub(super) fn tree(&self) -> &IdedExpr {
@@ -81,8 +97,9 @@ impl Expression {
         }
     }
 
+    /// The error holds nothing of the values that the expression was given.
     pub(super) fn evaluate(&self, scope: &Context<'_, '_>) -> Result<cel::Value, String> {
-        scope.resolve(&self.tree).map_err(|error| error.to_string())
+        scope.resolve(&self.tree).map_err(|error| evaluation_error::describe(&error, &self.source))
     }
 }
 

@@ -9,8 +9,11 @@ use uuid::Uuid;
 
 use super::{
     Classification, Entry, Seq,
-    json::{self, Json, JsonRef},
+    json::{self, Compact, Json, JsonRef},
 };
+
+/// Above any depth that the limits let into the log.
+const MAX_DEPTH: usize = 120;
 
 #[derive(Debug, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -103,4 +106,18 @@ pub struct FactHeader {
     pub subject: Option<String>,
     pub classification: Option<Classification>,
     pub traceparent: Option<String>,
+}
+
+impl FactHeader {
+    /// Reads a message's body, and also returns it as compact JSON. The error quotes nothing of the
+    /// body, since it is kept where an erasure would not find it.
+    pub fn parse(body: &[u8]) -> Result<(Self, Json), String> {
+        let json =
+            serde_json::from_slice(body).ok().and_then(|raw| Compact::new(raw, MAX_DEPTH).ok());
+        let json = json.ok_or("it is not a fact: it is not valid JSON")?;
+        let header = serde_json::from_str(json.view().get()).map_err(
+            |_| "it is not a fact: its log, seq, kind or id is missing, or a member is wrong",
+        )?;
+        Ok((header, json.view().to_owned()))
+    }
 }

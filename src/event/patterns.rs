@@ -18,7 +18,7 @@ const MAX_BYTES: usize = 32 << 20;
 /// Roughly the memory that a pattern uses once it has run, on top of `Regex::memory_usage`.
 const SEARCH_BYTES: usize = 64 << 10;
 
-type Compiled = Arc<Result<Regex, String>>;
+type Compiled = Arc<Option<Regex>>;
 
 #[derive(Default)]
 pub(super) struct Patterns(RwLock<Cache>);
@@ -42,8 +42,9 @@ impl Patterns {
             return Err(call.error("takes a string and a pattern"));
         };
         match &*self.compiled(source.inner()) {
-            Ok(pattern) => Ok(CowVal::owned(CelBool::from(pattern.is_match(text.inner())))),
-            Err(cause) => Err(call.error(cause)),
+            Some(pattern) => Ok(CowVal::owned(CelBool::from(pattern.is_match(text.inner())))),
+            // The parser's error would quote the pattern, which may come from the event.
+            None => Err(call.error("has a pattern that is not valid")),
         }
     }
 
@@ -51,10 +52,8 @@ impl Patterns {
         if let Some(known) = self.0.read().by_source.get(source) {
             return known.clone();
         }
-        let compiled = Arc::new(Regex::new(source).map_err(|error| {
-            format!("the pattern is not valid: {}", crate::outage::root_cause(&error))
-        }));
-        let own_bytes = compiled.as_ref().as_ref().map_or_else(String::len, Regex::memory_usage);
+        let compiled = Arc::new(Regex::new(source).ok());
+        let own_bytes = compiled.as_ref().as_ref().map_or(0, Regex::memory_usage);
         let bytes = source.len() + own_bytes + SEARCH_BYTES;
         let mut cache = self.0.write();
         if cache.bytes + bytes > MAX_BYTES {
@@ -93,7 +92,7 @@ mod tests {
             "[true,false]"
         );
         assert_eq!(run("it.text.matches('(') || true").unwrap(), "true");
-        assert!(run("it.text.matches('(')").unwrap_err().contains("unclosed group"));
+        assert!(run("it.text.matches('(')").unwrap_err().contains("pattern that is not valid"));
         assert!(run("it.matches('a')").unwrap_err().contains("takes a string"));
     }
 }

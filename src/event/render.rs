@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer, ser::Error};
 use serde_json::value::RawValue;
 
 use super::{
-    Expression, excerpt,
+    Expression,
     expression::from_json_with,
     json::{JsonRef, Token},
 };
@@ -20,9 +20,12 @@ const EXACT_DIGITS: usize = 15;
 const MAX_NEIGHBOURS: u64 = 64;
 
 impl Expression {
+    /// The error holds nothing of `input`.
     pub fn render(&self, input: JsonRef<'_>) -> Result<String, String> {
         let rendered = self.render_with(input, |_, nearest| nearest)?;
-        let Some(huge) = numbers(input).find(|number| is_huge(number)) else { return Ok(rendered) };
+        if !numbers(input).any(is_huge) {
+            return Ok(rendered);
+        }
         // Render again with a much smaller double in place of each huge number. If the result
         // changes, rounding may have affected it too. A substitute of the same magnitude would not
         // reveal `n + 1`, because adding 1 would change neither double.
@@ -35,10 +38,10 @@ impl Expression {
         };
         match self.render_with(input, substitute) {
             Ok(again) if again == rendered => Ok(rendered),
-            _ => Err(format!(
-                "it would round a number past 64 bits, such as {}, which it can only pass on as it is",
-                excerpt(huge, 60)
-            )),
+            _ => {
+                Err("it would round a number past 64 bits, which it can only pass on as it is"
+                    .into())
+            }
         }
     }
 
@@ -103,7 +106,10 @@ impl Serialize for Exact<'_> {
             Value::Float(double) if let Some(Some(number)) = originals.get(&double.to_bits()) => {
                 serde_json::from_str::<&RawValue>(number).map_err(S::Error::custom)?.serialize(out)
             }
-            _ => value.json().map_err(S::Error::custom)?.serialize(out),
+            _ => {
+                let unfit = |_| S::Error::custom(format!("JSON has no type {}", value.type_of()));
+                value.json().map_err(unfit)?.serialize(out)
+            }
         }
     }
 }

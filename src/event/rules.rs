@@ -19,9 +19,6 @@ pub struct Classifier {
 }
 
 impl Classifier {
-    /// The variable that a rule's expression is given.
-    pub const VARIABLE: &str = "event";
-
     pub fn new(rules: Vec<Rule>) -> Self {
         Self { rules }
     }

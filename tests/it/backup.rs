@@ -134,7 +134,7 @@ async fn waiting_messages_move_too_and_a_new_log_id_tells_readers(mut site: Site
 }
 
 async fn a_trimmed_log_moves_with_its_gap_totals_and_records(mut site: Site) {
-    site.configure("retention = { max_age = '1s', min_age = '5s' }");
+    site.configure("retention = { max_age = '5s', min_age = '5s' }");
     let old = filled(&site).await;
     old.store(app("last")).await;
     old.wait_for_stat("/outboxLag", 0).await;

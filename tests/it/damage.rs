@@ -176,7 +176,7 @@ async fn the_relay_the_index_and_retention_pass_over_damage(mut site: Site) {
     node.put("/records/order/1", order(1)).await.expect(200);
     assert_eq!(receiver.wait_for_taken("hook", 1).await, json!([4201]));
 
-    site.configure("retention = { max_age = '1s', min_age = '5s' }");
+    site.configure("retention = { max_age = '5s', min_age = '5s' }");
     node.restart().await;
     until("the trimming", async || node.get("/events").await.json["gap"]["to"] == 4200).await;
 

@@ -191,7 +191,7 @@ async fn a_subject_leaves_every_copy_and_every_node(mut site: Site) {
 
 async fn what_has_outlived_retention_is_erased_too(mut site: Site) {
     let node =
-        site.configure(&config("retention = { max_age = '1s', min_age = '5s' }")).node().await;
+        site.configure(&config("retention = { max_age = '5s', min_age = '5s' }")).node().await;
     for (id, value) in [("theirs", "an old address"), ("theirs", MARKER), ("kept", "another")] {
         node.put(&format!("/records/note/{id}"), json!(value)).await.expect(200);
     }

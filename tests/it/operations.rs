@@ -139,7 +139,7 @@ async fn a_drain_finishes_the_request_in_flight_and_refuses_new_ones(site: Site)
 }
 
 async fn retention_trims_the_oldest_and_readers_are_told_of_the_gap(mut site: Site) {
-    let mut node = site.configure("retention = { max_age = '1s', min_age = '5s' }").node().await;
+    let mut node = site.configure("retention = { max_age = '5s', min_age = '5s' }").node().await;
     for (id, quantity) in [("kept", 1), ("gone", 1), ("kept", 2)] {
         node.put(&format!("/records/order/{id}"), order(quantity)).await.expect(200);
     }

@@ -23,7 +23,7 @@ crate::on_both_backends!(
 crate::on_backend!(services: an_entry_is_kept_while_its_delivery_can_come_again);
 crate::on_backend!(embedded: retention_goes_on_while_the_worker_cannot_append, an_export_that_is_not_read_does_not_grow_the_write_ahead_log);
 
-const QUICK: &str = "retention = { max_age = '1s', min_age = '5s' }";
+const QUICK: &str = "retention = { max_age = '5s', min_age = '5s' }";
 
 async fn trimmed(node: &Node) -> Value {
     node.get("/events?after=0&limit=1").await.json["gap"]["to"].take()

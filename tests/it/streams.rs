@@ -72,7 +72,7 @@ async fn streams_have_nothing_in_common_but_the_node(mut site: Site) {
 }
 
 async fn each_has_its_own_retention_and_backup(mut site: Site) {
-    site.configure("retention = { max_age = '1s', min_age = '5s' }\nstreams.kept = {}\nstreams.brief.retention.max_age = '1s'");
+    site.configure("retention = { max_age = '5s', min_age = '5s' }\nstreams.kept = {}\nstreams.brief.retention.max_age = '5s'");
     let node = site.node().await;
     let streams = ["kept", "main", "brief"].map(|name| node.stream(name));
     for stream in &streams {

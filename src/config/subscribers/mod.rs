@@ -71,7 +71,7 @@ fn from_file(
 }
 
 impl SubscriberSpec {
-    /// With a catalog, bindings are held to its record kinds.
+    /// Settings from the store come without a catalog: see [`Self::compile`].
     pub fn from_json(
         name: &str,
         json: &Map<String, Value>,

@@ -9,8 +9,8 @@ use url::Url;
 
 use super::{DeliveryOrder, HandlerName, Selection, SubscriberSettings, selection::check_binding};
 use crate::{
-    config::RetryPolicy,
-    event::{Catalog, Expression, FilterSpec, Violation},
+    config::{RetryPolicy, placeholders},
+    event::{Catalog, Expression, FilterSpec, Variable, Violation},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -82,7 +82,8 @@ impl SubscriberSpec {
         }
     }
 
-    /// Adds all that is wrong to `errors`. With a catalog, bindings are held to its record kinds.
+    /// Adds all that is wrong to `errors`. Settings that a user has just given come with a catalog,
+    /// and are also checked for likely mistakes. Those from the store must go on working as they are.
     pub(super) fn compile(
         name: &str,
         settings: SubscriberSettings,
@@ -93,6 +94,9 @@ impl SubscriberSpec {
         let handler = settings.handler.ok_or("must be webhook, pull, log or audit");
         let handler = note(errors, "/handler", handler)?;
         check_all_apply(&settings, handler, errors);
+        if catalog.is_some() {
+            check_for_mistakes(name, &settings, errors);
+        }
         let handler = match handler {
             HandlerName::Log => HandlerSpec::Log,
             HandlerName::Audit => HandlerSpec::Audit,
@@ -161,11 +165,34 @@ fn check_all_apply(given: &SubscriberSettings, handler: HandlerName, errors: &mu
     }
 }
 
+fn check_for_mistakes(name: &str, given: &SubscriberSettings, errors: &mut Vec<Violation>) {
+    for (setting, value) in [("url", &given.url), ("secret", &given.secret)] {
+        let value = value.as_ref().map_or("", ExposeSecret::expose_secret);
+        let way = format!("in the configuration file name its variable in {setting}_env");
+        note(errors, &format!("/{setting}"), placeholders::check(value, &way));
+    }
+    let way = format!(
+        "for a subscriber in the configuration file put it in the variable \
+         THROUGHLINE__SUBSCRIBERS__{}__HEADERS__NAME, where NAME is the header's",
+        name.to_uppercase()
+    );
+    let mut headers = given.headers.iter().flat_map(BTreeMap::values);
+    note(
+        errors,
+        "/headers",
+        headers.try_for_each(|value| placeholders::check(value.expose_secret(), &way)),
+    );
+    if let Some(body) = &given.body {
+        note(errors, "/body", Expression::checked(body, &Variable::FACT));
+    }
+}
+
 fn webhook(settings: &SubscriberSettings, errors: &mut Vec<Violation>) -> Option<WebhookSpec> {
     if let Some(secret) = &settings.secret {
         note(errors, "/secret", signing_key(secret.expose_secret()));
     }
-    let body = settings.body.as_ref().map(|source| Expression::compile(source, "fact"));
+    let body =
+        settings.body.as_ref().map(|source| Expression::compile(source, Variable::FACT.name));
     let body = note(errors, "/body", body.transpose()).flatten();
     let headers = note(errors, "/headers", headers(settings.headers.as_ref())).unwrap_or_default();
     let url = settings.url.as_ref().ok_or("is required").and_then(http_url);

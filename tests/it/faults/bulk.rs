@@ -99,7 +99,7 @@ pub struct Bulk {
 pub fn settings(receiver: &Receiver) -> String {
     let facts = "stream = 'bulk', filter = { type = ['counted', 'throughline.alert'] }";
     format!(
-        "streams.bulk.retention.max_age = '1s'
+        "streams.bulk.retention.max_age = '5s'
         alerts.gone = {{ stream = 'bulk', filter = {{ type = 'once' }}, by = 'subject', silent_for = '200ms' }}
         subscribers.pushed = {{ {facts}, handler = 'webhook', url = '{}', batch = 1000 }}
         subscribers.pulled = {{ {facts}, handler = 'pull', ack_timeout = '1s', retry = {{ max_retries = 1000, initial_delay = '1ms' }} }}\n",

@@ -57,7 +57,7 @@ impl Rig {
         let (mut site, receiver, mut proxies) = (Site::embedded(), Receiver::start(), Vec::new());
         let (by_subject, of_bulk) = (Receiver::start(), Receiver::start());
         site.configure(&format!(
-            "retention = {{ max_age = '1s', min_age = '{MIN_AGE:?}' }}\nsubscribers.audit.bindings = ['#']\n{}{}{}{}",
+            "retention = {{ max_age = '5s', min_age = '{MIN_AGE:?}' }}\nsubscribers.audit.bindings = ['#']\n{}{}{}{}",
 bulk::settings(&of_bulk),
             Receiver::subscriber(receiver.port, "hook", ""),
             Receiver::subscriber(by_subject.port, "subjects", "ordered = 'subject'\nbatch = 5"),

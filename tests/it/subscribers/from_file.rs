@@ -190,7 +190,7 @@ async fn a_retry_count_outlasts_a_restart(mut site: Site) {
 }
 
 async fn a_disabled_or_removed_subscriber_keeps_its_place_through_retention(mut site: Site) {
-    const RETENTION: &str = "retention = { max_age = '1s', min_age = '5s' }\n";
+    const RETENTION: &str = "retention = { max_age = '5s', min_age = '5s' }\n";
     let receiver = Receiver::start();
     let hook = |name, more| Receiver::subscriber(receiver.port, name, more);
     let all = [RETENTION, &hook("paused", ""), &hook("removed", "")].concat();

@@ -51,7 +51,7 @@ async fn a_backfill_goes_through_history_and_on_into_the_live_log(site: Site) {
 async fn a_stuck_subject_holds_up_no_other_and_outlasts_retention_and_a_restart(mut site: Site) {
     let receiver = Receiver::start();
     receiver.answer(|call| if call.json["subject"] == "1" { 500 } else { 200 });
-    let mut node = site.configure("retention = { max_age = '1s', min_age = '5s' }").node().await;
+    let mut node = site.configure("retention = { max_age = '5s', min_age = '5s' }").node().await;
     add_webhook(&node, &receiver, "a", json!({ "ordered": "subject" })).await;
     node.store(about((1..=300).map(|seq| seq % 3))).await;
     receiver.wait_for_taken("a", 200).await;

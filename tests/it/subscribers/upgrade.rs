@@ -101,7 +101,7 @@ async fn so_are_the_waiting_facts_of_a_format_1_backup(mut site: Site) {
 async fn a_backup_moves_subscribers_with_what_they_are_owed(mut site: Site) {
     let receiver = Receiver::start();
     receiver.answer(|call| if call.json["seq"] == 1 { 200 } else { 503 });
-    let mut old = site.configure("retention = { max_age = '1s', min_age = '5s' }").node().await;
+    let mut old = site.configure("retention = { max_age = '5s', min_age = '5s' }").node().await;
     add_webhook(&old, &receiver, "a", json!({ "headers": { "x-token": "t" } })).await;
     old.store(apps(5)).await;
     until("the trimming", async || old.get("/events").await.json["gap"]["to"] == 4).await;
