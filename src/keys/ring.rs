@@ -254,7 +254,8 @@ impl Keyring {
             }
         }
         progress.journal_version = version;
-        self.known.write().refreshed_at = Some(Instant::now());
+        // A key that was revoked while the store was being read may have been missed.
+        self.known.write().refreshed_at = Some(started_at);
         Ok(())
     }
 
@@ -280,5 +281,26 @@ impl Keyring {
             self.known.write().add_stored(stored);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{database::Database, storage::sqlite::SqliteStore};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_refresh_is_only_as_fresh_as_its_start() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
+        let keyring = Keyring::new(Arc::new(store), &[]);
+        let status = || keyring.find("tlk_unknown").err().map(|problem| problem.status);
+        let mut refresh = std::pin::pin!(keyring.refresh());
+        assert!(futures_util::poll!(&mut refresh).is_pending());
+        tokio::time::advance(2 * MAX_STALENESS).await;
+        refresh.await.unwrap();
+        assert_eq!(status(), Some(503));
+        keyring.refresh().await.unwrap();
+        assert_eq!(status(), Some(401));
     }
 }
