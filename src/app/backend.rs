@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
-use super::{Setup, backend_choice::BackendChoice};
+use super::{Setup, backend_choice::BackendChoice, stored_streams};
 use crate::{
     alerts::Alerts,
     broker::{
@@ -114,6 +114,10 @@ impl Backend {
             })
             .await?;
         }
+        retry_while_starting(config, || async {
+            Ok(stored_streams::record(setup, &*store).await?)
+        })
+        .await?;
         retry_while_starting(config, || async { Ok(Subscribers::declare(&store, config).await?) })
             .await?;
         retry_while_starting(config, || async { Ok(Alerts::declare(&*store, config).await?) })

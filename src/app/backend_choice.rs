@@ -12,6 +12,10 @@ use crate::{
 
 const MONGO_URI: [&str; 2] = ["storage", "mongo_uri"];
 const AMQP_URL: [&str; 2] = ["broker", "amqp_url"];
+/// Within `DATA_DIR`. It has a folder for each stream other than `main`.
+pub(super) const STREAMS_FOLDER: &str = "streams";
+/// Such a stream's database is named by that of `main`, this, and the stream.
+pub(super) const DATABASE_SEPARATOR: &str = "--";
 
 pub(super) enum BackendChoice {
     Embedded { data_dir: PathBuf },
@@ -46,8 +50,21 @@ impl BackendChoice {
         Some(Self::Services { mongo, mongo_db_name, amqp: check.ok_or_report(&AMQP_URL, amqp)? })
     }
 
-    /// Where another stream lies, given that this is the choice for `main`. It shares the services
-    /// of `main` unless it names its own.
+    /// Where another stream lies by default, given that this is the choice for `main`.
+    pub fn beside_main(&self, name: &str) -> Self {
+        match self {
+            Self::Embedded { data_dir } => {
+                Self::Embedded { data_dir: data_dir.join(STREAMS_FOLDER).join(name) }
+            }
+            Self::Services { mongo, mongo_db_name, amqp } => Self::Services {
+                mongo: mongo.clone(),
+                mongo_db_name: [mongo_db_name, DATABASE_SEPARATOR, name].concat(),
+                amqp: amqp.clone().of_stream(name),
+            },
+        }
+    }
+
+    /// The same for a stream of the configuration, which may name services of its own.
     pub fn of_stream(
         &self,
         name: &str,
@@ -55,13 +72,9 @@ impl BackendChoice {
         check: &mut Checker<'_>,
     ) -> Option<Self> {
         let given = settings.streams.get(name)?;
-        let (mut mongo, shared_name, mut amqp) = match self {
-            Self::Embedded { data_dir } => {
-                return Some(Self::Embedded { data_dir: data_dir.join("streams").join(name) });
-            }
-            Self::Services { mongo, mongo_db_name, amqp } => {
-                (mongo.clone(), mongo_db_name, amqp.clone())
-            }
+        let (mut mongo, mongo_db_name, mut amqp) = match self.beside_main(name) {
+            Self::Services { mongo, mongo_db_name, amqp } => (mongo, mongo_db_name, amqp),
+            embedded => return Some(embedded),
         };
         let own_uri = check.secret(
             ["streams", name, "mongo_uri"],
@@ -79,13 +92,12 @@ impl BackendChoice {
         );
         if let Some((setting, url)) = own_url {
             let parsed = Addresses::parse(&url, private_ca(settings, check));
-            amqp = check.ok_or_report(&["streams", name, &setting], parsed)?;
+            amqp = check.ok_or_report(&["streams", name, &setting], parsed)?.of_stream(name);
         }
-        let mongo_db_name = format!("{shared_name}--{name}");
         let is_usable = MongoStore::check_name(&mongo_db_name)
             .map_err(|wrong| format!("has the database {mongo_db_name:?}, whose name {wrong}"));
         check.ok_or_report(&["streams", name], is_usable);
-        Some(Self::Services { mongo, mongo_db_name, amqp: amqp.of_stream(name) })
+        Some(Self::Services { mongo, mongo_db_name, amqp })
     }
 
     /// Warnings for settings that have no effect on this back end. They are not errors, since one

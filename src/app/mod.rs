@@ -4,6 +4,7 @@ mod backend;
 mod backend_choice;
 mod backup;
 mod setup;
+mod stored_streams;
 mod stream;
 mod streams;
 
@@ -78,7 +79,10 @@ impl App {
         });
         let api = Api {
             add_routes,
-            write_error: ingestion::write_error,
+            write_error: |request, problem| {
+                ingestion::write_error(request, problem)
+                    .or_else(|| observation::write_error(request, problem))
+            },
             keyring,
             streams: streams.clone(),
         };

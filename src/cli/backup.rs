@@ -20,17 +20,26 @@ pub(super) struct Export {
 
 pub(super) async fn export(setup: &Setup, Export { stream }: Export) -> Result<(), Failure> {
     let progress = output::progress(Some(0), false);
-    let names = setup.streams().map(|other| other.config.stream.clone());
-    let contents =
-        Contents { lacks_streams: names.filter(|name| *name != stream).collect(), stream };
+    let found = match setup.unconfigured_streams().await {
+        // A stream on services of its own can be exported while those of `main` are down.
+        Err(error) if stream != MAIN_STREAM && setup.stream(&stream).is_ok() => {
+            eprintln!("Warning: the store may have streams that the configuration lacks: {error}.");
+            Default::default()
+        }
+        found => found?,
+    };
+    let unconfigured = found.contains(&stream).then(|| setup.unconfigured_stream(&stream));
+    let names = setup.streams().map(|other| other.config.stream.clone()).chain(found);
+    let lacks_streams = names.filter(|name| *name != stream).collect();
+    let setup = unconfigured.as_ref().map_or_else(|| setup.stream(&stream), Ok)?;
+    let contents = Contents { lacks_streams, stream };
     if let others @ [_, ..] = &*contents.lacks_streams {
         eprintln!(
             "Warning: this backup lacks the streams {}. Export each with --stream.",
             others.join(", ")
         );
     }
-    let exported =
-        app::export(setup.stream(&contents.stream)?, contents, io::stdout(), &progress).await;
+    let exported = app::export(setup, contents, io::stdout(), &progress).await;
     progress.finish_and_clear();
 
     let (Exported { head, losses }, warnings) = exported?;

@@ -48,8 +48,9 @@ impl Tail {
                 .await
             {
                 Ok(response) if response.status().is_success() => {
-                    follow(response, &mut last_id).await?;
-                    eprintln!("throughline: the feed has ended; resuming");
+                    if follow(response, &mut last_id).await? > 0 {
+                        eprintln!("throughline: the feed has ended; resuming");
+                    }
                 }
                 Ok(response) if response.status().is_server_error() => {}
                 Ok(response) => return Err(refusal(response.status(), &response.bytes().await?)),
@@ -62,18 +63,20 @@ impl Tail {
     }
 }
 
-/// Prints frames until the stream ends. `last_id` advances only after its frame is printed.
-async fn follow(response: Response, last_id: &mut String) -> Result<(), Failure> {
-    let mut events = SseByteStream::new(response.bytes_stream());
+/// Prints frames until the stream ends, and returns how many there were. `last_id` advances only
+/// after its frame is printed.
+async fn follow(response: Response, last_id: &mut String) -> Result<u64, Failure> {
+    let (mut events, mut frames) = (SseByteStream::new(response.bytes_stream()), 0);
     while let Some(Ok(Sse { data, id, .. })) = events.next().await {
         if let Some(frame) = data {
             print(&frame)?;
+            frames += 1;
         }
         if let Some(id) = id {
             *last_id = id;
         }
     }
-    Ok(())
+    Ok(frames)
 }
 
 fn print(frame: &str) -> Result<(), Failure> {

@@ -37,6 +37,7 @@ use crate::{
     },
     subscribers::Subscribers,
 };
+pub use sse::write_error;
 
 pub struct Observation {
     pub store: Arc<dyn Store>,

@@ -1,8 +1,8 @@
 //! `GET /sse`: the same frames as server-sent events.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, time::Duration};
 
-use actix_web::{HttpRequest, HttpResponse, get, http::header, web::Data};
+use actix_web::{HttpRequest, HttpResponse, HttpResponseBuilder, get, http::header, web::Data};
 use futures_util::StreamExt;
 use garde::Validate;
 
@@ -13,6 +13,9 @@ use super::{
     transport::Transport,
 };
 use crate::http::{Answer, Caller, Problem, Query, Shutdown, header_text, scope};
+
+/// The same as the `Retry-After` of a 503.
+const RECONNECT_DELAY: Duration = Duration::from_secs(2);
 
 /// The live feed, as server-sent events
 #[utoipa::path(
@@ -47,11 +50,25 @@ pub(super) async fn follow_sse(
             .await?;
     let chunks = subscription.into_chunks().map(|chunk| Ok::<_, Infallible>(chunk.bytes));
     let chunks = chunks.take_until(caller.clone().ended());
-    Ok(HttpResponse::Ok()
+    Ok(event_stream().streaming(chunks.take_until(shutdown.stopping.clone().cancelled_owned())))
+}
+
+/// `EventSource` gives up for good on a 503, but reconnects when a 200 ends. So while the feed is
+/// unavailable it is a stream that gives the cause in a comment, and ends at once.
+pub fn write_error(request: &HttpRequest, problem: &Problem) -> Option<HttpResponse> {
+    (request.path() == "/sse" && problem.status == 503).then(|| {
+        let cause = problem.detail.replace(['\r', '\n'], " ");
+        event_stream().body(format!(": {cause}\nretry: {}\n\n", RECONNECT_DELAY.as_millis()))
+    })
+}
+
+fn event_stream() -> HttpResponseBuilder {
+    let mut response = HttpResponse::Ok();
+    response
         .content_type("text/event-stream")
         .insert_header((header::CACHE_CONTROL, "no-store"))
-        .insert_header(("x-accel-buffering", "no"))
-        .streaming(chunks.take_until(shutdown.stopping.clone().cancelled_owned())))
+        .insert_header(("x-accel-buffering", "no"));
+    response
 }
 
 fn parse_id(id: &str) -> Option<Position> {

@@ -12,7 +12,7 @@ use crate::event::{Entry, Seq, json};
 pub const LOG_ID: Slot<Uuid> = Slot::new("log");
 /// Distinguishes this store from a copy of its log. It is not included in backups.
 pub const STORE_ID: Slot<Uuid> = Slot::new("store");
-/// No event up to this seq can be redelivered: see `processing/roll_call.rs`.
+/// No event up to this seq can be redelivered: see `roll_call.rs`.
 pub const SETTLED: Slot<Seq> = Slot::new("settled");
 /// The number of the latest roll call.
 pub const ROLL_CALL: Slot<u64> = Slot::new("roll-call");
@@ -21,10 +21,13 @@ pub const FORGET: Slot<(u64, Seq)> = Slot::new("forget");
 /// The relay's cursor: the broker has confirmed every fact up to this seq.
 pub const RELAYED: Slot<Seq> = Slot::new("relayed");
 pub const RELAY_LEASE: &str = "relay";
+pub const WORKER_LEASE: &str = "worker";
 pub const TOTALS: Slot<Totals> = Slot::new("totals");
 pub const TRIMMED: Slot<Trimmed> = Slot::new("trimmed");
 /// True from the start of an import until its last line is stored.
 pub const IMPORTING: Slot<bool> = Slot::new("importing");
+/// In the store of `main`: the other streams that the last node to start had, wherever they lie.
+pub const STREAMS: Slot<Vec<String>> = Slot::new("streams");
 /// Each subscriber's bindings as last declared, since a broker cannot be asked for them.
 pub const BINDINGS: Slot<BTreeMap<String, Vec<String>>> = Slot::new("bindings");
 

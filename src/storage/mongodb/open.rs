@@ -53,6 +53,15 @@ impl Deployment {
         Self { uri, streams: streams as u32, client: OnceCell::new() }
     }
 
+    /// The databases that the user may use.
+    pub async fn database_names(&self) -> Result<Vec<String>, OpenError> {
+        Ok(self.client().await?.list_database_names().authorized_databases(true).await?)
+    }
+
+    async fn client(&self) -> Result<&Client, OpenError> {
+        self.client.get_or_try_init(|| self.connect()).await
+    }
+
     async fn connect(&self) -> Result<Client, OpenError> {
         let mut options = ClientOptions::parse(self.uri.expose_secret()).await?;
         options.app_name.get_or_insert_with(|| "throughline".into());
@@ -98,8 +107,7 @@ impl MongoStore {
         name: &str,
         is_read_only: bool,
     ) -> Result<Self, OpenError> {
-        let database =
-            deployment.client.get_or_try_init(|| deployment.connect()).await?.database(name);
+        let database = deployment.client().await?.database(name);
         check_deployment(&database.run_command(doc! { "hello": 1 }).await?)?;
         let format = schema::format(&database).await?;
         if !is_read_only {

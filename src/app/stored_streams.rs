@@ -1,0 +1,57 @@
+//! Finds the streams that a store has, which a command that was given no configuration file would
+//! otherwise not know of.
+
+use std::{collections::BTreeSet, path::Path};
+
+use super::{
+    Setup,
+    backend::{self, Purpose},
+    backend_choice::{BackendChoice, DATABASE_SEPARATOR, STREAMS_FOLDER},
+};
+use crate::{
+    database::Database,
+    outage::OpenError,
+    storage::{Result, Store, state},
+};
+
+/// Notes the node's other streams in the store of `main`, since one may lie on services of its own.
+pub(super) async fn record(setup: &Setup, store: &dyn Store) -> Result<()> {
+    let names: Vec<String> = setup.others.iter().map(|other| other.config.stream.clone()).collect();
+    if state::STREAMS.load(store).await.unwrap_or_default() != names {
+        state::STREAMS.save(store, state::latest(), &names).await?;
+    }
+    Ok(())
+}
+
+impl Setup {
+    /// The streams that the store knows of, and the configuration does not.
+    pub async fn unconfigured_streams(&self) -> Result<BTreeSet<String>, OpenError> {
+        let mut names = match &self.backend {
+            BackendChoice::Embedded { data_dir } => in_folder(&data_dir.join(STREAMS_FOLDER)),
+            BackendChoice::Services { mongo, mongo_db_name, .. } => {
+                let (main, _) = backend::open_store(self, Purpose::ReadOnly).await?;
+                let mut names = state::STREAMS.load(&*main).await.unwrap_or_default();
+                let prefix = [mongo_db_name, DATABASE_SEPARATOR].concat();
+                let databases = mongo.database_names().await?;
+                names.extend(
+                    databases.iter().filter_map(|name| Some(name.strip_prefix(&prefix)?.into())),
+                );
+                names.into_iter().collect()
+            }
+        };
+        names.retain(|name| self.stream(name).is_err());
+        Ok(names)
+    }
+
+    /// The setup of one of [`Self::unconfigured_streams`], on the services of `main`.
+    pub fn unconfigured_stream(&self, name: &str) -> Self {
+        let (config, backend) = (self.config.for_stream(name), self.backend.beside_main(name));
+        Self { config, warnings: Vec::new(), backend, others: Vec::new() }
+    }
+}
+
+fn in_folder(folder: &Path) -> BTreeSet<String> {
+    let children = folder.read_dir().into_iter().flatten().flatten();
+    let streams = children.filter(|child| Database::exists_in(&child.path()));
+    streams.filter_map(|child| child.file_name().into_string().ok()).collect()
+}
