@@ -38,7 +38,7 @@ services:
     restart: unless-stopped
 
   rabbitmq:
-    image: rabbitmq:4.2-management
+    image: rabbitmq:4.3-management
     # RabbitMQ keeps its data under its host name, so a new name would mean empty queues.
     hostname: rabbitmq
     # A check by rabbitmq-diagnostics, run as root, can make the Erlang cookie before the server does.

@@ -39,12 +39,12 @@ impl Remote {
             .iter()
             .find_map(|name| std::env::var(name).ok()?.parse().ok());
         let local = format!("http://127.0.0.1:{}", port.unwrap_or(3000_u16));
-        let mut http = reqwest::Client::builder()
-            .connect_timeout(Duration::from_secs(5))
-            .read_timeout(read_timeout);
-        if self.url.is_none() {
-            http = http.no_proxy();
-        }
+        let http = crate::http::build_client(|| {
+            let http = reqwest::Client::builder()
+                .connect_timeout(Duration::from_secs(5))
+                .read_timeout(read_timeout);
+            if self.url.is_none() { http.no_proxy() } else { http }
+        })?;
         let mut base = self.url.map_or_else(|| local.parse(), Ok).map_err(Failure::new)?;
         if !matches!(base.scheme(), "http" | "https") {
             return Err(Failure::new("--url must begin with http:// or https://"));
@@ -52,12 +52,7 @@ impl Remote {
         if let (Some(stream), Ok(mut segments)) = (&self.stream, base.path_segments_mut()) {
             segments.pop_if_empty().extend(["streams", stream]);
         }
-        Ok(Client {
-            http: http.build()?,
-            base,
-            key: self.key.filter(|key| !key.is_empty()),
-            reached: false,
-        })
+        Ok(Client { http, base, key: self.key.filter(|key| !key.is_empty()), reached: false })
     }
 }
 

@@ -4,6 +4,7 @@ use std::{
     io::{self, IsTerminal},
     net::SocketAddr,
     path::Path,
+    process::Command,
 };
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -45,7 +46,7 @@ fn start_logging(level: tracing::Level) {
 }
 
 fn on_signal() -> io::Result<CancellationToken> {
-    let hangup = (!is_ignored(SignalKind::hangup())).then(SignalKind::hangup);
+    let hangup = (!is_hangup_ignored()).then(SignalKind::hangup);
     let shutdown = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()].into_iter().chain(hangup) {
         let (mut signal, shutdown) = (signal(kind)?, shutdown.clone());
@@ -57,12 +58,12 @@ fn on_signal() -> io::Result<CancellationToken> {
     Ok(shutdown)
 }
 
-/// `nohup` starts a process with SIGHUP ignored, and a handler would undo that.
-fn is_ignored(signal: SignalKind) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & (1 << (signal.as_raw_value() - 1)) != 0)
+/// `nohup` starts a process with SIGHUP ignored, and a handler would undo that. There is no safe
+/// call that reads a signal's disposition, but a child inherits it: the shell survives a SIGHUP of
+/// its own only if that is ignored.
+fn is_hangup_ignored() -> bool {
+    let shell = Command::new("/bin/sh").args(["-c", "kill -HUP $$"]).env_clear().output();
+    shell.is_ok_and(|ended| ended.status.success())
 }
 
 fn announce(setup: &Setup, address: SocketAddr) {

@@ -6,10 +6,15 @@ use std::{
     ops::Deref,
 };
 
-use actix_web::{FromRequest, HttpRequest, dev::Payload, web::Data};
+use actix_web::{
+    FromRequest, HttpRequest,
+    dev::Payload,
+    http::header::{IF_MATCH, IF_NONE_MATCH},
+    web::Data,
+};
 
 use super::{NamedStream, Problem, Shutdown, access::AccessRules};
-use crate::keys::Access;
+use crate::{config::Scope, keys::Access};
 
 /// The scopes as types, for [`Caller`].
 pub mod scope {
@@ -107,10 +112,23 @@ impl<S: scope::Required> FromRequest for Caller<S> {
                     {
                         Err(Problem::forbidden("this key is not for this stream"))
                     }
+                    Ok(_) if S::SCOPE != Scope::Records && is_conditional_write(request) => {
+                        Err(Problem::bad_request(
+                            "this route cannot honour If-Match or If-None-Match, so nothing was \
+                             written. To write conditionally, use records: PUT /records/{kind}/{id}",
+                        ))
+                    }
                     access => access.map(|access| Self { access, scope: PhantomData }),
                 }
             }
             _ => Err(Problem::unavailable("this node is stopping")),
         })
     }
+}
+
+/// Only records check a precondition. Any other write would succeed, and its sender would believe
+/// that the condition had held.
+fn is_conditional_write(request: &HttpRequest) -> bool {
+    !request.method().is_safe()
+        && [IF_MATCH, IF_NONE_MATCH].iter().any(|name| request.headers().contains_key(name))
 }

@@ -57,7 +57,7 @@ pub(super) async fn outer(
 
     let mut response = next.call(request).await?.map_into_boxed_body();
     // So that the client reconnects to another node.
-    if response.status() == StatusCode::SERVICE_UNAVAILABLE
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS
         && context.shutdown.stopping.is_cancelled()
     {
         response.response_mut().head_mut().set_connection_type(ConnectionType::Close);

@@ -7,6 +7,7 @@
 mod access;
 mod answer;
 mod caller;
+mod client;
 mod connections;
 mod credentials;
 mod departure;
@@ -26,6 +27,7 @@ pub mod upload;
 
 pub use answer::{Answer, json, ok};
 pub use caller::{Caller, scope};
+pub use client::build_client;
 pub use connections::raise_file_limit;
 pub use credentials::WEBSOCKET_PROTOCOL;
 pub use departure::Departure;

@@ -23,6 +23,10 @@ use super::{
 };
 use crate::{config::Config, keys::Keyring, metrics::Metrics, outage::TaskError};
 
+/// Longer than proxies keep an idle connection, which is 900 s for Cloudflare. If we closed it first,
+/// a request that was on its way just then would fail.
+const KEEP_ALIVE: Duration = Duration::from_secs(920);
+
 /// What the server serves.
 pub struct Api {
     /// Each worker thread calls it once. The router tries the routes in the order given.
@@ -77,8 +81,7 @@ impl Server {
             .on_connect(move |stream, extensions| connections.admit(stream, extensions))
             .disable_signals()
             .tcp_nodelay(true)
-            // Longer than proxies and clients keep an idle connection, so that they close it first.
-            .keep_alive(Duration::from_secs(120))
+            .keep_alive(KEEP_ALIVE)
             .shutdown_timeout(1)
             .listen(self.listener.try_clone()?)?
             .run();

@@ -18,7 +18,7 @@ use reqwest::{
 use tokio::net::lookup_host;
 use url::{Host, Url};
 
-use crate::config::Config;
+use crate::{config::Config, http::build_client};
 
 const fn v4([a, b, c, d]: [u8; 4], bits: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), bits)
@@ -126,14 +126,14 @@ impl Clients {
                 .redirect(redirect::Policy::none());
             proxy.iter().cloned().fold(builder, ClientBuilder::proxy)
         };
-        let trusting = builder().build()?;
+        let trusting = build_client(builder)?;
         let rule =
             AddressRule { allowed: config.settings.webhooks.allowed_networks.clone().into() };
         let restricted = match (config.keys.is_empty(), &proxy) {
             (true, _) => None,
             // The address that is dialled is the proxy's, which is in the file.
             (false, Some(_)) => Some((trusting.clone(), rule)),
-            (false, None) => Some((builder().dns_resolver(rule.clone()).build()?, rule)),
+            (false, None) => Some((build_client(|| builder().dns_resolver(rule.clone()))?, rule)),
         };
         Ok(Self { trusting, restricted, has_proxy: proxy.is_some() })
     }

@@ -12,7 +12,10 @@ use std::{
 use lapin::{Connection, ConnectionProperties, ErrorKind, uri::AMQPUri};
 use tokio::time::timeout;
 
-use super::{Addresses, Owner, PRECONDITION_FAILED, declare, owner::Claim, reply_code, transport};
+use super::{
+    Addresses, Owner, PRECONDITION_FAILED, declare, is_over_limit, owner::Claim, reply_code,
+    transport,
+};
 use crate::{
     broker::topology::{Topology, WORK_QUEUE},
     outage::OpenError,
@@ -121,6 +124,12 @@ fn is_untrusted_certificate(error: &lapin::Error) -> bool {
 
 fn explain(uri: &AMQPUri, error: &lapin::Error) -> OpenError {
     let at = format!("RabbitMQ at {}:{}", uri.authority.host, uri.authority.port);
+    if is_over_limit(error) {
+        return OpenError::Unreachable(format!(
+            "{at} is at one of its limits: {error}. Raise that limit, or have others use less. A \
+             node needs two connections for each stream"
+        ));
+    }
     let fix = match reply_code(error) {
         Some(403) => "Check the user and password in AMQP_URL, and that user's permissions",
         Some(530) => "Check the vhost in AMQP_URL, and that the user may use it",

@@ -96,6 +96,14 @@ fn reply_code(error: &lapin::Error) -> Option<u16> {
     }
 }
 
+/// RabbitMQ refuses a connection or a queue over one of its limits with the code of a wrong vhost or
+/// of other arguments, so only the text tells them apart.
+fn is_over_limit(error: &lapin::Error) -> bool {
+    let ErrorKind::ProtocolError(refusal) = error.kind() else { return false };
+    let text = refusal.get_message().as_str();
+    text.contains(" limit ") && (text.contains(" is reached") || text.contains(" has reached"))
+}
+
 /// A name or a routing key, which AMQP limits to 255 bytes.
 fn short(text: &str) -> lapin::Result<ShortString> {
     ShortString::try_new(text).map_err(|error| std::io::Error::other(error.to_string()).into())

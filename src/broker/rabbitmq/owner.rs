@@ -10,7 +10,7 @@ use lapin::{
 };
 use uuid::Uuid;
 
-use super::{Addresses, NOT_FOUND, Namespace, PRECONDITION_FAILED, reply_code};
+use super::{Addresses, NOT_FOUND, Namespace, PRECONDITION_FAILED, is_over_limit, reply_code};
 use crate::outage::OpenError;
 
 pub(super) const STORE_MARKER: &str = "throughline.store";
@@ -74,7 +74,9 @@ pub(super) async fn mark(
     };
     // If two nodes create the exchange at once, the loser may only find out by declaring it again.
     match declare(false).await.and(declare(false).await) {
-        Err(error) if reply_code(&error) == Some(PRECONDITION_FAILED) => Ok(Claim::Taken),
+        Err(error) if reply_code(&error) == Some(PRECONDITION_FAILED) && !is_over_limit(&error) => {
+            Ok(Claim::Taken)
+        }
         declared => declared.map(|()| claim),
     }
 }

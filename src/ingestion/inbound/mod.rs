@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::{Ingestion, request::Idempotency};
 use crate::{
     event::{Sender, excerpt},
-    http::{self, Answer, Problem, Shutdown, TraceContext, upload::IncomingBody},
+    http::{self, Answer, Problem, TraceContext, upload::IncomingBody},
     keys::Access,
 };
 use delivery::Delivery;
@@ -50,11 +50,8 @@ pub(super) async fn receive_webhook(
     request: HttpRequest,
     body: IncomingBody,
     ingestion: Data<Ingestion>,
-    shutdown: Data<Shutdown>,
 ) -> Answer {
-    if shutdown.stopping.is_cancelled() {
-        return Err(Problem::unavailable("this node is stopping"));
-    }
+    // A node that is draining still accepts it, since GitHub would never send it again.
     let spec = ingestion.inbound.get(&*name);
     let spec =
         spec.ok_or_else(|| Problem::not_found("no inbound webhook of this name is configured"))?;
