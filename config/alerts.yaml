@@ -31,6 +31,11 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "The subscriber {{ $labels.subscriber }} is not taking its facts" }
+      - alert: ThroughlineErasureHeldUp
+        expr: max by (job) (throughline_erasure_held_up) == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations: { summary: An erasure cannot finish }
       - alert: ThroughlineDeadLetters
         expr: sum by (job, reason) (increase(throughline_events_parked_total[15m])) > 0
         labels: { severity: warning }

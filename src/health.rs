@@ -38,6 +38,11 @@ impl Component {
             Self::Task => "task",
         }
     }
+
+    /// Whether events are refused while it has a fault. Otherwise they wait in the queue.
+    pub fn refuses_senders(self) -> bool {
+        matches!(self, Self::Broker | Self::Backlog | Self::Memory)
+    }
 }
 
 /// Each is reported on its own, so that one that passes cannot hide one that fails.
@@ -48,6 +53,7 @@ pub enum Check {
     Publish,
     Backlog,
     RequestMemory,
+    Handover,
 }
 
 impl Check {
@@ -57,6 +63,7 @@ impl Check {
             Self::Publish => Component::Broker,
             Self::Backlog => Component::Backlog,
             Self::RequestMemory => Component::Memory,
+            Self::Handover => Component::Task,
         }
     }
 }

@@ -24,6 +24,7 @@ pub mod outage;
 pub mod outbox;
 pub mod processing;
 pub mod records;
+mod roll_call;
 pub mod storage;
 pub mod subscribers;
 pub mod supervisor;

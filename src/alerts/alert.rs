@@ -6,15 +6,18 @@ use async_trait::async_trait;
 use tokio::{sync::Mutex, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{outages::Millis, stored::Progress};
+use super::{
+    outages::Millis,
+    stored::{Progress, settings_key},
+};
 use crate::{
-    broker::Broker,
+    broker::{Broker, topology::WORK_QUEUE},
     config::{AlertSpec, Trigger},
     event::{Seq, json, time},
     health::{Component, Health},
     metrics::Metrics,
-    outage::TaskError,
-    processing::RollCall,
+    outage::{LogThrottle, TaskError},
+    roll_call::RollCall,
     storage::{
         Store, StoreError,
         log::{
@@ -26,6 +29,7 @@ use crate::{
 
 /// An alert that has caught up looks again after this, so that it takes many commits at once.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const DAMAGE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_ENTRIES: usize = 1024;
 
 /// What all alerts of a log share.
@@ -52,7 +56,7 @@ impl Context {
         if settled.0 < due {
             let (started, Self { store, tail, broker, .. }) = (now(), self);
             RollCall { store: store.clone(), tail: tail.clone(), broker: broker.clone() }
-                .wait_for_backlog()
+                .wait_for(WORK_QUEUE)
                 .await?;
             *settled = (started, tail.fresh_head().await?);
         }
@@ -67,7 +71,17 @@ impl Context {
 pub(super) struct Alert {
     context: Arc<Context>,
     pub spec: Arc<AlertSpec>,
+    pub is_from_file: bool,
     pub follower: Follower<Progress>,
+}
+
+pub(super) fn log_damage(alert: &str, error: &StoreError) {
+    let cause = error.to_string();
+    tracing::error!(
+        alert,
+        cause,
+        "an alert is damaged, and does not fire: put it again, or delete it"
+    );
 }
 
 #[async_trait]
@@ -82,7 +96,7 @@ impl FollowerJob<Progress> for Alert {
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
         if self.follower.read(|progress| progress.id.is_nil()) {
-            // It is deleted, or has just been made again.
+            self.restore_progress().await?;
             self.follower.refresh_soon();
             stop.run_until_cancelled(sleep(POLL_INTERVAL)).await;
             return Ok(());
@@ -98,13 +112,47 @@ impl FollowerJob<Progress> for Alert {
 }
 
 impl Alert {
-    pub fn new(context: Arc<Context>, spec: Arc<AlertSpec>, lease: Arc<Lease>) -> Self {
+    pub fn new(
+        context: Arc<Context>,
+        spec: Arc<AlertSpec>,
+        lease: Arc<Lease>,
+        is_from_file: bool,
+    ) -> Self {
         let follower = Follower::new(context.store.clone(), lease, &Progress::key(&spec.name));
-        Self { context, spec, follower }
+        Self { context, spec, is_from_file, follower }
     }
 
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
+        let mut log_throttle = LogThrottle::default();
+        while !stop.is_cancelled()
+            && let Err(error @ StoreError::Damaged(_)) =
+                Progress::load(&*self.context.store, &self.spec.name).await
+        {
+            if log_throttle.is_due() {
+                log_damage(&self.spec.name, &error);
+            }
+            stop.run_until_cancelled(sleep(DAMAGE_POLL_INTERVAL)).await;
+        }
         self.follower.run(&*self, &stop).await
+    }
+
+    /// A PUT writes the progress and then the settings, and a DELETE removes the settings and then
+    /// the progress. If the two overlap, the settings can be left alone, and such an alert would
+    /// be listed and never fire. So it starts at the head, as a new one does.
+    async fn restore_progress(&self) -> Result<(), StoreError> {
+        let (store, name) = (&*self.context.store, &self.spec.name);
+        let is_defined = async || {
+            Ok::<_, StoreError>(
+                self.is_from_file || store.state_value(&settings_key(name)).await?.is_some(),
+            )
+        };
+        if is_defined().await? {
+            Progress::create_unless_intact(store, name).await?;
+            if !is_defined().await? {
+                store.delete_state(&Progress::key(name)).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Every change first notes whether there has been an outage since the last.

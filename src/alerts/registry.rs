@@ -7,8 +7,8 @@ use tokio::sync::Mutex;
 
 use super::{
     Context,
-    alert::Alert,
-    stored::{Progress, SETTINGS_PREFIX},
+    alert::{Alert, log_damage},
+    stored::{Progress, SETTINGS_PREFIX, settings_key},
 };
 use crate::{
     config::{AlertSettings, AlertSpec, Config},
@@ -37,12 +37,8 @@ pub struct Alerts {
 
 struct Running {
     version: u64,
-    alert: Arc<Alert>,
-    task: TaskHandle,
-}
-
-fn settings_key(name: &str) -> String {
-    format!("{SETTINGS_PREFIX}{name}")
+    /// The error says how its settings are damaged.
+    alert: Result<(Arc<Alert>, TaskHandle)>,
 }
 
 fn spawn(tasks: &Spawner, alert: &Arc<Alert>) -> TaskHandle {
@@ -60,7 +56,7 @@ impl Alerts {
     pub async fn declare(store: &dyn Store, config: &Config) -> Result<()> {
         for name in config.alerts.keys() {
             store.delete_state(&settings_key(name)).await?;
-            Progress::create_if_absent(store, name).await?;
+            Progress::create_unless_intact(store, name).await?;
         }
         Ok(())
     }
@@ -71,7 +67,7 @@ impl Alerts {
             (context.store.clone(), Arc::new(context), BTreeMap::new());
         for (name, spec) in &config.alerts {
             let lease = Lease::new(store.clone(), &settings_key(name));
-            let alert = Arc::new(Alert::new(context.clone(), spec.clone(), lease));
+            let alert = Arc::new(Alert::new(context.clone(), spec.clone(), lease, true));
             spawn(&tasks, &alert);
             in_file.insert(name.clone(), alert);
         }
@@ -87,7 +83,8 @@ impl Alerts {
     /// Has each alert look for what an erasure has changed in its progress.
     pub async fn refresh_progress(&self) {
         let stored = self.stored.lock().await;
-        let all = stored.values().map(|running| &running.alert).chain(self.in_file.values());
+        let working = stored.values().filter_map(|running| running.alert.as_ref().ok());
+        let all = working.map(|(alert, _)| alert).chain(self.in_file.values());
         all.for_each(|alert| alert.follower.refresh_soon());
     }
 
@@ -102,15 +99,18 @@ impl Alerts {
         self.in_file.contains_key(name)
     }
 
-    /// As the store has them now.
-    pub(super) async fn all(&self) -> Result<BTreeMap<String, Arc<Alert>>> {
+    /// As the store has them now, each with an error if its settings are damaged.
+    pub(super) async fn all(&self) -> Result<BTreeMap<String, Result<Arc<Alert>>>> {
         self.refresh().await?;
-        let stored = self.stored.lock().await;
-        Ok(stored
-            .iter()
-            .map(|(name, running)| (name.clone(), running.alert.clone()))
-            .chain(self.in_file.clone())
-            .collect())
+        let (stored, mut all) = (self.stored.lock().await, BTreeMap::new());
+        for (name, Running { alert, .. }) in &*stored {
+            all.insert(
+                name.clone(),
+                alert.as_ref().map(|(alert, _)| alert.clone()).map_err(Clone::clone),
+            );
+        }
+        all.extend(self.in_file.iter().map(|(name, alert)| (name.clone(), Ok(alert.clone()))));
+        Ok(all)
     }
 
     async fn refresh(&self) -> Result<()> {
@@ -123,29 +123,39 @@ impl Alerts {
         let is_current =
             |name: &String, running: &Running| versions.get(name) == Some(&running.version);
         for (_, outdated) in running.iter().filter(|(name, running)| !is_current(name, running)) {
-            outdated.task.stop(CHANGE_DRAIN).await;
+            if let Ok((_, task)) = &outdated.alert {
+                task.stop(CHANGE_DRAIN).await;
+            }
         }
         running.retain(|name, running| is_current(name, running));
 
         versions.retain(|name, _| !running.contains_key(name));
-        for name in versions.into_keys() {
-            let Some(StateValue { version, value, .. }) =
-                store.state_value(&settings_key(&name)).await?
-            else {
-                continue;
+        for (name, version) in versions {
+            let alert = match self.load(&name).await {
+                Ok(None) => continue,
+                Ok(Some(spec)) => {
+                    let (context, lease) = (self.context.clone(), self.shared_lease.clone());
+                    let alert = Arc::new(Alert::new(context, Arc::new(spec), lease, false));
+                    Ok((alert.clone(), spawn(&self.tasks, &alert)))
+                }
+                Err(error @ StoreError::Damaged(_)) => {
+                    log_damage(&name, &error);
+                    Err(error)
+                }
+                Err(error) => return Err(error),
             };
-            let spec = AlertSpec::compile(&name, serde_json::from_str(&value)?);
-            let spec = spec.map_err(|wrong| {
-                StoreError::Damaged(format!("the alert {name}: {}", wrong.detail))
-            })?;
-            let alert = Arc::new(Alert::new(
-                self.context.clone(),
-                Arc::new(spec),
-                self.shared_lease.clone(),
-            ));
-            running.insert(name, Running { version, task: spawn(&self.tasks, &alert), alert });
+            running.insert(name, Running { version, alert });
         }
         Ok(())
+    }
+
+    async fn load(&self, name: &str) -> Result<Option<AlertSpec>> {
+        let Some(stored) = self.context.store.state_value(&settings_key(name)).await? else {
+            return Ok(None);
+        };
+        let spec = AlertSpec::compile(name, serde_json::from_str(&stored.value)?);
+        spec.map(Some)
+            .map_err(|wrong| StoreError::Damaged(format!("{} {}", wrong.pointer, wrong.detail)))
     }
 
     fn check_not_in_file(&self, name: &str) -> Result<(), Problem> {
@@ -175,7 +185,7 @@ impl Alerts {
                 format!("there are {MAX_ALERTS} alerts: let one cover many keys, with by"),
             ));
         }
-        Progress::create_if_absent(store, name).await?;
+        Progress::create_unless_intact(store, name).await?;
         let version = state::latest().max(old.map_or(0, |old| old + 1));
         store
             .advance_state(StateValue { key, version, value: json::to_string(&spec.settings) })

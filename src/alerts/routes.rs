@@ -1,5 +1,7 @@
 //! `/alerts`.
 
+use std::sync::Arc;
+
 use actix_web::{
     HttpResponse, delete, get,
     http::StatusCode,
@@ -15,11 +17,11 @@ use crate::{
     config::AlertSettings,
     event::{FilterSpec, Seq},
     http::{self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, TextCursor, scope},
-    storage::PageLimit,
+    storage::{PageLimit, Result, StoreError},
 };
 
 /// Its settings have the names that `PUT` takes.
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct AlertView {
     name: String,
@@ -41,6 +43,9 @@ struct AlertView {
     /// When it last ignored a new key for lack of room.
     #[schema(value_type = Option<String>, format = DateTime, required)]
     key_limit_reached_at: Option<Timestamp>,
+    /// Why it does not work, if the store holds it damaged. The other members then say nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
 }
 
 fn no_alert() -> Problem {
@@ -52,12 +57,25 @@ impl Alerts {
         routes.service(list_alerts).service(get_alert).service(put_alert).service(delete_alert);
     }
 
-    async fn view(&self, alert: &Alert) -> Result<AlertView, Problem> {
+    /// A damaged alert is shown with its error, so that it fails no listing.
+    async fn view(&self, name: &str, alert: Result<Arc<Alert>>) -> Result<AlertView> {
+        match async { self.read_view(&*alert?).await }.await {
+            Err(error @ StoreError::Damaged(_)) => Ok(AlertView {
+                name: name.into(),
+                read_only: self.is_in_file(name),
+                error: Some(error.to_string()),
+                ..AlertView::default()
+            }),
+            view => view,
+        }
+    }
+
+    async fn read_view(&self, alert: &Alert) -> Result<AlertView> {
         let (spec, given) = (&alert.spec, &alert.spec.settings);
         let text = |duration| humantime::format_duration(duration).to_string();
         let view = |Progress { cursor, tracker, .. }: &Progress| AlertView {
             name: spec.name.clone(),
-            read_only: self.is_in_file(&spec.name),
+            read_only: alert.is_from_file,
             filter: given.filter.clone(),
             by: given.by.clone(),
             above: given.above,
@@ -68,6 +86,7 @@ impl Alerts {
             keys: tracker.len(),
             max_keys: Tracker::max_keys(spec.trigger),
             key_limit_reached_at: tracker.full_at.map(timestamp),
+            error: None,
         };
         if alert.follower.is_leading() {
             return Ok(alert.follower.read(view));
@@ -76,7 +95,7 @@ impl Alerts {
     }
 
     async fn view_of(&self, name: &str) -> Result<AlertView, Problem> {
-        self.view(self.all().await?.get(name).ok_or_else(no_alert)?).await
+        Ok(self.view(name, self.all().await?.remove(name).ok_or_else(no_alert)?).await?)
     }
 }
 
@@ -102,11 +121,11 @@ async fn list_alerts(
     alerts: Data<Alerts>,
 ) -> Answer {
     let (mut data, mut page) = (Vec::<AlertView>::new(), PageLimit::new(limit));
-    for alert in alerts.all().await?.values().filter(|alert| alert.spec.name > after) {
+    for (name, alert) in alerts.all().await?.into_iter().filter(|(name, _)| *name > after) {
         if page.is_full() {
             return http::ok(&AlertPage { next: data.last().map(|last| last.name.clone()), data });
         }
-        let view = alerts.view(alert).await?;
+        let view = alerts.view(&name, alert).await?;
         page.count(view.firing.iter().flatten().map(String::len).sum());
         data.push(view);
     }

@@ -6,13 +6,17 @@ use uuid::Uuid;
 use super::{Change, Tracker};
 use crate::{
     event::{Seq, json, time},
-    storage::{Result, StateStore, StateValue, Store, state},
+    storage::{Result, StateStore, StateValue, Store, StoreError, state},
 };
 
 pub(super) const SETTINGS_PREFIX: &str = "alert:";
 pub(super) const PROGRESS_PREFIX: &str = "alert-progress:";
 /// All that a backup needs of alerts.
 pub const STATE_PREFIXES: [&str; 2] = [PROGRESS_PREFIX, SETTINGS_PREFIX];
+
+pub(super) fn settings_key(name: &str) -> String {
+    format!("{SETTINGS_PREFIX}{name}")
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Progress {
@@ -36,9 +40,12 @@ impl Progress {
         Ok(stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?)
     }
 
-    /// Has a new alert start at the head. The version is from the clock, so that a node that still
-    /// runs a deleted alert of this name cannot write over it.
-    pub async fn create_if_absent(store: &dyn Store, name: &str) -> Result<()> {
+    /// Has a new or damaged alert start at the head. The version is from the clock, so that a node
+    /// that still runs a deleted alert of this name cannot write over it.
+    pub async fn create_unless_intact(store: &dyn Store, name: &str) -> Result<()> {
+        if let Err(StoreError::Damaged(_)) = Self::load(store, name).await {
+            store.delete_state(&Self::key(name)).await?;
+        }
         let mut progress =
             Self { id: Uuid::new_v4(), cursor: store.head().await?, ..Self::default() };
         // An outage can begin before the alert has saved anything else.

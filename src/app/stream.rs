@@ -8,7 +8,8 @@ use actix_web::{dev::Extensions, web::Data};
 use super::Backend;
 use crate::{
     alerts::{self, Alerts},
-    config::{Config, HandlerSpec},
+    broker::topology::subscriber_queue,
+    config::{Config, HandlerSpec, Settings},
     dead_letters::{DeadLetters, LetterRetention},
     erasure::{Erasures, NodeMemory},
     health::Health,
@@ -21,9 +22,13 @@ use crate::{
         Handler, LogHandler, Relay, Subscriber, SubscriberContext,
         audit::{Audit, AuditRetention},
     },
-    processing::{BeforeAnswer, RollCall, Worker},
+    processing::Worker,
     records::{Deletions, RecordWriter, Records},
-    storage::log::{Appender, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
+    roll_call::{BeforeAnswer, RollCall},
+    storage::{
+        log::{Appender, Lease, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
+        state,
+    },
     subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
     supervisor::{Phase, Spawner},
 };
@@ -83,13 +88,13 @@ impl Stream {
         );
         let erasures = context.start_erasures(index.clone(), appender.clone(), memory);
         let neighbour = Arc::new(Neighbour::among(context.shared.neighbours.clone()));
-        context.start_worker(appender.clone(), erasures.memory.clone(), neighbour.clone());
+        context.start_worker(appender.clone(), neighbour.clone());
         Self {
             backend: context.backend.clone(),
             ingestion: context.start_ingestion(neighbour),
             records: context.start_records(index.clone(), appender),
             observation: context.start_observation(index, subscribers.clone()),
-            dead_letters: context.start_dead_letters(subscribers.clone()),
+            dead_letters: context.start_dead_letters(subscribers.clone(), erasures.memory.clone()),
             subscribers,
             alerts,
             erasures,
@@ -182,22 +187,18 @@ impl StreamContext<'_> {
         self.tasks.spawn_draining(Phase::Followers, "relay", Arc::new(relay), Relay::run);
     }
 
-    fn start_worker(
-        &self,
-        appender: Arc<Appender>,
-        before_answer: Arc<dyn BeforeAnswer>,
-        neighbour: Arc<Neighbour>,
-    ) {
+    fn start_worker(&self, appender: Arc<Appender>, neighbour: Arc<Neighbour>) {
         let worker = Worker {
             broker: self.backend.broker.clone(),
             store: self.backend.store.clone(),
             health: self.health.clone(),
             appender,
-            before_answer,
+            lease: Lease::new(self.backend.store.clone(), state::WORKER_LEASE),
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
             metrics: self.metrics.clone(),
             neighbour,
+            is_competing: self.config.settings.worker.competing,
             prefetch: self.prefetch,
             retry: self.config.settings.worker.retry,
         };
@@ -269,14 +270,18 @@ impl StreamContext<'_> {
         appender: Arc<Appender>,
         memory: NodeMemory,
     ) -> Arc<Erasures> {
-        let Backend { store, tail, broker, topology } = self.backend.clone();
+        let Backend { store, tail, broker, .. } = self.backend.clone();
+        let of_subscribers = self.config.queue_subscribers();
+        let of_subscribers =
+            of_subscribers.map(|spec| (subscriber_queue(&spec.name), spec.retry()));
         let erasures = Arc::new(Erasures {
             store,
             tail,
             index,
             appender,
             broker,
-            queues: topology.queues.into_iter().map(|queue| queue.name).collect(),
+            work_retry: self.config.settings.worker.retry,
+            subscriber_queues: of_subscribers.collect(),
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
             memory: Arc::new(memory),
@@ -288,9 +293,13 @@ impl StreamContext<'_> {
 
     fn start_ingestion(&self, neighbour: Arc<Neighbour>) -> Arc<Ingestion> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
-        let limits = self.config.settings.limits;
-        let packer =
-            Arc::new(Packer::new(broker.clone(), limits.backlog_limit(), self.health.clone()));
+        let Settings { limits, worker, .. } = *self.config.settings;
+        let packer = Arc::new(Packer::new(
+            broker.clone(),
+            limits.backlog_limit(),
+            worker.competing,
+            self.health.clone(),
+        ));
         self.tasks.spawn(Phase::Consumers, "packer", packer.clone(), Packer::run);
         self.tasks.spawn(Phase::Consumers, "backlog", packer.clone(), Packer::watch_backlog);
         self.tasks.spawn(Phase::Consumers, "broker probe", packer.clone(), Packer::probe_broker);
@@ -347,11 +356,16 @@ impl StreamContext<'_> {
         observation
     }
 
-    fn start_dead_letters(&self, subscribers: Arc<Subscribers>) -> Arc<DeadLetters> {
+    fn start_dead_letters(
+        &self,
+        subscribers: Arc<Subscribers>,
+        before_answer: Arc<dyn BeforeAnswer>,
+    ) -> Arc<DeadLetters> {
         let Backend { store, broker, topology, .. } = self.backend.clone();
         let letters = Arc::new(DeadLetters {
             broker,
             store,
+            before_answer,
             subscribers,
             metrics: self.metrics.clone(),
             queues: topology.queues.into_iter().map(|queue| queue.name).collect(),

@@ -16,6 +16,7 @@ use crate::{
     dead_letters::{DeadLetter, Parking, Reason},
     event::Entry,
     outage::OpenError,
+    roll_call,
     storage::{AuditLine, Order, Store, state},
     subscribers::{Admission, ListItem, migration::Adoption},
 };
@@ -149,6 +150,8 @@ impl Import<'_> {
                     let body = self.body(&letter.queue, &letter.body)?;
                     batch.letters.push(letter.with_body(body));
                 }
+                Line::Message { properties, body: Body::Text(text), .. }
+                    if roll_call::is_call(&properties, text.as_bytes()) => {}
                 Line::Message { queue, body, .. } if self.webhook_of(&queue).is_some() => {
                     let body = self.body(&queue, &body)?;
                     batch.webhook_facts.entry(queue).or_default().push(body);

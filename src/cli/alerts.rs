@@ -86,6 +86,7 @@ impl Alerts {
 fn row(alert: &Value) -> String {
     let firing: Vec<_> = alert["firing"].as_array().into_iter().flatten().map(cell).collect();
     let state = match firing.len() {
+        _ if alert["error"].is_string() => format!("DAMAGED  {}", cell(&alert["error"])),
         0 => "quiet".into(),
         1..=5 => format!("FIRING  {}", firing.join(", ")),
         count => format!("FIRING  {}, and {} more", firing[..5].join(", "), count - 5),

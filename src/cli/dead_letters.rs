@@ -79,9 +79,14 @@ struct Letter {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Counted {
     #[serde(alias = "replayed", alias = "discarded")]
     count: usize,
+    #[serde(default)]
+    without_queue: usize,
+    #[serde(default)]
+    outside_filter: usize,
 }
 
 impl DeadLetters {
@@ -107,7 +112,17 @@ impl Selection {
         let client = remote.connect_with_timeout(Duration::from_hours(24))?;
         if self.ids.is_empty() {
             let request = client.request(method, &[&[PATH], suffix].concat(), &self.choice.query());
-            let Counted { count } = parse(&fetch(request).await?)?;
+            let Counted { count, without_queue, outside_filter } = parse(&fetch(request).await?)?;
+            if without_queue > 0 {
+                eprintln!(
+                    "Letters that stay because their queue or subscriber is gone: {without_queue}"
+                );
+            }
+            if outside_filter > 0 {
+                eprintln!(
+                    "Letters that stay because their subscriber no longer selects them: {outside_filter}"
+                );
+            }
             return output::line(format_args!("{count} {done}"));
         }
         for id in self.ids.iter().map(Uuid::to_string) {

@@ -53,11 +53,16 @@ impl Erase {
 
         let id = cell(&post(false).await?["id"]);
         eprintln!("The erasure {id} has begun, and goes on even if you stop waiting.");
+        let mut held_up_by = Value::Null;
         loop {
-            let status: Value =
+            let mut status: Value =
                 parse(&fetch(client.request(Method::GET, &[PATH, &id], &[])).await?)?;
             if status["state"] == "done" {
                 return output::line(format_args!("Entries erased: {}", status["erased"]));
+            }
+            if held_up_by != status["heldUpBy"] {
+                held_up_by = status["heldUpBy"].take();
+                held_up_by.as_str().inspect(|cause| eprintln!("It is held up by: {cause}."));
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }

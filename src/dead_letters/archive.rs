@@ -11,6 +11,7 @@ use crate::{
     broker::{Delivery, Properties, topology::DEAD_QUEUE},
     event::time,
     outage::TaskError,
+    roll_call::{self, Respondent},
 };
 
 const PREFETCH: u16 = 32;
@@ -26,11 +27,17 @@ impl DeadLetters {
             return Ok(());
         };
         let mut consumer = consumer?;
+        let respondent = Respondent::new(&*self.store, &*self.broker, DEAD_QUEUE);
         while let Some(batch) = stop.run_until_cancelled(consumer.next_batch(PREFETCH.into())).await
         {
             let batch = batch?;
-            let letters: Vec<_> = batch.iter().map(letter).collect();
-            self.store.add_letters(letters.clone()).await?;
+            let call = roll_call::latest_call(&batch);
+            let parked =
+                batch.iter().filter(|parked| !roll_call::is_call(&parked.properties, &parked.body));
+            let letters: Vec<_> = parked.map(letter).collect();
+            if !letters.is_empty() {
+                self.store.add_letters(letters.clone()).await?;
+            }
             Delivery::ack_all(batch).await;
             for letter in letters {
                 let known = Reason::ALL
@@ -38,6 +45,12 @@ impl DeadLetters {
                     .into_iter()
                     .find(|known| *known == letter.reason);
                 self.metrics.parked(known.unwrap_or("other")).inc();
+            }
+            if let Some(call) = call
+                && let Some(Ok(())) =
+                    stop.run_until_cancelled(self.before_answer.before_answer()).await
+            {
+                respondent.answer(call).await;
             }
         }
         Ok(())

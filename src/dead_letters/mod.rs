@@ -15,15 +15,19 @@ use tokio::sync::Mutex;
 use crate::{
     broker::{BacklogLimit, Broker},
     metrics::Metrics,
+    roll_call::BeforeAnswer,
+    storage::Store,
     subscribers::Subscribers,
 };
 pub use parking::{Parking, Reason};
+pub use replay::ReplayOutcome;
 pub use retention::LetterRetention;
 pub use store::{DeadLetter, DeadLetterStore, LetterQuery};
 
 pub struct DeadLetters {
     pub broker: Arc<dyn Broker>,
-    pub store: Arc<dyn DeadLetterStore>,
+    pub store: Arc<dyn Store>,
+    pub before_answer: Arc<dyn BeforeAnswer>,
     pub subscribers: Arc<Subscribers>,
     pub metrics: Arc<Metrics>,
     /// The queues that a letter can go back to.
@@ -36,3 +40,5 @@ pub struct DeadLetters {
 /// Stored among a letter's headers, so that a pack that the broker dead-lettered is replayed as a
 /// pack.
 const CONTENT_TYPE: &str = "content-type";
+/// Stored among a letter's headers, so that a later subscriber of the same name does not get it.
+const SUBSCRIBER_ID: &str = "x-subscriber-id";

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::DeadLetter;
 use crate::{
-    broker::{Destination, Message, Properties},
+    broker::{Destination, Message, Properties, topology::subscriber_queue},
     event::{excerpt, time},
 };
 
@@ -77,16 +77,16 @@ impl Parking {
         Message { destination: Destination::Dead(queue.into()), properties, body }
     }
 
-    /// The letter itself, for whoever parks straight into the store.
-    pub fn letter(&self, queue: &str, body: Bytes) -> DeadLetter {
+    /// The letter of a webhook or of workers, which is written straight into the store.
+    pub fn letter(&self, subscriber: &str, id: Uuid, body: Bytes) -> DeadLetter {
         DeadLetter {
             id: Uuid::now_v7(),
-            queue: queue.into(),
+            queue: subscriber_queue(subscriber),
             reason: self.reason.as_str().into(),
             error: excerpt(&self.error, Self::MAX_ERROR_BYTES).into(),
             attempts: self.attempts,
             parked_at: time::now(),
-            headers: Default::default(),
+            headers: [(super::SUBSCRIBER_ID.into(), id.into())].into(),
             body,
         }
     }

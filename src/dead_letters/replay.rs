@@ -34,10 +34,22 @@ const ROOM_TIMEOUT: Duration = Duration::from_secs(45);
 #[serde(rename_all = "camelCase")]
 pub(super) struct Replayed {
     pub replayed: usize,
-    /// Letters that stay, since their queue is neither in the configuration nor a subscriber's.
+    /// Letters that stay, since the queue or the subscriber that parked them is gone.
     #[serde(skip_serializing_if = "is_zero")]
     #[schema(required = false)]
     pub without_queue: usize,
+    /// Letters that stay, since their subscriber no longer selects their facts.
+    #[serde(skip_serializing_if = "is_zero")]
+    #[schema(required = false)]
+    pub outside_filter: usize,
+}
+
+/// What became of one letter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ReplayOutcome {
+    Replayed,
+    WithoutQueue,
+    OutsideFilter,
 }
 
 fn is_zero(count: &usize) -> bool {
@@ -69,13 +81,11 @@ impl DeadLetters {
                 )));
             }
             let _reading = self.reading.lock().await;
-            let mut letters = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
+            let letters = self.store.letters(&query, Order::OldestFirst, PAGE).await?;
             let Some(last) = letters.last().map(|last| last.id) else { return Ok(done) };
             query.after = Some(last);
-            done.without_queue += letters.extract_if(.., |letter| !self.can_replay(letter)).count();
-            done.replayed += letters.len();
             has_added_work = letters.iter().any(|letter| letter.queue == WORK_QUEUE);
-            self.replay(letters).await?;
+            self.replay(letters, &mut done).await?;
             if last == newest {
                 return Ok(done);
             }
@@ -98,22 +108,33 @@ impl DeadLetters {
         false
     }
 
-    pub(super) fn can_replay(&self, letter: &DeadLetter) -> bool {
-        self.queues.contains(&letter.queue) || self.subscribers.takes_replays_for(&letter.queue)
-    }
-
-    pub(super) async fn replay(&self, letters: Vec<DeadLetter>) -> Result<(), Problem> {
-        let ids = letters.iter().map(|letter| letter.id).collect();
-        let (to_queues, to_followers): (Vec<_>, Vec<_>) =
-            letters.into_iter().partition(|letter| self.queues.contains(&letter.queue));
+    /// Counts each letter in `done`.
+    pub(super) async fn replay(
+        &self,
+        letters: Vec<DeadLetter>,
+        done: &mut Replayed,
+    ) -> Result<(), Problem> {
+        let (to_queues, to_followers): (Vec<_>, Vec<_>) = letters.into_iter().partition(|letter| {
+            letter.subscriber_id().is_none() && self.queues.contains(&letter.queue)
+        });
+        let mut ids: Vec<Uuid> = to_queues.iter().map(|letter| letter.id).collect();
         let mut by_queue = BTreeMap::<_, Vec<_>>::new();
         for letter in to_followers {
-            by_queue.entry(letter.queue).or_default().push(letter.body);
+            by_queue.entry(letter.queue.clone()).or_default().push(letter);
         }
-        for (queue, facts) in by_queue {
-            self.subscribers.replay(&queue, facts).await?;
+        for (queue, letters) in by_queue {
+            for (letter, outcome) in
+                letters.iter().zip(self.subscribers.replay(&queue, &letters).await?)
+            {
+                match outcome {
+                    ReplayOutcome::Replayed => ids.push(letter.id),
+                    ReplayOutcome::WithoutQueue => done.without_queue += 1,
+                    ReplayOutcome::OutsideFilter => done.outside_filter += 1,
+                }
+            }
         }
         self.broker.publish(&messages(to_queues)).await?;
+        done.replayed += ids.len();
         self.store.remove_letters(ids).await?;
         Ok(())
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{DeadLetter, DeadLetters, LetterQuery, replay::Replayed};
+use super::{DeadLetter, DeadLetterStore, DeadLetters, LetterQuery, replay::Replayed};
 use crate::{
     event::json::{self, Compact},
     http::{
@@ -233,8 +233,8 @@ async fn discard_dead_letters(
     // Letters that are parked from now on are kept, since nobody has seen them yet.
     let before = Some(before.unwrap_or(Uuid::max()).min(Uuid::now_v7()));
     let query = LetterQuery { after, before, ..selection.with_body(body, "discard")? };
-    let mut discarded = 0;
-    while let Some(count) = letters.store.remove_letter_page(&query).await? {
+    let (store, mut discarded): (&dyn DeadLetterStore, _) = (&*letters.store, 0);
+    while let Some(count) = store.remove_letter_page(&query).await? {
         discarded += count;
     }
     tracing::info!(key = caller.key_name(), count = discarded, "discarded dead letters");
@@ -257,17 +257,20 @@ async fn replay_dead_letter(
     let query = LetterQuery { id: Some(*id), ..LetterQuery::default() };
     let _reading = letters.reading.lock().await;
     let found = letters.store.letters(&query, Order::OldestFirst, 1).await?;
-    let letter = found.first().ok_or_else(no_letter)?;
-    if !letters.can_replay(letter) {
-        let detail = format!(
-            "its queue, {}, is neither in the configuration nor a subscriber's",
-            letter.queue
-        );
-        return Err(Problem::new(StatusCode::CONFLICT, detail));
+    let (queue, mut done) =
+        (found.first().ok_or_else(no_letter)?.queue.clone(), Replayed::default());
+    letters.replay(found, &mut done).await?;
+    let conflict = |detail| Err(Problem::new(StatusCode::CONFLICT, detail));
+    if done.without_queue > 0 {
+        return conflict(format!(
+            "its queue, {queue}, is neither in the configuration nor that of the subscriber that parked it"
+        ));
     }
-    letters.replay(found).await?;
+    if done.outside_filter > 0 {
+        return conflict("its fact is outside the subscriber's current filter or bindings".into());
+    }
     tracing::info!(key = caller.key_name(), %id, "replayed a dead letter");
-    Ok(http::json(StatusCode::ACCEPTED, &Replayed { replayed: 1, without_queue: 0 }))
+    Ok(http::json(StatusCode::ACCEPTED, &done))
 }
 
 /// Discard a dead letter

@@ -41,6 +41,11 @@ impl DeadLetter {
             .is_some_and(|given| given == crate::event::pack::CONTENT_TYPE)
     }
 
+    /// The id of the webhook or the workers that parked it. Letters of format 2 have none.
+    pub fn subscriber_id(&self) -> Option<Uuid> {
+        self.headers.get(super::SUBSCRIBER_ID)?.parse().ok()
+    }
+
     pub fn size(&self) -> usize {
         256 + self.error.len() + self.body.len()
     }

@@ -11,14 +11,14 @@ use super::{
 };
 use crate::{
     broker::{Properties, topology::WORK_QUEUE},
-    dead_letters::{DeadLetter, LetterQuery},
+    dead_letters::{DeadLetter, LetterQuery, Reason},
     event::{
         Arrival, Entry, Filter,
         json::{self, Compact, JsonRef},
         pack,
     },
     storage::{Order, Result, state},
-    subscribers::{self, ALL_POSITIONS, ListKind},
+    subscribers::{self, ALL_POSITIONS, ListKind, erasure::without_quote},
 };
 
 /// Above any depth that the limits let in. Deeper JSON is taken as text.
@@ -110,7 +110,7 @@ impl Copies<'_> {
                 let matches = if letter.is_pack() {
                     self.split_pack(letter).await?
                 } else {
-                    self.letter_matches(letter).await?
+                    self.letter_matches(letter).await? || self.cut_quoting_error(letter).await?
                 };
                 ids.extend(matches.then_some(letter.id));
             }
@@ -140,12 +140,25 @@ impl Copies<'_> {
             }
         }
         if has_match && !others.is_empty() {
-            // The id is the same at every try, and next to the old one in order.
-            let id = Uuid::from_u128(letter.id.as_u128() ^ 1);
-            let rest = DeadLetter { id, body: others.into(), ..letter.clone() };
-            self.erasures.store.add_letters(vec![rest]).await?;
+            self.add_successor(DeadLetter { body: others.into(), ..letter.clone() }).await?;
         }
         Ok(has_match)
+    }
+
+    /// The error of a skipped letter may quote another fact than its own. If so, this keeps the
+    /// letter without the quote, and returns true.
+    async fn cut_quoting_error(&self, letter: &DeadLetter) -> Result<bool> {
+        let is_skipped = letter.reason == Reason::Skipped.as_str();
+        let Some(error) = without_quote(&letter.error).filter(|_| is_skipped) else {
+            return Ok(false);
+        };
+        self.add_successor(DeadLetter { error, ..letter.clone() }).await.map(|()| true)
+    }
+
+    /// Adds a changed letter, under an id that is the same at every try, and next to the old one.
+    async fn add_successor(&self, changed: DeadLetter) -> Result<()> {
+        let id = Uuid::from_u128(changed.id.as_u128() ^ 1);
+        self.erasures.store.add_letters(vec![DeadLetter { id, ..changed }]).await
     }
 
     /// It may be no valid event, so `q` looks at all of it, both as it is and with its escapes decoded.

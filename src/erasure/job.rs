@@ -42,6 +42,12 @@ pub(super) struct Job {
     pub erased_records: BTreeSet<u64>,
     /// The segments of the index that still tell of erased entries.
     pub segments: BTreeSet<u64>,
+    /// What it is waiting for, if it cannot go on.
+    #[serde(default)]
+    pub held_up_by: Option<String>,
+    /// It has erased what the log held while it, or an earlier one, was held up.
+    #[serde(default)]
+    pub has_erased_ahead: bool,
 }
 
 impl Job {
@@ -62,9 +68,10 @@ impl Job {
         Ok(id)
     }
 
-    pub async fn oldest(store: &dyn StateStore) -> Result<Option<Uuid>> {
+    /// Oldest first.
+    pub async fn running(store: &dyn StateStore) -> Result<BTreeSet<Uuid>> {
         let running = store.state_versions(RUNNING_PREFIX).await?;
-        Ok(running.iter().filter_map(|(key, _)| key[RUNNING_PREFIX.len()..].parse().ok()).min())
+        Ok(running.iter().filter_map(|(key, _)| key[RUNNING_PREFIX.len()..].parse().ok()).collect())
     }
 
     pub async fn finish(store: &dyn StateStore, id: Uuid, erased: u64) -> Result<()> {
@@ -78,12 +85,15 @@ impl Job {
         store.delete_state(&Self::key(id)).await
     }
 
-    /// Whether it is done, and how many entries it has erased.
-    pub async fn status(store: &dyn StateStore, id: Uuid) -> Result<Option<(bool, u64)>> {
-        if let Some(running) = store.state_value(&Self::key(id)).await? {
-            return Ok(Some((false, serde_json::from_str::<Self>(&running.value)?.erased)));
-        }
+    /// `None` unless it is running.
+    pub async fn load(store: &dyn StateStore, id: Uuid) -> Result<Option<Self>> {
+        let stored = store.state_value(&Self::key(id)).await?;
+        Ok(stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?)
+    }
+
+    /// How many entries it has erased, if it is done.
+    pub async fn erased_when_done(store: &dyn StateStore, id: Uuid) -> Result<Option<u64>> {
         let done = store.state_value(&format!("{DONE_PREFIX}{id}")).await?;
-        done.map(|done| Ok((true, serde_json::from_str(&done.value)?))).transpose()
+        Ok(done.map(|done| serde_json::from_str(&done.value)).transpose()?)
     }
 }

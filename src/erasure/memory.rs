@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use crate::{
     alerts::Alerts,
     event::Seq,
-    processing::BeforeAnswer,
+    roll_call::BeforeAnswer,
     storage::{
         Result, Store,
         log::{Tail, index::Index},
@@ -38,7 +38,7 @@ impl NodeMemory {
         Self { store, tail, index, subscribers, alerts, obeyed: Mutex::default() }
     }
 
-    /// Each node obeys at its next roll call, or within a second.
+    /// Each node obeys at the next roll call on the dead-letter queue, or within a second.
     pub(super) async fn order_to_forget(&self, through: Seq) -> Result<()> {
         let number = state::FORGET.load(&*self.store).await?.0 + 1;
         state::FORGET.save(&*self.store, number, &(number, through)).await

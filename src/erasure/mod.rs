@@ -3,12 +3,14 @@
 //! `job.rs` is what the store has of one. `run.rs` carries it out, in steps that can all be repeated.
 
 mod copies;
+mod holdup;
 mod job;
 mod memory;
 mod names;
 mod queues;
 mod routes;
 mod run;
+mod status;
 mod target;
 
 use std::sync::Arc;
@@ -17,6 +19,7 @@ use tokio::sync::Notify;
 
 use crate::{
     broker::Broker,
+    config::RetryPolicy,
     event::{Catalog, Classifier},
     storage::{
         Result, StateStore, Store,
@@ -25,6 +28,7 @@ use crate::{
 };
 pub use job::STATE_PREFIXES;
 pub use memory::NodeMemory;
+pub use status::Pending;
 
 pub struct Erasures {
     pub store: Arc<dyn Store>,
@@ -32,8 +36,9 @@ pub struct Erasures {
     pub index: Arc<Index>,
     pub appender: Arc<Appender>,
     pub broker: Arc<dyn Broker>,
-    /// Our own, which an erasure waits to see empty.
-    pub queues: Vec<String>,
+    pub work_retry: RetryPolicy,
+    /// The queues of `log` and `audit` subscribers, each with how it retries.
+    pub subscriber_queues: Vec<(String, RetryPolicy)>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub memory: Arc<NodeMemory>,
@@ -43,6 +48,6 @@ pub struct Erasures {
 impl Erasures {
     /// Whether any has been asked for, and is not done.
     pub async fn are_running(store: &dyn StateStore) -> Result<bool> {
-        Ok(job::Job::oldest(store).await?.is_some())
+        Ok(!job::Job::running(store).await?.is_empty())
     }
 }

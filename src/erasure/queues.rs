@@ -1,53 +1,83 @@
-//! Waits for what is on its way through the queues, where it cannot be changed.
+//! Waits for what is on its way through the queues, where it cannot be changed. Each wait is for a
+//! position in a queue, since a busy queue is never empty.
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use super::Erasures;
+use super::{Erasures, run::Run};
 use crate::{
-    broker::topology::WORK_QUEUE,
+    broker::topology::{DEAD_QUEUE, WORK_QUEUE},
+    config::RetryPolicy,
     event::Seq,
     outage::TaskError,
-    processing::RollCall,
+    roll_call::RollCall,
     storage::state::{self, LastError},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long after its delay a retry may take to be back in its queue.
+const RETRY_MARGIN: Duration = Duration::from_secs(1);
 
-impl Erasures {
-    /// Returns once every node has stored what it held, and obeyed the last order to forget.
-    pub(super) async fn call_the_roll(&self) -> Result<(), TaskError> {
-        let (store, tail, broker) = (self.store.clone(), self.tail.clone(), self.broker.clone());
-        RollCall { store, tail, broker }.wait_for_backlog().await
-    }
-
+impl Run<'_> {
     /// Returns a seq. What has been accepted so far is in the log up to it, or among the dead letters,
     /// and its facts have left our own queues.
     pub(super) async fn wait_for_queues(&self) -> Result<Seq, TaskError> {
-        self.call_the_roll().await?;
-        while self.broker.delayed(WORK_QUEUE).await? > 0 {
-            self.call_the_roll().await?;
-        }
-        let through = self.tail.fresh_head().await?;
-        // A relay that is stalled reads its entries again for each try.
-        while state::RELAYED.load(&*self.store).await? < through && !self.is_relay_stalled().await?
-        {
-            sleep(POLL_INTERVAL).await;
+        let erasures = self.erasures;
+        self.wait_for_queue(WORK_QUEUE, erasures.work_retry).await?;
+        let through = erasures.tail.fresh_head().await?;
+        self.wait_for("the relay", erasures.pass_relay(through)).await?;
+        for (queue, retry) in &erasures.subscriber_queues {
+            self.wait_for_queue(queue, *retry).await?;
         }
         // The dead-letter queue comes last, since the others feed it.
-        for queue in self.queues.iter().rev().filter(|queue| *queue != WORK_QUEUE) {
-            while self.broker.delayed(queue).await? + self.broker.depth(queue).await?.messages > 0 {
-                sleep(POLL_INTERVAL).await;
-            }
-        }
+        self.wait_for_all_nodes().await?;
         Ok(through)
     }
 
-    async fn is_relay_stalled(&self) -> Result<bool, TaskError> {
-        Ok(LastError::load_all(&*self.store)
-            .await?
-            .get(LastError::RELAY)
-            .is_some_and(|error| error.ongoing))
+    /// Returns once every node has stored the dead letters that it held, and has obeyed the last
+    /// order to forget.
+    pub(super) async fn wait_for_all_nodes(&self) -> Result<(), TaskError> {
+        let what = format!("the queue {DEAD_QUEUE}, on which every node must answer");
+        self.wait_for(&what, self.erasures.roll_call().wait_for(DEAD_QUEUE)).await
+    }
+
+    async fn wait_for_queue(&self, queue: &str, retry: RetryPolicy) -> Result<(), TaskError> {
+        self.wait_for(&format!("the queue {queue}"), self.erasures.pass_queue(queue, retry)).await
+    }
+}
+
+impl Erasures {
+    fn roll_call(&self) -> RollCall {
+        RollCall { store: self.store.clone(), tail: self.tail.clone(), broker: self.broker.clone() }
+    }
+
+    /// Returns once the messages that the queue holds now have left it, and its delay queues too.
+    /// Those that keep failing have done so once each delay has been waited out in turn.
+    async fn pass_queue(&self, queue: &str, retry: RetryPolicy) -> Result<(), TaskError> {
+        let (roll_call, mut delays) = (self.roll_call(), retry.each_delay());
+        loop {
+            // A retry that returns during the roll call lies behind it.
+            let delayed_before = self.broker.delayed(queue).await?;
+            roll_call.wait_for(queue).await?;
+            let has_retries = delayed_before + self.broker.delayed(queue).await? > 0;
+            let Some(delay) = delays.next().filter(|_| has_retries) else { return Ok(()) };
+            let deadline = Instant::now() + delay + RETRY_MARGIN;
+            while Instant::now() < deadline && self.broker.delayed(queue).await? > 0 {
+                sleep(POLL_INTERVAL).await;
+            }
+        }
+    }
+
+    /// A relay that is stalled need not be waited for, since it reads its entries again for each try.
+    async fn pass_relay(&self, through: Seq) -> Result<(), TaskError> {
+        while state::RELAYED.load(&*self.store).await? < through {
+            let errors = LastError::load_all(&*self.store).await?;
+            if errors.get(LastError::RELAY).is_some_and(|error| error.ongoing) {
+                break;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
     }
 }

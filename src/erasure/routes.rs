@@ -13,6 +13,7 @@ use uuid::Uuid;
 use super::{
     Erasures,
     job::{Job, Request},
+    status::ErasureStatus,
     target::Target,
 };
 use crate::{
@@ -45,14 +46,6 @@ struct DryRun {
 #[derive(Serialize, ToSchema)]
 struct StartedErasure {
     id: Uuid,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ErasureStatus {
-    /// `running` or `done`.
-    state: &'static str,
-    /// The entries so far.
-    erased: u64,
 }
 
 /// Erase the entries that match a filter, and every copy of them
@@ -102,8 +95,6 @@ async fn start_erasure(
 )]
 #[get("/erasures/{id}")]
 async fn get_erasure(_: Caller<scope::Admin>, id: Path<Uuid>, erasures: Data<Erasures>) -> Answer {
-    let status = Job::status(&*erasures.store, *id).await?;
-    let (is_done, erased) =
-        status.ok_or_else(|| Problem::not_found("there is no erasure with this id"))?;
-    http::ok(&ErasureStatus { state: if is_done { "done" } else { "running" }, erased })
+    let status = ErasureStatus::load(&*erasures.store, *id).await?;
+    http::ok(&status.ok_or_else(|| Problem::not_found("there is no erasure with this id"))?)
 }

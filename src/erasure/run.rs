@@ -1,16 +1,18 @@
 //! Carries erasures out, one at a time, on the node that holds the lease.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{
     Erasures,
     copies::Copies,
+    holdup::HELD_UP_AFTER,
     job::Job,
     names::Names,
     target::{PAGE_ENTRIES, Target, hash},
@@ -26,7 +28,7 @@ use crate::{
 };
 
 const LEASE: &str = "erasure";
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Bounds the job's size: with this many, their copies are looked for before it goes on.
 const MAX_ERASED_RECORDS: usize = 20_000;
 
@@ -35,23 +37,34 @@ impl Erasures {
         let lease = Lease::new(self.store.clone(), LEASE);
         while !stop.is_cancelled() {
             self.memory.obey().await?;
-            let Some(id) = Job::oldest(&*self.store).await? else {
+            let Some(id) = Job::running(&*self.store).await?.pop_first() else {
                 stop.run_until_cancelled(timeout(POLL_INTERVAL, self.has_news.notified())).await;
                 continue;
             };
-            let follower = Follower::new(self.store.clone(), lease.clone(), &Job::key(id));
-            let run = Run { erasures: &self, id, follower, ended: stop.child_token() };
+            let run = Run::new(&self, &lease, id, Goal::Finish, stop.child_token());
             run.follower.run(&run, &run.ended).await?;
         }
         Ok(())
     }
 }
 
-struct Run<'a> {
-    erasures: &'a Erasures,
-    id: Uuid,
-    follower: Follower<Job>,
-    ended: CancellationToken,
+/// One erasure at work.
+pub(super) struct Run<'a> {
+    pub erasures: &'a Erasures,
+    pub lease: &'a Arc<Lease>,
+    pub id: Uuid,
+    pub follower: Follower<Job>,
+    pub ended: CancellationToken,
+    /// The later erasures that need nothing more while this one is held up.
+    pub erased_ahead: Mutex<HashSet<Uuid>>,
+    goal: Goal,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    Finish,
+    /// An earlier erasure is held up, and lets this one do what needs no waiting.
+    EraseAhead,
 }
 
 #[async_trait]
@@ -62,17 +75,37 @@ impl FollowerJob<Job> for Run<'_> {
         if self.erasures.store.state_value(&Job::key(self.id)).await?.is_none() {
             return Err(TaskError::Restart);
         }
-        Ok(self.erasures.broker.ready().await?)
+        Ok(())
     }
 
     async fn follow(&self, _: &Follower<Job>, stop: &CancellationToken) -> Result<(), TaskError> {
-        stop.run_until_cancelled(self.carry_out()).await.transpose()?;
+        let work = async {
+            let Goal::Finish = self.goal else { return self.erase_ahead().await };
+            let outcome = self.carry_out().await;
+            // The error then gives the lease up, since another node may not have it.
+            if let Err(TaskError::Outage(cause) | TaskError::Blocked(cause)) = &outcome {
+                let _ = self.hold_up(cause).await;
+            }
+            outcome
+        };
+        stop.run_until_cancelled(work).await.transpose()?;
         self.ended.cancel();
         Ok(())
     }
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    pub fn new(
+        erasures: &'a Erasures,
+        lease: &'a Arc<Lease>,
+        id: Uuid,
+        goal: Goal,
+        ended: CancellationToken,
+    ) -> Self {
+        let follower = Follower::new(erasures.store.clone(), lease.clone(), &Job::key(id));
+        Self { erasures, lease, id, follower, ended, erased_ahead: Mutex::default(), goal }
+    }
+
     async fn carry_out(&self) -> Result<(), TaskError> {
         let (exists, request) = self.follower.read(|job| (job.exists, job.request.clone()));
         if !exists {
@@ -80,15 +113,20 @@ impl Run<'_> {
         }
         if let Some(request) = request {
             let target = Target::new(request)?;
+            self.erasures.memory.subscribers.cut_quoting_errors().await?;
             // A replay, a retry or retention may move a copy past a round, so the last must find nothing.
             self.round(&target).await?;
             while self.round(&target).await? > 0 {}
             self.save(|job| *job = Job { exists, erased: job.erased, ..Job::default() }).await?;
         }
-        let (store, mut outage) = (&self.erasures.store, Outage::new("erasure"));
+        let (store, mut outage, started) =
+            (&self.erasures.store, Outage::new("erasure"), Instant::now());
         while let Err(error) = store.scrub().await {
-            let StoreError::Unavailable(_) = error else { return Err(error.into()) };
-            outage.pause(&error).await;
+            let StoreError::Unavailable(cause) = error else { return Err(error.into()) };
+            if started.elapsed() > HELD_UP_AFTER {
+                self.hold_up(&cause).await?;
+            }
+            outage.pause(&cause).await;
         }
         let erased = self.follower.read(|job| job.erased);
         Job::finish(&**store, self.id, erased).await?;
@@ -96,16 +134,35 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn save(&self, change: impl FnOnce(&mut Job)) -> Result<(), TaskError> {
+    pub async fn save(&self, change: impl FnOnce(&mut Job)) -> Result<(), TaskError> {
         self.follower.update_quietly(change);
         if self.follower.save_now().await? { Ok(()) } else { Err(TaskError::Restart) }
+    }
+
+    /// The steps of a round that wait for nothing. The rounds still follow, and find what was in the
+    /// queues, and what another node has written into the index before it forgot.
+    pub async fn erase_ahead(&self) -> Result<(), TaskError> {
+        let request =
+            self.follower.read(|job| job.request.clone().filter(|_| !job.has_erased_ahead));
+        let Some(request) = request else { return Ok(()) };
+        let (Erasures { tail, memory, index, .. }, target) = (self.erasures, Target::new(request)?);
+        self.erase_pending().await?;
+        self.erase_log(&target, tail.fresh_head().await?).await?;
+        let removed = self.remove_copies(&target).await;
+        memory.order_to_forget(tail.fresh_head().await?).await?;
+        memory.obey().await?;
+        for number in self.follower.read(|job| job.segments.clone()) {
+            index.rewrite(number).await?;
+        }
+        self.save(|job| job.has_erased_ahead = true).await?;
+        removed.map(drop)
     }
 
     /// Returns how much it has found.
     async fn round(&self, target: &Target) -> Result<u64, TaskError> {
         let (erasures, erased_before) = (self.erasures, self.follower.read(|job| job.erased));
         self.erase_pending().await?;
-        let through = erasures.wait_for_queues().await?;
+        let through = self.wait_for_queues().await?;
         let mut removed = self.erase_log(target, through).await?;
 
         let (mut names, mut next) = (Names::new(erasures, target), Some(0));
@@ -116,9 +173,10 @@ impl Run<'_> {
         }
         removed += self.remove_copies(target).await?;
         erasures.memory.order_to_forget(erasures.tail.fresh_head().await?).await?;
-        erasures.call_the_roll().await?;
+        self.wait_for_all_nodes().await?;
         self.rewrite_index().await?;
         removed += names.forget().await?;
+        self.go_on_if(|_| true).await?;
         Ok(self.follower.read(|job| job.erased) - erased_before + removed as u64)
     }
 
@@ -162,7 +220,7 @@ impl Run<'_> {
         if seqs.is_empty() {
             return Ok(());
         }
-        let started = tokio::time::Instant::now();
+        let started = Instant::now();
         self.save(|job| {
             job.segments.extend(seqs.iter().copied().map(Segment::holding));
             job.pending = seqs;

@@ -45,15 +45,31 @@ pub struct Packer {
     /// The last measured backlog, plus the bytes that this node has published since.
     backlog: parking_lot::Mutex<Depth>,
     limit: BacklogLimit,
+    /// Whether nodes compete for messages, so that each must name the event that it follows.
+    is_competing: bool,
     published_at: parking_lot::Mutex<Instant>,
     health: Arc<Health>,
 }
 
 impl Packer {
-    pub fn new(broker: Arc<dyn Broker>, limit: BacklogLimit, health: Arc<Health>) -> Self {
+    pub fn new(
+        broker: Arc<dyn Broker>,
+        limit: BacklogLimit,
+        is_competing: bool,
+        health: Arc<Health>,
+    ) -> Self {
         let (jobs, inbox) = mpsc::channel(MAX_WAITING);
         let (inbox, published_at) = (Mutex::new(inbox), Instant::now().into());
-        Self { broker, jobs, inbox, backlog: Default::default(), limit, published_at, health }
+        Self {
+            broker,
+            jobs,
+            inbox,
+            backlog: Default::default(),
+            limit,
+            is_competing,
+            published_at,
+            health,
+        }
     }
 
     pub(super) fn check_backlog(&self) -> Result<(), Problem> {
@@ -96,7 +112,7 @@ impl Packer {
 
     async fn publish_jobs(&self, mut jobs: Vec<Job>) {
         jobs.retain(|job| !job.done.is_closed());
-        let messages = join(jobs.iter_mut().flat_map(|job| job.parts.drain(..)));
+        let messages = join(jobs.iter_mut().flat_map(|job| job.parts.drain(..)), self.is_competing);
         let outcome = self.broker.publish(&messages).await.map_err(|failure| failure.error);
         if !messages.is_empty() {
             self.note_publish(&outcome);
@@ -143,7 +159,7 @@ impl Packer {
     }
 }
 
-fn join(parts: impl Iterator<Item = Part>) -> Vec<Message> {
+fn join(parts: impl Iterator<Item = Part>, is_competing: bool) -> Vec<Message> {
     let mut joined: Vec<Part> = Vec::new();
     for part in parts {
         match joined.last_mut() {
@@ -157,7 +173,8 @@ fn join(parts: impl Iterator<Item = Part>) -> Vec<Message> {
         }
     }
     let message = |part: Part| {
-        let properties = Properties::pack().with(Properties::FOLLOWS, part.follows);
+        let properties =
+            Properties::pack().with(Properties::FOLLOWS, part.follows.filter(|_| is_competing));
         Message { destination: Destination::Work, properties, body: part.lines.into() }
     };
     joined.into_iter().map(message).collect()

@@ -3,15 +3,16 @@
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 use actix_web::{get, web::Data};
-use futures_util::future::join_all;
-use serde::Serialize;
+use futures_util::future::{OptionFuture, join_all};
+use garde::Validate;
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::{Observation, Overview};
 use crate::{
     health::{Component, Fault},
-    http::{self, Answer, NamedStream, Problem, Shutdown},
+    http::{self, Answer, NamedStream, Problem, Query, Shutdown},
 };
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,13 +35,34 @@ pub(super) async fn check_alive() -> Answer {
     http::ok(&Health { status: "ok", down: Vec::new() })
 }
 
+/// What a node is to be ready for.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Work {
+    #[default]
+    All,
+    /// Accepting events, which needs the broker and not the store.
+    Ingest,
+}
+
+#[derive(Deserialize, Validate, IntoParams)]
+#[garde(allow_unvalidated)]
+#[into_params(parameter_in = Query)]
+struct ReadyFor {
+    /// One of all or ingest, which asks only whether events are accepted
+    #[serde(default, rename = "for")]
+    #[param(inline)]
+    work: Work,
+}
+
 /// Whether the node can do its work
 ///
 /// With several streams, it is enough that one works. Ask under `/streams/NAME` for just that one.
-#[utoipa::path(tag = "node", responses((status = 200, description = "It can", body = Health)))]
+#[utoipa::path(tag = "node", params(ReadyFor), responses((status = 200, description = "It can", body = Health)))]
 #[get("/readyz")]
 pub(super) async fn check_ready(
     NamedStream(named): NamedStream,
+    Query(ReadyFor { work }): Query<ReadyFor>,
     observation: Data<Observation>,
     overview: Data<dyn Overview>,
     shutdown: Data<Shutdown>,
@@ -50,7 +72,7 @@ pub(super) async fn check_ready(
     }
     if let (None, streams @ [_, _, ..]) = (named, &*overview.streams()) {
         let check = async |(name, stream): &(&str, _)| {
-            (!is_ready_now(*stream).await).then(|| name.to_string())
+            (!is_ready_now(*stream, work).await).then(|| name.to_string())
         };
         let down: Vec<_> =
             join_all(streams.iter().map(check)).await.into_iter().flatten().collect();
@@ -61,7 +83,7 @@ pub(super) async fn check_ready(
             });
         }
     }
-    let faults = observation.faults().await;
+    let faults = observation.faults(work).await;
     let down: BTreeSet<_> = faults.iter().map(|fault| fault.component).collect();
     let down: Vec<_> = down.into_iter().map(Component::as_str).collect();
     if !down.is_empty() {
@@ -70,21 +92,23 @@ pub(super) async fn check_ready(
     http::ok(&Health { status: "ready", down: Vec::new() })
 }
 
-pub(super) async fn is_ready_now(stream: Option<&Observation>) -> bool {
+pub(super) async fn is_ready_now(stream: Option<&Observation>, work: Work) -> bool {
     let Some(stream) = stream else { return false };
-    timeout(GLANCE_TIMEOUT, stream.faults()).await.is_ok_and(|faults| faults.is_empty())
+    timeout(GLANCE_TIMEOUT, stream.faults(work)).await.is_ok_and(|faults| faults.is_empty())
 }
 
 impl Observation {
     /// The faults that writes have reported, plus live checks of the store and the broker, in case
     /// one has become unavailable since the last write.
-    pub(super) async fn faults(&self) -> Vec<Fault> {
+    pub(super) async fn faults(&self, work: Work) -> Vec<Fault> {
+        let store = (work == Work::All).then(|| fault_in(Component::Store, self.store.head()));
         let (store, broker) = tokio::join!(
-            fault_in(Component::Store, self.store.head()),
-            fault_in(Component::Broker, self.broker.ready()),
+            OptionFuture::from(store),
+            fault_in(Component::Broker, self.broker.ready())
         );
         let mut faults = self.health.faults();
-        faults.extend(store.into_iter().chain(broker));
+        faults.extend(store.flatten().into_iter().chain(broker));
+        faults.retain(|fault| work == Work::All || fault.component.refuses_senders());
         faults.sort_by_key(|fault| fault.component);
         faults.dedup_by(|a, b| a.component == b.component && a.component != Component::Task);
         faults

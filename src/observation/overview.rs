@@ -5,7 +5,10 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{Overview, health::is_ready_now};
+use super::{
+    Overview,
+    health::{Work, is_ready_now},
+};
 use crate::http::{self, Answer, Caller, scope};
 
 #[derive(Serialize, ToSchema)]
@@ -32,7 +35,9 @@ pub(super) async fn list_streams(
     overview: Data<dyn Overview>,
 ) -> Answer {
     let streams = overview.streams().into_iter().filter(|(name, _)| caller.may_use_stream(name));
-    let views =
-        streams.map(async |(name, stream)| StreamView { name, ready: is_ready_now(stream).await });
+    let views = streams.map(async |(name, stream)| StreamView {
+        name,
+        ready: is_ready_now(stream, Work::All).await,
+    });
     http::ok(&StreamList { data: join_all(views).await })
 }

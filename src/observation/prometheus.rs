@@ -106,6 +106,11 @@ fn add_gauges(registry: &mut Registry, stats: &Stats, limit: BacklogLimit) {
             flag(stats.outbox_error.is_some()),
         ),
         (
+            "erasure_held_up",
+            "Whether the oldest running erasure waits for something",
+            stats.erasures.as_ref().and_then(|erasures| flag(erasures.held_up_by.is_some())),
+        ),
+        (
             "feed_lag_seconds",
             "For how long this node's feed has been behind the log",
             count(stats.change_stream_lag_ms).map(|ms| ms / 1000.0),

@@ -7,14 +7,15 @@ use std::{
 };
 
 use actix_web::{get, web::Data};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tokio::time::{Instant, MissedTickBehavior, timeout};
 use utoipa::ToSchema;
 
-use super::{Observation, feed::frame_text};
+use super::{Observation, feed::frame_text, health::Work};
 use crate::{
     broker::Depth,
     dead_letters::LetterQuery,
+    erasure,
     health::Fault,
     http::{self, Answer, Caller, scope},
     outage::TaskError,
@@ -57,9 +58,22 @@ pub(super) struct Stats {
     pub outbox_lag: Option<u64>,
     /// Why the relay is stalled, while it is.
     pub outbox_error: Option<String>,
-    pub subscribers: BTreeMap<String, subscribers::Status>,
+    /// By name, with those in trouble first.
+    #[serde(serialize_with = "as_object")]
+    #[schema(value_type = BTreeMap<String, subscribers::Status>)]
+    pub subscribers: Vec<(String, subscribers::Status)>,
+    subscriber_states: subscribers::StateCounts,
+    #[schema(required)]
+    pub erasures: Option<erasure::Pending>,
     /// On this node.
     feed_clients: i64,
+}
+
+fn as_object<S: Serializer>(
+    members: &[(String, impl Serialize)],
+    out: S,
+) -> Result<S::Ok, S::Error> {
+    out.collect_map(members.iter().map(|(name, value)| (name, value)))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -101,13 +115,14 @@ impl Observation {
                 timeout(STAT_TIMEOUT, self.index.totals_through(head?)).await.ok().flatten();
             Some((totals.as_ref().map_or(head?, |totals| totals.seq), relayed, totals))
         };
-        let (faults, log, failed_count, last_errors, work, subscribers) = tokio::join!(
-            self.faults(),
+        let (faults, log, failed_count, last_errors, work, subscribers, erasures) = tokio::join!(
+            self.faults(Work::All),
             log,
             read_stat(async { store.count_letters(&LetterQuery::default()).await }),
             read_stat(LastError::load_all(store)),
             read_stat(self.broker.backlog()),
-            self.subscribers.statuses(max_subscribers),
+            self.subscribers.summary(max_subscribers),
+            read_stat(erasure::Pending::load(store)),
         );
 
         let (head, relayed, totals) =
@@ -133,7 +148,9 @@ impl Observation {
             outbox_error: last_error(LastError::RELAY)
                 .filter(|last| last.ongoing)
                 .map(|last| last.message.clone()),
-            subscribers,
+            subscribers: subscribers.listed,
+            subscriber_states: subscribers.counts,
+            erasures,
             feed_clients: self.metrics.feed_clients.get(),
         }
     }

@@ -19,11 +19,12 @@ use crate::{
     storage::{
         LogStore, StoreError,
         log::{Batch, Outcome},
+        state,
     },
 };
 
-/// How long a part of a large request waits for the previous part, which another node holds. The
-/// wait is bounded because that part may have been sent to a retry queue.
+/// With `worker.competing`, how long a part of a large request waits for the previous part, which
+/// another node holds. The wait is bounded because that part may have been sent to a retry queue.
 const PREDECESSOR_WAIT: Duration = Duration::from_secs(5);
 const PREDECESSOR_POLL: Duration = Duration::from_millis(10);
 /// How long the node reports not ready after damage kept a whole batch from being stored.
@@ -128,6 +129,23 @@ impl Worker {
             self.health.fail_for(Check::Append, cause, DAMAGE_FAULT_DURATION);
         }
         Ok(outcomes)
+    }
+
+    /// A worker that is blocked by a full disk answers no roll call, yet only retention can free
+    /// space. If it is the only consumer, it needs no roll call: it has acked everything before
+    /// `unacked`, and any other queued event that it has stored comes after the first stored event
+    /// of `unacked`.
+    async fn settle_while_blocked(&self, unacked: &[Prepared]) -> Result<(), StoreError> {
+        self.store.settle().await?;
+        if unacked.iter().any(|prepared| prepared.delivery.has_lost_its_consumer()) {
+            return Ok(());
+        }
+        let originals = unacked.iter().flat_map(|prepared| &prepared.originals);
+        let ids: Vec<Uuid> = originals.filter_map(|original| original.id).collect();
+        let log: &dyn LogStore = &*self.store;
+        let mut settled = log.head().await?;
+        log.find_each(&ids, |stored| settled = settled.min(stored.seq() - 1)).await?;
+        state::SETTLED.save(&*self.store, settled, &settled).await
     }
 
     /// The message that retries or parks an event, or `None` if the event is in the log.

@@ -3,7 +3,7 @@
 
 mod commit;
 mod prepare;
-mod roll_call;
+mod turn;
 
 use std::sync::Arc;
 
@@ -22,9 +22,12 @@ use crate::{
     metrics::Metrics,
     neighbours::Neighbour,
     outage::TaskError,
-    storage::{Store, log::Appender},
+    roll_call::{self, Respondent},
+    storage::{
+        Store,
+        log::{Appender, Lease},
+    },
 };
-pub use roll_call::{BeforeAnswer, RollCall};
 
 /// The maximum bytes of messages that are classified ahead of the commit in flight.
 const MAX_AHEAD_BYTES: u32 = 2 << 20;
@@ -34,23 +37,35 @@ pub struct Worker {
     pub store: Arc<dyn Store>,
     pub health: Arc<Health>,
     pub appender: Arc<Appender>,
-    pub before_answer: Arc<dyn BeforeAnswer>,
+    /// Decides which node consumes.
+    pub lease: Arc<Lease>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub metrics: Arc<Metrics>,
     pub neighbour: Arc<Neighbour>,
+    /// Whether all nodes consume at once, which gives up the order between requests.
+    pub is_competing: bool,
     pub prefetch: u16,
     pub retry: RetryPolicy,
 }
 
 impl Worker {
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
+        if self.is_competing || self.broker.is_exclusive() {
+            self.consume(&stop).await
+        } else {
+            self.consume_in_turn(&stop).await
+        }
+    }
+
+    async fn consume(&self, stop: &CancellationToken) -> Result<(), TaskError> {
         let Some(consumer) =
             stop.run_until_cancelled(self.broker.consume(WORK_QUEUE, self.prefetch)).await
         else {
             return Ok(());
         };
-        let (mut consumer, consumer_id) = (consumer?, uuid::Uuid::new_v4());
+        let mut consumer = consumer?;
+        let respondent = Respondent::new(&*self.store, &*self.broker, WORK_QUEUE);
         let ahead = Semaphore::new(MAX_AHEAD_BYTES as usize);
         let (prepared_tx, mut prepared_rx) = mpsc::channel(self.prefetch.into());
 
@@ -74,15 +89,13 @@ impl Worker {
             while prepared_rx.recv_many(&mut received, usize::MAX).await > 0 {
                 let batch: Vec<prepare::Prepared> =
                     received.drain(..).map(|(prepared, _permit)| prepared).collect();
-                let calls =
-                    batch.iter().filter_map(|prepared| roll_call::call_number(&prepared.delivery));
-                let call = calls.max();
+                let call = roll_call::latest_call(batch.iter().map(|prepared| &prepared.delivery));
                 let (deliveries, started) = (batch.len(), Instant::now());
                 let events = batch.iter().map(|prepared| prepared.drafts.len()).sum();
                 let bytes = batch.iter().map(|prepared| prepared.delivery.body.len()).sum();
-                self.commit(batch, &stop).await?;
+                self.commit(batch, stop).await?;
                 if let Some(call) = call {
-                    self.answer_roll_call(consumer_id, call).await;
+                    respondent.answer(call).await;
                 }
                 let finished = FinishedBatch { deliveries, events, bytes, took: started.elapsed() };
                 self.neighbour.note_commit(finished);

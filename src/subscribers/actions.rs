@@ -5,7 +5,6 @@ use std::sync::Arc;
 use actix_web::http::StatusCode;
 use aws_lc_rs::rand;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::{Map, Value};
 
@@ -13,18 +12,17 @@ use super::{
     Admission, ListKind, Progress, Subscribers,
     definition::{DEFINITION_PREFIX, Definition, change_progress, load_progress, progress_key},
     lists::Positions,
-    migration::Adoption,
     progress::{Demand, FactId, Read},
     registry::own_lease,
-    subscriber::{Origin, Subscriber},
+    subscriber::Subscriber,
 };
 use crate::{
-    broker::topology::subscriber_queue,
     config::{HandlerSpec, SubscriberSpec, plain_name},
     dead_letters::{Parking, Reason},
     event::{Refusal, Seq, json},
     http::Problem,
-    storage::{Result, log::Checkpoint},
+    keys::Access,
+    storage::{Result, StoreError, log::Checkpoint},
 };
 
 const MAX_SUBSCRIBERS: usize = 10_000;
@@ -151,9 +149,15 @@ impl Subscribers {
     pub(super) async fn delete(&self, name: &str) -> Result<(), Problem> {
         self.check_not_in_file(name)?;
         let store = &*self.context.store;
-        let (definition, _) = Definition::load(store, name).await?.ok_or_else(no_subscriber)?;
+        let id = match Definition::load(store, name).await {
+            // The sweep finds its progress.
+            Err(StoreError::Damaged(_)) => None,
+            loaded => Some(loaded?.ok_or_else(no_subscriber)?.0.id),
+        };
         store.delete_state(&format!("{DEFINITION_PREFIX}{name}")).await?;
-        store.delete_state(&progress_key(definition.id)).await?;
+        if let Some(id) = id {
+            store.delete_state(&progress_key(id)).await?;
+        }
         store.delete_lease(&own_lease(name)).await?;
         self.refresh_one(name).await?;
         self.wants_sweep.notify_one();
@@ -204,7 +208,10 @@ impl Subscribers {
                 && let Some(read @ (Read::Forward { .. } | Read::Lane { .. })) =
                     progress.next_read(demand)
             {
-                let fetched = subscriber.source.fetch(read, progress.queued_through).await?;
+                let fetched = subscriber
+                    .source
+                    .fetch(read, progress.queued_through, &Access::default())
+                    .await?;
                 progress.apply(fetched, 1, |_| None);
             }
             let Some(id) = progress.find(seq) else { break };
@@ -225,29 +232,8 @@ impl Subscribers {
         Ok(self.announce(&subscriber.spec.name).await?)
     }
 
-    /// The subscriber whose dead letters name `queue`, if it follows the log.
-    fn by_queue(&self, queue: &str) -> Option<Arc<Subscriber>> {
-        let name = queue.strip_prefix(&subscriber_queue(""))?;
-        self.get(name).filter(|subscriber| subscriber.origin != Origin::Orphaned)
-    }
-
-    pub fn takes_replays_for(&self, queue: &str) -> bool {
-        self.by_queue(queue).is_some()
-    }
-
-    /// Has the facts of dead letters sent again, ahead of the log's.
-    pub async fn replay(&self, queue: &str, bodies: Vec<Bytes>) -> Result<(), Problem> {
-        let subscriber = self.by_queue(queue).ok_or_else(no_subscriber)?;
-        let (store, name, log) =
-            (self.context.store.clone(), subscriber.spec.name.clone(), self.context.tail.log());
-        Adoption { store, name, id: subscriber.id(), log, queued_through: None }
-            .adopt(bodies)
-            .await?;
-        Ok(self.announce(&subscriber.spec.name).await?)
-    }
-
     /// Has every node look at the subscriber again. A save that loses to another does as well.
-    async fn announce(&self, name: &str) -> Result<()> {
+    pub(super) async fn announce(&self, name: &str) -> Result<()> {
         if let Some((definition, version)) = Definition::load(&*self.context.store, name).await? {
             definition.save(&*self.context.store, name, Some(version)).await?;
         }

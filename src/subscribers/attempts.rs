@@ -16,6 +16,7 @@ use uuid::Uuid;
 
 use super::{
     ALL_POSITIONS, Admission, ListItem, ListKind, ListStore,
+    erasure::{QUOTING_ERROR, without_quote},
     lists::{Positions, position_at},
 };
 use crate::{
@@ -158,6 +159,28 @@ impl AttemptLog {
         .await?;
         let list = ListKind::Attempts.of(subscriber);
         self.store.remove_range(list, 0..=oldest_kept.saturating_sub(1)).await
+    }
+
+    /// Writes each item that quotes a fact again, without the quote.
+    pub(super) async fn cut_quoting_errors(&self, subscriber: Uuid) -> Result<()> {
+        let (list, mut positions) = (ListKind::Attempts.of(subscriber), ALL_POSITIONS);
+        loop {
+            let items = self
+                .store
+                .items(list, positions.clone(), None, Order::OldestFirst, PAGE_ITEMS)
+                .await?;
+            let Some(last) = items.last() else { return Ok(()) };
+            positions = Order::OldestFirst.rest(&positions, last.position);
+            for item in items.into_iter().filter(|item| item.body.contains(QUOTING_ERROR)) {
+                let mut attempts: Vec<Attempt> = serde_json::from_str(&item.body)?;
+                for Attempt { error, .. } in &mut attempts {
+                    *error = error.as_deref().and_then(without_quote).or(error.take());
+                }
+                self.store.remove_items(list, vec![item.position]).await?;
+                let cut = ListItem { body: json::to_string(&attempts), ..item };
+                self.store.add_items(vec![cut], Admission::Always).await?;
+            }
+        }
     }
 
     /// A page of the deliveries that `is_wanted` accepts, newest first, and where the next begins.

@@ -1,19 +1,33 @@
-//! What an erasure needs of subscribers: the facts that they keep, and the subjects that they name.
+//! What an erasure needs of subscribers: the facts that they keep, the subjects that they name, and
+//! the errors that quote a fact.
 
 use std::sync::Arc;
 
-use super::{ListItem, Progress, Subscribers, definition::change_progress, fact::Content};
-use crate::{
-    event::{Entry, json::Json},
-    storage::Result,
+use super::{
+    ListItem, ListKind, Progress, Subscribers, definition::change_progress, fact::Content,
 };
+use crate::{event::Entry, storage::Result};
+
+/// In format 2, an error that has this goes on to quote values of a fact, and does not say of which.
+pub(super) const QUOTING_ERROR: &str = "its body expression failed: ";
+
+/// The error up to where it quotes a fact. `None` if it does not.
+pub fn without_quote(error: &str) -> Option<String> {
+    let (before, _) = error.split_once(QUOTING_ERROR)?;
+    Some(format!("{before}its body expression failed"))
+}
+
+impl Progress {
+    /// Returns whether there was anything to cut.
+    fn cut_quoting_error(&mut self) -> bool {
+        let Some((_, error)) = &mut self.last_error else { return false };
+        without_quote(error).map(|cut| *error = cut).is_some()
+    }
+}
 
 /// The entry of a fact that is kept, or is to be sent again.
 pub fn entry_of(item: &ListItem) -> Result<Arc<Entry>> {
-    Ok(match serde_json::from_str(&item.body)? {
-        Content::Entry(entry) => entry,
-        Content::Fact(fact) => Arc::new(Entry::of_fact(Json::from(fact).view())),
-    })
+    Ok(serde_json::from_str::<Content>(&item.body)?.entry())
 }
 
 impl Subscribers {
@@ -22,11 +36,27 @@ impl Subscribers {
         for subscriber in self.all() {
             *subscriber.pulling.lock().await = None;
             subscriber.follower.touch_cache(Progress::drop_facts_from_memory);
-            if subscriber.follower.read(|progress| progress.subjects().next().is_some()) {
+            let has_cut = subscriber.follower.touch_cache(Progress::cut_quoting_error);
+            if has_cut || subscriber.follower.read(|progress| progress.subjects().next().is_some())
+            {
                 // What it has not saved is then there to be found, or gives way to what an erasure has saved.
                 subscriber.follower.update(|_| {});
             }
         }
+    }
+
+    /// Cuts the quotes out of the stored last errors and delivery logs.
+    pub async fn cut_quoting_errors(&self) -> Result<()> {
+        let store = &self.context.store;
+        for (id, mut progress) in self.stored_progress().await? {
+            if progress.cut_quoting_error() {
+                change_progress(store.clone(), id, Progress::cut_quoting_error).await?;
+            }
+        }
+        for id in store.list_owners(ListKind::Attempts).await? {
+            self.context.attempts.cut_quoting_errors(id).await?;
+        }
+        Ok(())
     }
 
     /// The subjects that any subscriber is behind with.

@@ -7,17 +7,19 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
 use super::{List, ListItem};
-use crate::event::{
-    Entry, Fact, FactHeader, Seq,
-    json::{self, Compact, Json},
+use crate::{
+    config::Selection,
+    event::{
+        Entry, Fact, FactHeader, Seq,
+        json::{self, Json},
+    },
+    keys::Access,
 };
 
 /// The facts that all of a node's subscribers hold in memory.
 const MAX_BYTES: usize = 64 << 20;
 /// A request is never held up for a fact of at most this size.
 const UNCOUNTED_BYTES: usize = 16 << 10;
-/// Above any depth that the limits let into the log.
-const MAX_DEPTH: usize = 120;
 
 /// Stands for a subject. It is 63 bits wide, so that no two of a subscriber's subjects share one.
 pub type Lane = i64;
@@ -44,11 +46,7 @@ pub(super) struct ReadyFact {
 
 impl ReadyFact {
     pub fn parse(body: &[u8]) -> Result<Self, String> {
-        let parse = || -> Result<Self, Box<dyn std::error::Error>> {
-            let json = Compact::new(serde_json::from_slice(body)?, MAX_DEPTH)?;
-            Ok(json.view().to_owned().try_into()?)
-        };
-        parse().map_err(|error| format!("it is not a fact: {error}"))
+        FactHeader::parse(body).map(|(header, json)| Self { header, json })
     }
 }
 
@@ -82,6 +80,22 @@ impl Content {
         }
     }
 
+    /// A ready fact gives as much of its entry as it tells of.
+    pub fn entry(&self) -> Arc<Entry> {
+        match self {
+            Self::Entry(entry) => entry.clone(),
+            Self::Fact(fact) => Arc::new(Entry::of_fact(fact.json.view())),
+        }
+    }
+
+    /// The one check before a fact leaves, against its subscriber's current selection and the key of
+    /// the worker that pulls it. A resend, a replay or a kept copy may be from when the filter was
+    /// another, and it must not reach the wrong customer.
+    pub fn clear_for(&self, selection: &Selection, recipient: &Access) -> Option<Cleared<'_>> {
+        let entry = self.entry();
+        (selection.wants(&entry) && recipient.may_see(&entry)).then_some(Cleared(self))
+    }
+
     fn size(&self) -> usize {
         match self {
             Self::Entry(entry) => entry.size(),
@@ -94,6 +108,10 @@ impl Content {
     }
 }
 
+/// Content that has passed [`Content::clear_for`]. Nothing else can become an [`Outgoing`].
+#[derive(Clone, Copy)]
+pub(super) struct Cleared<'a>(&'a Content);
+
 /// A fact as it is sent.
 pub(super) struct Outgoing {
     pub log: Uuid,
@@ -101,8 +119,6 @@ pub(super) struct Outgoing {
     pub subject: Option<String>,
     pub traceparent: Option<Arc<str>>,
     pub json: String,
-    /// False for a replayed one, which its subscriber's filter may no longer select.
-    pub is_from_entry: bool,
     _memory: Option<OwnedSemaphorePermit>,
 }
 
@@ -128,13 +144,13 @@ impl FactMaker {
     }
 
     /// `None` if there is no room now.
-    pub fn try_make(&self, content: &Content) -> Option<Arc<Outgoing>> {
+    pub fn try_make(&self, Cleared(content): Cleared<'_>) -> Option<Arc<Outgoing>> {
         let memory = self.memory.clone().try_acquire_many_owned(content.size() as u32).ok()?;
         Some(self.make_with(content, Some(memory)))
     }
 
     /// Room is sure to come, since subscribers hold facts only while they have requests in flight.
-    pub async fn make(&self, content: &Content) -> Arc<Outgoing> {
+    pub async fn make(&self, Cleared(content): Cleared<'_>) -> Arc<Outgoing> {
         let memory = match content.size() {
             ..=UNCOUNTED_BYTES => None,
             bytes => self.memory.clone().acquire_many_owned(bytes as u32).await.ok(),
@@ -142,9 +158,9 @@ impl FactMaker {
         self.make_with(content, memory)
     }
 
-    /// For a fact that is dropped again at once.
-    pub fn make_uncounted(&self, content: &Content) -> Arc<Outgoing> {
-        self.make_with(content, None)
+    /// The JSON of a fact that is parked, which sends it to nobody.
+    pub fn letter_body(&self, content: &Content) -> String {
+        self.make_with(content, None).json.clone()
     }
 
     fn make_with(&self, content: &Content, memory: Option<OwnedSemaphorePermit>) -> Arc<Outgoing> {
@@ -161,8 +177,7 @@ impl FactMaker {
             ),
         };
         let (seq, subject) = (content.seq(), content.subject().map(Into::into));
-        let is_from_entry = matches!(content, Content::Entry(_));
-        Arc::new(Outgoing { log, seq, subject, traceparent, json, is_from_entry, _memory: memory })
+        Arc::new(Outgoing { log, seq, subject, traceparent, json, _memory: memory })
     }
 }
 

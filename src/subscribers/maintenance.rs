@@ -16,6 +16,7 @@ use super::{
     ALL_POSITIONS, Admission, ListKind, ListStore, Progress, Subscribers,
     definition::{PROGRESS_PREFIX, load_progress, progress_key},
     fact::Content,
+    status::StoredProgress,
 };
 use crate::{
     event::Entry,
@@ -69,10 +70,16 @@ impl BeforeTrim for Subscribers {
 
 impl Subscribers {
     pub(super) async fn stored_progress(&self) -> Result<HashMap<Uuid, Progress>> {
+        let each = self.each_stored_progress().await?.into_iter();
+        each.map(|(id, progress)| Ok((id, progress?))).collect()
+    }
+
+    /// One that is damaged does not fail the others.
+    pub(super) async fn each_stored_progress(&self) -> Result<StoredProgress> {
         let mut all = HashMap::new();
         for stored in self.context.store.state(PROGRESS_PREFIX).await? {
             if let Ok(id) = stored.key[PROGRESS_PREFIX.len()..].parse() {
-                all.insert(id, serde_json::from_str(&stored.value)?);
+                all.insert(id, serde_json::from_str(&stored.value).map_err(Into::into));
             }
         }
         Ok(all)

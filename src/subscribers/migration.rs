@@ -16,7 +16,7 @@ use super::{
     lists::Positions,
 };
 use crate::{
-    broker::{Keeper, topology::subscriber_queue},
+    broker::Keeper,
     config::SubscriberSpec,
     dead_letters::{Parking, Reason},
     event::Seq,
@@ -58,12 +58,13 @@ impl Adoption {
     /// What is no fact at all is parked.
     pub async fn adopt(&self, bodies: Vec<Bytes>) -> Result<()> {
         let (mut items, mut letters, positions) = (Vec::new(), Vec::new(), Positions::default());
-        for body in bodies {
+        // A queue may also hold roll calls, which have no body.
+        for body in bodies.into_iter().filter(|body| !body.is_empty()) {
             let fact = match ReadyFact::parse(&body) {
                 Ok(fact) => fact,
                 Err(error) => {
                     let parking = Parking { reason: Reason::Invalid, error, attempts: 1 };
-                    letters.push(parking.letter(&subscriber_queue(&self.name), body));
+                    letters.push(parking.letter(&self.name, self.id, body));
                     continue;
                 }
             };

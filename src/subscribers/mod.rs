@@ -17,10 +17,12 @@ mod progress;
 mod pull;
 mod push;
 mod registry;
+mod replay;
 mod routes;
 mod source;
 mod status;
 mod subscriber;
+mod summary;
 mod webhook;
 
 pub use addresses::Clients;
@@ -31,3 +33,4 @@ pub use progress::Progress;
 pub use registry::Subscribers;
 pub use status::Status;
 pub use subscriber::Context;
+pub use summary::{StateCounts, Summary};

@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -17,6 +17,7 @@ use super::{
 use crate::{
     config::DeliveryOrder,
     event::{Seq, json},
+    keys::Access,
     storage::{Result, log::Checkpoint},
 };
 
@@ -24,6 +25,8 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A pull that has read for this long saves how far it has come, and lets acks in.
 const MAX_READ_TIME: Duration = Duration::from_millis(500);
+/// How long even a pull with no `wait` waits for its turn.
+const TURN_WAIT: Duration = Duration::from_secs(2);
 const REMEMBERED_ACKS: usize = 64;
 
 pub(super) struct Pulled {
@@ -56,13 +59,15 @@ struct Change<'a> {
 
 impl Subscriber {
     /// Gives up to `limit` facts, and waits for some until `deadline`. The wait also ends when the
-    /// node stops, or the subscriber is changed.
+    /// node stops, or the subscriber is changed. A scan of the log ends in the same way, and the next
+    /// pull goes on from where it has come.
     pub async fn pull(
         &self,
         limit: usize,
         ack_timeout: Duration,
         deadline: Instant,
         stopping: &CancellationToken,
+        worker: &Access,
     ) -> Result<Option<Pulled>> {
         // What any node has answered for is there to be pulled.
         let head = self.context.tail.fresh_head().await?;
@@ -71,24 +76,26 @@ impl Subscriber {
         }
         loop {
             let changed = self.changed.notified();
-            let mut guard = self.pulling.lock().await;
+            // Other workers may each be scanning in turn.
+            let turn = timeout_at(deadline.max(Instant::now() + TURN_WAIT), self.pulling.lock());
+            let Some(Ok(mut guard)) = stopping.run_until_cancelled(turn).await else {
+                return Ok(None);
+            };
             let mut change = self.begin(guard.take()).await?;
             change.expire_loans(ack_timeout).await?;
-            let pull = change.lend(limit).await?;
+            let pull = change.lend(limit, worker).await?;
+            // These facts were chosen by a filter that is no longer the subscriber's.
+            if self.replaced.is_cancelled() {
+                return Ok(None);
+            }
             let is_saved;
             (*guard, is_saved) = change.commit().await?;
             drop(guard);
             match pull {
                 _ if !is_saved => continue,
                 Pull::Lent(pulled) => return Ok(Some(pulled)),
+                _ if Instant::now() >= deadline || stopping.is_cancelled() => return Ok(None),
                 Pull::Unfinished => continue,
-                Pull::Nothing(_)
-                    if Instant::now() >= deadline
-                        || stopping.is_cancelled()
-                        || self.replaced.is_cancelled() =>
-                {
-                    return Ok(None);
-                }
                 Pull::Nothing(read_through) => {
                     let pause = POLL_INTERVAL.min(deadline - Instant::now());
                     tokio::select! {
@@ -180,7 +187,7 @@ impl Change<'_> {
         let took = progress.pulled_at.remove(&loan).map(|at| now.duration_since(at).unsigned_abs());
         match &failure {
             None => {
-                subscriber.forget(ids).await?;
+                subscriber.source.forget(ids).await?;
                 progress.finish(loan);
                 progress.acked.push_front(loan);
                 progress.acked.truncate(REMEMBERED_ACKS);
@@ -199,7 +206,7 @@ impl Change<'_> {
         Ok(())
     }
 
-    async fn lend(&mut self, limit: usize) -> Result<Pull> {
+    async fn lend(&mut self, limit: usize, worker: &Access) -> Result<Pull> {
         let (subscriber, started) = (self.subscriber, Instant::now());
         let PullState { progress, again_from, .. } = &mut self.state;
         let max_loans = match subscriber.spec.order() {
@@ -224,8 +231,9 @@ impl Change<'_> {
                     break;
                 }
                 Some(read) => {
-                    let fetched = subscriber.source.fetch(read, progress.queued_through).await?;
-                    subscriber.apply(progress, fetched, limit, again_from);
+                    let fetched =
+                        subscriber.source.fetch(read, progress.queued_through, worker).await?;
+                    subscriber.apply(progress, fetched, limit, again_from, worker);
                 }
                 None => break,
             }
@@ -246,8 +254,9 @@ impl Change<'_> {
             if !ids.iter().all(|id| progress.is_in_memory(*id)) {
                 progress.drop_facts_from_memory();
                 if let Some(read) = progress.read_for(&ids) {
-                    let fetched = subscriber.source.fetch(read, progress.queued_through).await?;
-                    subscriber.apply(progress, fetched, limit, again_from);
+                    let fetched =
+                        subscriber.source.fetch(read, progress.queued_through, worker).await?;
+                    subscriber.apply(progress, fetched, limit, again_from, worker);
                 }
             }
             if let Some(batch) =

@@ -11,7 +11,8 @@ use futures_util::{
 use jiff::Timestamp;
 use secrecy::ExposeSecret;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::Instrument;
 
 use super::{
     Progress,
@@ -24,9 +25,10 @@ use crate::{
     broker::topology::Queue,
     config::{HandlerSpec, WebhookSpec, signing_key},
     event::Seq,
+    keys::Access,
     outage::{LogThrottle, TaskError},
     storage::{
-        Result,
+        Result, StoreError,
         log::{Follower, FollowerJob},
         state,
     },
@@ -121,8 +123,11 @@ struct Pusher<'a> {
     subscriber: &'a Subscriber,
     webhook: &'a Webhook<'a>,
     requests: FuturesUnordered<BoxFuture<'a, Sent>>,
-    /// One read is in flight beside the requests.
-    reading: Fuse<BoxFuture<'a, Result<Fetched>>>,
+    /// One read is in flight beside the requests. It is a task of its own, because it takes permits
+    /// that all readers share, and is not polled while a request is settled, which may need one too.
+    reading: Fuse<AbortOnDropHandle<Result<Fetched>>>,
+    /// As the tail counted them when that read began.
+    erasures: u64,
     again_from: Option<u64>,
     outage: Outage,
     outage_log: LogThrottle,
@@ -158,6 +163,7 @@ impl<'a> Pusher<'a> {
             webhook,
             requests,
             reading: Fuse::terminated(),
+            erasures: 0,
             again_from: Some(0),
             outage,
             outage_log,
@@ -183,8 +189,7 @@ impl<'a> Pusher<'a> {
             tokio::select! {
                 Some(sent) = self.requests.next() => self.settle(sent).await?,
                 fetched = &mut self.reading, if !self.reading.is_terminated() => {
-                    let (fetched, batch) = (fetched?, self.webhook.spec.batch);
-                    follower.update_quietly(|progress| self.subscriber.apply(progress, fetched, batch, &mut self.again_from));
+                    self.apply(fetched.map_err(|error| StoreError::Unavailable(error.to_string()))??);
                 }
                 Some(_) = OptionFuture::from(new_entries) => forward.into_iter().for_each(|(_, read)| self.read(read)),
                 Some(()) = OptionFuture::from(next_attempt.map(sleep)) => {}
@@ -255,7 +260,26 @@ impl<'a> Pusher<'a> {
 
     fn read(&mut self, read: Read) {
         let queued_through = self.subscriber.follower.read(|progress| progress.queued_through);
-        self.reading = self.subscriber.source.fetch(read, queued_through).boxed().fuse();
+        let source = self.subscriber.source.clone();
+        let fetch = async move { source.fetch(read, queued_through, &Access::default()).await };
+        self.erasures = self.subscriber.context.tail.erasures();
+        self.reading = AbortOnDropHandle::new(tokio::spawn(fetch.in_current_span())).fuse();
+    }
+
+    /// A read that began before an erasure may hold what that has erased, and is made again.
+    fn apply(&mut self, fetched: Fetched) {
+        let Self { subscriber, webhook, again_from, erasures, .. } = self;
+        subscriber.follower.update_quietly(|progress| {
+            if *erasures == subscriber.context.tail.erasures() {
+                subscriber.apply(
+                    progress,
+                    fetched,
+                    webhook.spec.batch,
+                    again_from,
+                    &Access::default(),
+                );
+            }
+        });
     }
 
     /// `None` if it is something else that the next request waits for.
@@ -278,7 +302,7 @@ impl<'a> Pusher<'a> {
             self.outage = Outage::default();
             if first.position().is_some() {
                 let lent = follower.read(|progress| progress.lent(loan));
-                subscriber.forget(lent.into_iter().map(|(id, _)| id)).await?;
+                subscriber.source.forget(lent.into_iter().map(|(id, _)| id).collect()).await?;
             }
             follower.update(|progress| progress.finish(loan));
             return Ok(());

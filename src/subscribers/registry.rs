@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -43,6 +43,8 @@ pub struct Subscribers {
     /// Also `log` and `audit`, which have no definition in the store.
     pub(super) in_file: BTreeMap<String, Arc<SubscriberSpec>>,
     pub(super) wants_sweep: Notify,
+    /// How far summaries have gone round the subscribers that they do not list.
+    pub(super) counted_in_turn: AtomicUsize,
     tasks: Spawner,
     maker: Arc<FactMaker>,
     shared_lease: Arc<Lease>,
@@ -76,6 +78,7 @@ impl Subscribers {
                 .map(|spec| (spec.name.clone(), spec.clone()))
                 .collect(),
             wants_sweep: Notify::new(),
+            counted_in_turn: AtomicUsize::new(0),
             tasks,
             maker: Arc::new(FactMaker::new(context.tail.log(), context.facts.clone())),
             shared_lease: Lease::new(context.store.clone(), SHARED_LEASE),

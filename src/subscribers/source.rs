@@ -18,6 +18,7 @@ use super::{
 use crate::{
     config::{Selection, SubscriberSpec},
     event::{Filter, Seq},
+    keys::Access,
     storage::{
         Order, PageLimit, Result, Select, Store, StoreError,
         log::{
@@ -60,15 +61,20 @@ impl Source {
     }
 
     /// The facts up to `queued_through` come from the list alone.
-    pub async fn fetch(&self, read: Read, queued_through: Seq) -> Result<Fetched> {
+    pub async fn fetch(
+        &self,
+        read: Read,
+        queued_through: Seq,
+        recipient: &Access,
+    ) -> Result<Fetched> {
         Ok(match read {
-            Read::Listed(ids) => self.fetch_listed(&ids, queued_through).await?,
-            Read::Again { from, limit } => {
+            Read::Listed(ids) => self.fetch_listed(&ids, queued_through, recipient).await?,
+            Read::Again { from, limit, listed } => {
                 let positions = from..=*ALL_POSITIONS.end();
                 let items = self.items(ListKind::Again, positions, None, limit).await?;
                 let parsed =
                     items.iter().map(|item| Ok((item.position, serde_json::from_str(&item.body)?)));
-                Fetched::Again(parsed.collect::<Result<_>>()?)
+                Fetched::Again { facts: parsed.collect::<Result<_>>()?, listed }
             }
             Read::Lane { lane, subject, after, through, limit } => {
                 self.tail.wait_past(through - 1).await;
@@ -191,28 +197,51 @@ impl Source {
     }
 
     fn if_wanted(&self, content: Content) -> Option<Content> {
-        match &content {
-            Content::Entry(entry) if !self.selection().wants(entry) => None,
-            _ => Some(content),
-        }
+        self.selection().wants(&content.entry()).then_some(content)
     }
 
     /// The first fact waits for room in memory, and the others are left out if there is none.
-    async fn fetch_listed(&self, ids: &[FactId], queued_through: Seq) -> Result<Fetched> {
+    async fn fetch_listed(
+        &self,
+        ids: &[FactId],
+        queued_through: Seq,
+        recipient: &Access,
+    ) -> Result<Fetched> {
+        let contents = self.contents(ids, queued_through).await?;
+        let unwanted = ids.iter().zip(&contents).filter(|(_, content)| content.is_none());
+        self.forget(unwanted.map(|(id, _)| *id).collect()).await?;
+
         let (mut facts, mut has_any) = (Vec::new(), false);
-        for (id, content) in ids.iter().zip(self.contents(ids, queued_through).await?) {
-            let fact = match &content {
-                None => None,
-                Some(content) if !has_any => Some(self.maker.make(content).await),
-                Some(content) => self.maker.try_make(content),
+        for (id, content) in ids.iter().zip(&contents) {
+            let Some(content) = content else {
+                facts.push((*id, None));
+                continue;
             };
-            if content.is_some() && fact.is_none() {
+            // The subscriber wants the fact, so it stays owed for a worker that may see it.
+            let cleared = content.clear_for(self.selection(), recipient).ok_or_else(|| {
+                StoreError::Denied("the next fact is outside the filter of this key".into())
+            })?;
+            let fact = if has_any {
+                self.maker.try_make(cleared)
+            } else {
+                Some(self.maker.make(cleared).await)
+            };
+            if fact.is_none() {
                 break;
             }
-            has_any |= fact.is_some();
+            has_any = true;
             facts.push((*id, fact));
         }
         Ok(Fetched::Listed(facts))
+    }
+
+    /// Removes any of these facts from the list of those to send again.
+    pub async fn forget(&self, done: Vec<FactId>) -> Result<()> {
+        let positions: Vec<u64> = done.into_iter().filter_map(FactId::position).collect();
+        if positions.is_empty() {
+            return Ok(());
+        }
+        self.store.remove_items(ListKind::Again.of(self.id), positions).await
     }
 
     /// `ids` are in rising order.

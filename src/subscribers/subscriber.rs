@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{
-    AttemptLog, Clients, ListKind, Progress,
+    AttemptLog, Clients, Progress,
     attempts::Attempt,
     definition::{Definition, progress_key},
     fact::{FactBudget, FactMaker},
@@ -21,10 +21,11 @@ use super::{
     source::Source,
 };
 use crate::{
-    broker::{Broker, topology::subscriber_queue},
+    broker::Broker,
     config::SubscriberSpec,
     dead_letters::Parking,
     event::{Seq, time},
+    keys::Access,
     metrics::{Metrics, Stage},
     storage::{
         Result, Store,
@@ -60,11 +61,13 @@ pub(super) struct Subscriber {
     pub spec: Arc<SubscriberSpec>,
     pub definition: Definition,
     pub origin: Origin,
-    pub source: Source,
+    pub source: Arc<Source>,
     /// For a webhook. Workers have no lease: any node serves them, by compare-and-set.
     pub follower: Follower<Progress>,
     pub pulling: Mutex<Option<PullState>>,
     pub backlog_sample: Mutex<BacklogSample>,
+    /// Whether its backlog was large when that was last counted.
+    pub was_behind: AtomicBool,
     /// Someone has changed its progress, or has added facts to send again.
     pub changed: Notify,
     /// Cancelled once its definition has been changed or deleted.
@@ -115,9 +118,10 @@ impl Subscriber {
             spec,
             definition,
             origin,
-            source,
+            source: Arc::new(source),
             pulling: Mutex::default(),
             backlog_sample: Mutex::default(),
+            was_behind: AtomicBool::new(false),
             changed: Notify::new(),
             replaced: CancellationToken::new(),
             has_news: AtomicBool::new(false),
@@ -155,11 +159,14 @@ impl Subscriber {
         fetched: Fetched,
         batch: usize,
         again_from: &mut Option<u64>,
+        recipient: &Access,
     ) {
-        if let Fetched::Again(facts) = &fetched {
+        if let Fetched::Again { facts, .. } = &fetched {
             *again_from = facts.last().map(|(position, _)| position + 1);
         }
-        progress.apply(fetched, batch, |content| self.source.maker.try_make(content));
+        progress.apply(fetched, batch, |content| {
+            self.source.maker.try_make(content.clear_for(&self.spec.selection, recipient)?)
+        });
     }
 
     pub fn record(
@@ -186,26 +193,15 @@ impl Subscriber {
     /// Call it before the fact leaves the progress, so that a crash repeats it and never loses it.
     pub async fn park(&self, id: FactId, queued_through: Seq, parking: &Parking) -> Result<()> {
         if let Some(Some(content)) = self.source.contents(&[id], queued_through).await?.pop() {
-            let (queue, fact) =
-                (subscriber_queue(&self.spec.name), self.source.maker.make_uncounted(&content));
-            self.context
-                .store
-                .add_letters(vec![parking.letter(&queue, fact.json.clone().into())])
-                .await?;
+            let body = self.source.maker.letter_body(&content).into();
+            let letter = parking.letter(&self.spec.name, self.id(), body);
+            let (queue, entry) = (letter.queue.clone(), content.entry());
+            self.context.store.add_letters(vec![letter]).await?;
             self.context.metrics.parked(parking.reason.as_str()).inc();
-            let traceparent = fact.traceparent.as_deref();
+            let traceparent = entry.processed.traceparent.as_deref();
             tracing::error_span!("delivery", queue, traceparent)
-                .in_scope(|| parking.log(Some(fact.seq)));
+                .in_scope(|| parking.log(Some(content.seq())));
         }
-        self.forget([id]).await
-    }
-
-    /// Removes those of these facts that were sent once more from their list.
-    pub async fn forget(&self, done: impl IntoIterator<Item = FactId>) -> Result<()> {
-        let positions: Vec<u64> = done.into_iter().filter_map(FactId::position).collect();
-        if positions.is_empty() {
-            return Ok(());
-        }
-        self.context.store.remove_items(ListKind::Again.of(self.id()), positions).await
+        self.source.forget(vec![id]).await
     }
 }

@@ -107,7 +107,7 @@ impl Webhook<'_> {
             let json = Json::parse(fact.json.clone()).map_err(|error| error.to_string());
             let rendered = json.and_then(|json| expression.render(json.view()));
             let invalid = |cause| {
-                Failure::new(Blame::Invalid, format!("its body expression failed: {cause}"))
+                Failure::new(Blame::Invalid, format!("its body expression failed ({cause})"))
             };
             bodies.push(rendered.map_err(invalid)?.into());
         }

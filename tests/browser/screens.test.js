@@ -179,6 +179,23 @@ describe('in Chromium', () => {
     await hasRows(page, [3]);
   });
 
+  test('the verdict names a failing subscriber among more than the frame lists', async (t) => {
+    const [server, hook] = [await Server.for(t), await receiver(t)];
+    hook.status = 503;
+    for (let index = 0; index < 60; index++) {
+      await server.put(`/subscribers/a${index}`, { handler: 'pull', filter: { type: 'none' } });
+    }
+    const failing = { handler: 'webhook', url: hook.url, filter: {} };
+    await server.put('/subscribers/z', failing);
+    await server.post(appEvents(1));
+    const page = await open(t, server.url);
+    await hasText(page, '#verdict-title', '1 subscriber failing');
+    await hasText(page, '#verdict-detail', 'z');
+    await server.put('/subscribers/z', { ...failing, enabled: false });
+    await hasText(page, '#verdict-title', 'Keeping up');
+    await hasText(page, '#subscribers-note', '52 of 63 are shown: 62 healthy, 1 disabled.');
+  });
+
   test('a key is made, shown once, and revoked', async (t) => {
     const server = await Server.for(t, { env: { API_KEY } });
     const page = await open(t, `${server.url}/#keys`);

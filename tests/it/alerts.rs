@@ -19,7 +19,9 @@ use crate::{
 
 crate::on_both_backends!(
     a_spike_fires_once_for_each_key_and_resolves,
-    each_change_is_logged_once_through_kills
+    each_change_is_logged_once_through_kills,
+    an_alert_whose_put_has_raced_a_delete_fires,
+    a_damaged_alert_is_shown_as_such_beside_the_others_and_can_be_put_again,
 );
 crate::on_backend!(embedded:
     our_own_downtime_is_no_silence,
@@ -208,4 +210,43 @@ async fn wrong_settings_are_refused(mut site: Site) {
         .run(&["check"])
         .await
         .expect(78, &["alerts.a.window"]);
+}
+
+async fn send_until_it_fires(node: &Client, name: &str) {
+    until("the alert to fire", async || {
+        node.store(app("a")).await;
+        node.get(&format!("/alerts/{name}")).await.expect(200)["firing"] == json!([null])
+    })
+    .await;
+}
+
+async fn an_alert_whose_put_has_raced_a_delete_fires(site: Site) {
+    let node = site.node().await;
+    node.put("/alerts/a", json!({ "above": 0, "window": "1h" })).await.expect(201);
+    // The DELETE's second step comes after both of the PUT's.
+    site.set_state("alert-progress:a", None).await;
+    send_until_it_fires(&node, "a").await;
+    node.delete("/alerts/a").await.expect(204);
+    node.delete("/alerts/a").await.expect(404);
+}
+
+async fn a_damaged_alert_is_shown_as_such_beside_the_others_and_can_be_put_again(site: Site) {
+    let (mut node, settings) = (site.node().await, json!({ "above": 0, "window": "1h" }));
+    for name in ["a", "b", "c"] {
+        node.put(&format!("/alerts/{name}"), &settings).await.expect(201);
+    }
+    node.stop().await;
+    site.set_state("alert:a", Some("{")).await;
+    site.set_state("alert-progress:b", Some("{")).await;
+    node.revive().await;
+
+    let listed = node.get("/alerts").await.expect(200);
+    let is_damaged = items(&listed["data"]).iter().map(|alert| alert["error"].is_string());
+    assert_eq!(Vec::from_iter(is_damaged), [true, true, false]);
+    node.wait_for_logged("an alert is damaged", 2).await;
+    send_until_it_fires(&node, "c").await;
+    for name in ["a", "b"] {
+        node.put(&format!("/alerts/{name}"), &settings).await.expect(200);
+        send_until_it_fires(&node, name).await;
+    }
 }

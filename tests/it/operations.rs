@@ -114,7 +114,8 @@ async fn a_traceparent_travels_into_log_lines_facts_and_webhooks(mut site: Site)
     assert!(stored[0]["spans"][0]["message_id"].is_string());
 }
 
-async fn a_drain_finishes_the_request_in_flight_and_refuses_new_ones(site: Site) {
+async fn a_drain_finishes_the_request_in_flight_and_refuses_new_ones(mut site: Site) {
+    site.configure(crate::inbound::CONFIG);
     let (mut node, body) = (site.node().await, app("in flight").to_string());
     let mut stream = tokio::net::TcpStream::connect(("127.0.0.1", node.port)).await.unwrap();
     let head = format!(
@@ -127,15 +128,26 @@ async fn a_drain_finishes_the_request_in_flight_and_refuses_new_ones(site: Site)
     node.process.signal(Signal::TERM);
     node.wait_for_logged("stopping", 1).await;
     node.get("/readyz").await.problem(503, "draining");
+    node.get("/readyz?for=ingest").await.problem(503, "draining");
     node.get("/healthz").await.expect(200);
     node.post("/events", app("late")).await.problem(503, "stopping");
+    // Neither `EventSource` nor GitHub would try again after a 503.
+    let feed = node.get("/sse").await;
+    assert_eq!(
+        (feed.status, feed.header("content-type"), feed.text()),
+        (200, "text/event-stream", ": this node is stopping\nretry: 2000\n\n")
+    );
+    crate::inbound::github(&node, "1", r#"{"action": "inbound"}"#).await.expect(200);
     stream.write_all(body.as_bytes()).await.unwrap();
     let mut status = [0; 12];
     stream.read_exact(&mut status).await.unwrap();
     assert_eq!(&status, b"HTTP/1.1 202");
 
     node.restart().await;
-    assert_eq!(column(&node.wait_for_log(1).await, "/raw/payload/action"), json!(["in flight"]));
+    assert_eq!(
+        column(&node.wait_for_log(2).await, "/raw/payload/action"),
+        json!(["inbound", "in flight"])
+    );
 }
 
 async fn retention_trims_the_oldest_and_readers_are_told_of_the_gap(mut site: Site) {

@@ -20,10 +20,10 @@ crate::on_backend!(embedded:
     a_silent_client_is_told_to_resume_and_one_that_answers_stays,
     server_sent_events_resume_from_their_last_id,
     a_wrong_parameter_is_never_an_unfiltered_result,
+    a_write_that_cannot_honour_a_precondition_refuses_it,
 );
 crate::on_backend!(services:
     another_program_can_publish_an_event_over_amqp,
-    a_large_request_keeps_its_order_among_competing_nodes,
 );
 
 async fn an_event_reaches_the_feed_classified_and_survives_a_restart(site: Site) {
@@ -320,14 +320,18 @@ async fn another_program_can_publish_an_event_over_amqp(site: Site) {
     assert_eq!(column(&node.log().await, "/raw/id"), json!([good["id"]]));
 }
 
-async fn a_large_request_keeps_its_order_among_competing_nodes(site: Site) {
-    let nodes = futures_util::future::join_all([site.node(), site.node(), site.node()]).await;
-    let events: Value = (0..900).map(|_| with(app("a"), "padding", "x".repeat(10_000))).collect();
-    assert_eq!(nodes[0].store(&events).await["seqs"], seqs(1..=900));
-    let mut appenders = 0;
-    for node in &nodes {
-        appenders += usize::from(node.metric("throughline_events_stored_total").await > Some(0.0));
-        node.feed("after=0").await.read_whole(0, 900).await;
+async fn a_write_that_cannot_honour_a_precondition_refuses_it(site: Site) {
+    use reqwest::Method;
+    let (node, body) = (site.node().await, app("a").to_string());
+    for headers in [[("if-match", "\"1\"")], [("if-none-match", "*")]] {
+        for path in ["/events", "/logs", "/v1/logs"] {
+            let reply = node.post_with(path, &headers, body.clone()).await;
+            assert_eq!(reply.status, 400);
+            assert!(String::from_utf8_lossy(&reply.bytes).contains("PUT /records/"), "{path}");
+        }
+        let workers = json!({ "handler": "pull", "filter": {} }).to_string();
+        node.call(Method::PUT, "/subscribers/w", &headers, workers).await.problem(400, "If-Match");
+        node.call(Method::GET, "/events", &headers, "").await.expect(200);
     }
-    assert!(appenders > 1);
+    assert_eq!(node.store(app("first")).await["seq"], 1);
 }

@@ -221,7 +221,7 @@ async fn a_worker_gets_only_facts_that_its_key_may_see(mut site: Site) {
     let pulled = |filter| json!({ "handler": "pull", "filter": filter, "after": 0, "retry": { "max_retries": 0 } });
     node.store(json!([invoice(THEIRS), invoice("a")])).await;
     node.put("/subscribers/w", pulled(json!({}))).await.expect(201);
-    node.post("/subscribers/w/skip", json!({ "seq": 1 })).await;
+    node.post("/subscribers/w/skip", json!({ "seq": 1 })).await.expect(204);
     node.wait_for_letters(1).await;
     for name in ["w", "absent"] {
         client.post(&format!("/subscribers/{name}/pull"), "").await.problem(403, "filter");
@@ -236,7 +236,7 @@ async fn a_worker_gets_only_facts_that_its_key_may_see(mut site: Site) {
         .expect(200);
     node.post("/dead-letters/replay?reason=skipped", "").await.expect(202);
     let mut seqs = Vec::new();
-    until("the fact to be parked again", async || {
+    until("its own fact, while the other stays parked", async || {
         let reply = client.post("/subscribers/w/pull?limit=1", "").await;
         if let Some(fact) = reply.json["data"].get(0) {
             seqs.push(fact["seq"].clone());

@@ -52,7 +52,7 @@ async fn an_entry_is_kept_while_its_delivery_can_come_again(mut site: Site) {
     consumer.next().await.unwrap().unwrap();
     crate::contract::append(&backend, std::slice::from_ref(&event)).await;
 
-    let node = site.configure(QUICK).node().await;
+    let node = site.configure(&format!("{QUICK}\nworker.competing = true")).node().await;
     node.store(apps(2)).await;
     // Time enough for retention to have taken it. Nothing tells that it has decided not to.
     tokio::time::sleep(Duration::from_secs(9)).await;

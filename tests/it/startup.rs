@@ -2,15 +2,19 @@
 
 use lapin::options::QueueDeclareOptions;
 
+use reqwest::Method;
 use secrecy::ExposeSecret;
+use serde_json::{Value, json};
 
 use crate::support::{
     events::*,
     node::Node,
     process::{Signal, free_port},
     proxy::Proxy,
+    receiver::Receiver,
     services::{Mongo, Provider, Services},
     site::{Ran, Site},
+    until,
 };
 
 crate::on_backend!(embedded:
@@ -22,6 +26,7 @@ crate::on_backend!(embedded:
     sigint_stops_as_cleanly_as_sigterm,
     sighup_drains_the_node_unless_it_was_started_to_ignore_it,
     an_exchange_that_has_no_effect_is_named,
+    a_host_with_no_ca_bundle_serves_and_sends_plain_http,
 );
 crate::on_backend!(services:
     a_service_that_is_not_up_yet_is_waited_for_and_then_exit_1,
@@ -29,6 +34,7 @@ crate::on_backend!(services:
     a_wrong_password_stops_the_start_and_is_not_shown,
     a_queue_with_other_arguments_stops_the_start_with_the_fix,
     any_address_of_several_will_do,
+    a_limit_of_rabbitmq_holds_up_only_the_stream_that_meets_it,
 );
 
 async fn a_wrong_variable_is_named(site: Site) {
@@ -242,4 +248,32 @@ async fn any_address_of_several_will_do(mut site: Site) {
     let dead = Services::shared().await.rabbit.url_through(free_port(), &site.name);
     site.set("AMQP_URL", format!("{dead}, {}", site.environment["AMQP_URL"]));
     assert_eq!(site.node().await.store(app("a")).await["seq"], 1);
+}
+
+async fn a_host_with_no_ca_bundle_serves_and_sends_plain_http(mut site: Site) {
+    let (receiver, empty) = (Receiver::start(), site.write("empty.pem", ""));
+    site.set("SSL_CERT_FILE", empty).configure(&Receiver::subscriber(receiver.port, "hook", ""));
+    let node = site.node().await;
+    assert_eq!(node.logged("webhooks cannot use https").len(), 1);
+    let events = site.write("events.json", app("a").to_string());
+    site.set("PORT", node.port).run(&["send", &events]).await.expect(0, &[]);
+    receiver.wait_for_taken("hook", 1).await;
+}
+
+async fn a_limit_of_rabbitmq_holds_up_only_the_stream_that_meets_it(mut site: Site) {
+    let rabbit = &Services::shared().await.rabbit;
+    // One stream has two connections and seven queues.
+    for (stream, limit, value) in [("a", "max-queues", 8), ("b", "max-connections", 2)] {
+        let path = format!("vhost-limits/{}/{limit}", site.name);
+        rabbit.manage(Method::PUT, &path, json!({ "value": value })).await.unwrap();
+        let mut node = site.configure(&format!("streams.{stream} = {{}}")).node().await;
+        node.store(app("a")).await;
+        node.stream(stream).post("/events", app("a")).await.expect(503);
+        let output = node.output();
+        assert!(output.contains("Raise that limit") && !output.contains("delete it"), "{output}");
+
+        rabbit.manage(Method::DELETE, &path, Value::Null).await.unwrap();
+        until("the stream", async || node.stream(stream).is_ready().await).await;
+        node.stop().await;
+    }
 }

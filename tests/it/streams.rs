@@ -7,12 +7,18 @@ use crate::{
     inbound,
     keys::ADMIN,
     records::order,
-    support::{events::*, services::Services, site::Site, until},
+    support::{
+        events::*,
+        services::Services,
+        site::{Ran, Site},
+        until,
+    },
 };
 
 crate::on_both_backends!(
     streams_have_nothing_in_common_but_the_node,
-    each_has_its_own_retention_and_backup
+    each_has_its_own_retention_and_backup,
+    an_export_finds_the_streams_without_the_file,
 );
 crate::on_backend!(embedded: keys_metrics_and_commands_know_streams, a_streams_name_is_checked);
 crate::on_backend!(services: a_stream_whose_services_are_killed_holds_up_no_other);
@@ -100,6 +106,23 @@ async fn each_has_its_own_retention_and_backup(mut site: Site) {
     assert_eq!((copied.stream("kept").log().await, copied.log().await), (kept, vec![]));
 }
 
+async fn an_export_finds_the_streams_without_the_file(mut site: Site) {
+    let mut node = site.configure("streams = { billing = {}, former = {} }").node().await;
+    node.stream("billing").store(apps(3)).await;
+    site.configure("streams.billing = {}");
+    node.restart().await;
+    let export = async |arguments: &[&str]| {
+        let mut command = site.command_without_file();
+        command.arg("export").args(arguments);
+        Ran::of(command).await
+    };
+    let main = export(&[]).await.expect(0, &["lacks the streams billing, former"]).stdout;
+    assert!(main.contains(r#""lacksStreams":["billing","former"]"#), "{main}");
+    export(&["--stream", "billing"])
+        .await
+        .expect(0, &["lacks the streams main, former", "up to seq 3"]);
+}
+
 async fn keys_metrics_and_commands_know_streams(mut site: Site) {
     let node = site.configure("streams = { a = {}, b = {} }").set("API_KEY", ADMIN).node().await;
     site.set("PORT", node.port);
@@ -185,6 +208,7 @@ async fn a_stream_whose_services_are_killed_holds_up_no_other(mut site: Site) {
     for round in 1..=2 {
         until("the outage to show", async || own.get("/readyz").await.status == 503).await;
         own.post("/events", app("refused")).await.expect(503);
+        assert!(own.get("/sse?after=99").await.text().contains("retry: 2000"));
         assert_eq!(node.store(app("a")).await["seq"], round);
         assert_eq!(
             node.get("/readyz").await.expect(200),

@@ -11,14 +11,11 @@ use super::{Subscriber, backoff::Next};
 use crate::{
     broker::{Delivery, Destination, Message},
     dead_letters::Parking,
-    event::{Seq, json::Compact},
+    event::{FactHeader, Seq},
     metrics::Stage,
     outage::TaskError,
     outbox::{Failure, Received},
 };
-
-/// Greater than any JSON depth that the limits allow into the log.
-const MAX_DEPTH: usize = 120;
 
 /// How one call of the handler ended.
 enum Attempt {
@@ -56,7 +53,11 @@ impl Subscriber {
                 }
                 Attempt::Failed(_, failure) if count > 1 && !failure.is_outage() => batch_size = 1,
                 Attempt::Failed(seq, failure) => {
-                    self.reporter.failed(failure.cause()).await;
+                    // A panic's message may quote the fact, so only the fact's own letter keeps it.
+                    let is_panic = matches!(failure, Failure::Panicked(_));
+                    self.reporter
+                        .failed(if is_panic { "the handler panicked" } else { failure.cause() })
+                        .await;
                     // The ack follows the publish, so a crash in between repeats the fact.
                     if let Some(replacement) = self.after_failure(&waiting[0], seq, failure) {
                         let is_parked = matches!(replacement.destination, Destination::Dead(_));
@@ -154,12 +155,5 @@ impl Subscriber {
 }
 
 fn read(delivery: &Delivery) -> Result<Received, String> {
-    let parse = || -> Result<Received, Box<dyn std::error::Error>> {
-        let json = Compact::new(serde_json::from_slice(&delivery.body)?, MAX_DEPTH)?;
-        Ok(Received {
-            header: serde_json::from_str(json.view().get())?,
-            json: json.view().to_owned(),
-        })
-    };
-    parse().map_err(|error| format!("it is not a fact: {error}"))
+    FactHeader::parse(&delivery.body).map(|(header, json)| Received { header, json })
 }

@@ -6,7 +6,7 @@ mod backoff;
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, future::OptionFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +16,7 @@ use crate::{
     config::{DeliveryOrder, SubscriberSpec},
     metrics::Metrics,
     outage::TaskError,
+    roll_call::{self, Respondent},
     storage::StateStore,
 };
 use backoff::Backoff;
@@ -95,11 +96,21 @@ impl Subscriber {
         let mut in_flight = FuturesUnordered::new();
         // Dropping one of these would end the consumer while other attempts are still in flight.
         let mut unsettled: Vec<Delivery> = Vec::new();
+        let respondent = Respondent::new(&*self.context.store, &*self.context.broker, &self.queue);
+        // No more is taken until the deliveries before these roll calls are settled.
+        let mut calls: Vec<Delivery> = Vec::new();
         loop {
-            let has_room = in_flight.len() < concurrency && !release.is_cancelled();
+            if in_flight.is_empty() && unsettled.is_empty() {
+                let call = roll_call::latest_call(&calls);
+                Delivery::ack_all(calls.drain(..)).await;
+                OptionFuture::from(call.map(|call| respondent.answer(call))).await;
+            }
+            let has_room =
+                in_flight.len() < concurrency && calls.is_empty() && !release.is_cancelled();
             tokio::select! {
                 Some(next) = release.run_until_cancelled(consumer.next_batch(batch)), if has_room => {
-                    let deliveries = next?;
+                    let mut deliveries = next?;
+                    calls.extend(deliveries.extract_if(.., |next| roll_call::is_call(&next.properties, &next.body)));
                     in_flight.push(async move {
                         let has_room = deliveries.len() < batch;
                         let left = self.deliver(deliveries, release).await;

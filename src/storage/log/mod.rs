@@ -11,7 +11,7 @@ mod tail;
 mod watchdog;
 
 pub use appender::{AppendLock, Appender, Batch, Head, Outcome};
-pub use follower::{Checkpoint, Follower, FollowerJob, Lease, SaveLimit};
+pub use follower::{Checkpoint, Follower, FollowerJob, Lease, LeaseUser, SaveLimit};
 pub use retention::{Age, BeforeTrim, Retention, RetentionPolicy};
 pub use tail::{Tail, TailRead};
 pub use watchdog::Watchdog;

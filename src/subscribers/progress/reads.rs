@@ -33,6 +33,9 @@ pub enum Read {
     Again {
         from: u64,
         limit: usize,
+        /// The facts to send again that are listed already. One may be done by the time that the
+        /// read is applied, and must not be listed a second time.
+        listed: Vec<FactId>,
     },
     /// The facts of a lane that is behind.
     Lane {
@@ -57,8 +60,11 @@ pub struct Page {
 pub enum Fetched {
     /// The first of those asked for. `None` is a fact that is gone, or no longer wanted.
     Listed(Vec<(FactId, Option<Arc<Outgoing>>)>),
-    /// Each with its position.
-    Again(Vec<(u64, Content)>),
+    Again {
+        /// Each with its position.
+        facts: Vec<(u64, Content)>,
+        listed: Vec<FactId>,
+    },
     Lane {
         lane: Lane,
         after: Seq,
@@ -117,9 +123,9 @@ impl Progress {
         let (lanes, limit) = (self.count_lanes(), demand.batch.max(MIN_PAGE_FACTS));
         let again = self.owed.range(..FactId::of_seq(0));
         let untried_again =
-            again.filter(|(_, owed)| owed.loan.is_none() && owed.failures.is_none());
+            again.clone().filter(|(_, owed)| owed.loan.is_none() && owed.failures.is_none());
         if let Some(from) = demand.again_from.filter(|_| untried_again.count() < demand.batch) {
-            return Some(Read::Again { from, limit });
+            return Some(Read::Again { from, limit, listed: again.map(|(id, _)| *id).collect() });
         }
 
         let untried: usize = lanes.values().map(|count| count.untried).sum();
@@ -153,7 +159,7 @@ impl Progress {
         needs_more.then_some(Read::Forward { after: self.through, limit })
     }
 
-    /// Takes what was read. `make` brings a fact into memory, if there is room. A page that no
+    /// Takes what was read. `make` brings a fact into memory, if there is room and it may be sent. A page that no
     /// longer follows on from the progress is dropped.
     pub(in crate::subscribers) fn apply(
         &mut self,
@@ -176,12 +182,13 @@ impl Progress {
                     }
                 }
             }
-            Fetched::Again(facts) => {
+            Fetched::Again { facts, listed } => {
                 for (position, content) in facts {
-                    let (lane, seq) = (self.lane(content.subject()), Some(content.seq()));
-                    self.owed
-                        .entry(FactId::again(position))
-                        .or_insert_with(|| Owed { seq, ..owed(lane, &content) });
+                    let (id, lane) = (FactId::again(position), self.lane(content.subject()));
+                    if listed.binary_search(&id).is_err() {
+                        self.owed
+                            .insert(id, Owed { seq: Some(content.seq()), ..owed(lane, &content) });
+                    }
                 }
             }
             Fetched::Lane { lane, after, page } => self.refill(lane, after, page, owed),

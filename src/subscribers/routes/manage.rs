@@ -17,6 +17,7 @@ use crate::{
     config::SubscriberSettings,
     event::Refusal,
     http::{self, Answer, Caller, JsonBody, PageSize, Query, TextCursor, scope},
+    storage::StoreError,
     subscribers::{
         Subscribers,
         actions::{Stored, no_subscriber},
@@ -52,7 +53,11 @@ pub(super) async fn list_subscribers(
     Query(PageSize { limit }): Query<PageSize>,
     subscribers: Data<Subscribers>,
 ) -> Answer {
-    subscribers.refresh().await?;
+    match subscribers.refresh().await {
+        // A fault in `/stats` names a damaged subscriber. The others are still listed.
+        Err(StoreError::Damaged(_)) => {}
+        refreshed => refreshed?,
+    }
     let following = subscribers.all().into_iter().filter(|subscriber| subscriber.spec.name > after);
     let following: Vec<_> = following.take(limit + 1).collect();
     let statuses = subscribers.statuses_of(&following).await;

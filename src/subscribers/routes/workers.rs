@@ -18,13 +18,11 @@ use crate::{
     event::{Fact, json},
     http::{Answer, Caller, Departure, JsonBody, PageSize, Problem, Query, Shutdown, scope},
     keys::Access,
-    storage::{Order, Select},
     subscribers::{
         Subscribers,
         actions::conflict,
         fact::json_array,
         progress::{Blame, Failure},
-        pull::Pulled,
         subscriber::{Origin, Subscriber},
     },
 };
@@ -85,32 +83,6 @@ impl Subscribers {
         }
     }
 
-    /// A replayed dead letter may be from when its subscriber had a wider filter. A restricted key
-    /// gets it only if the log shows that it is the key's. Otherwise it is soon parked again.
-    async fn check_replayed(
-        &self,
-        subscriber: &Subscriber,
-        pulled: &Pulled,
-        access: &Access,
-    ) -> Result<(), Problem> {
-        for fact in pulled.facts.iter().filter(|fact| access.is_restricted() && !fact.is_from_entry)
-        {
-            let entry = self
-                .context
-                .store
-                .read(Select::Seqs(vec![fact.seq]), Order::OldestFirst, 1)
-                .await?
-                .pop();
-            if !entry.is_some_and(|entry| access.may_see(&entry)) {
-                let cause =
-                    "a replayed fact is not known to be within the filter of the worker's key";
-                subscriber.settle_loan(pulled.loan, Some(Failure::new(Blame::Nack, cause))).await?;
-                return Err(Problem::unavailable(format!("{cause}; repeat the request")));
-            }
-        }
-        Ok(())
-    }
-
     async fn settle(
         &self,
         name: &str,
@@ -154,13 +126,14 @@ pub(super) async fn pull_facts(
                 let changed = stopping.run_until_cancelled(subscriber.replaced.cancelled());
                 let _ = tokio::time::timeout_at(deadline, changed).await;
             } else if let Some(pulled) =
-                subscriber.pull(limit, ack_timeout, deadline, stopping).await?
+                subscriber.pull(limit, ack_timeout, deadline, stopping, &caller).await?
             {
-                subscribers.check_replayed(&subscriber, &pulled, &caller).await?;
                 let receipt = format!("{}-{}", subscriber.id().simple(), pulled.loan);
                 return Ok::<_, Problem>((pulled.facts, Some(receipt)));
             }
-            if Instant::now() >= deadline || stopping.is_cancelled() {
+            // A subscriber that was changed meanwhile may have facts that can go at once.
+            let is_over = Instant::now() >= deadline && !subscriber.replaced.is_cancelled();
+            if is_over || stopping.is_cancelled() {
                 return Ok((Vec::new(), None));
             }
         }

@@ -12,6 +12,8 @@ pub struct History {
     pub accepted: Vec<String>,
     /// Those of them that were sent again so late that retention may have taken the first copy.
     pub resent_late: HashSet<String>,
+    /// The ids of each sender's events, in the order in which it sent them. Empty where nodes compete.
+    pub in_order: Vec<Vec<String>>,
     /// The seq and that name of each entry.
     pub log: Vec<(u64, String)>,
     /// The seqs that a feed client saw, or was told were trimmed, over all of its connections.
@@ -39,6 +41,15 @@ impl History {
         let doubled =
             stored.iter().filter(|(id, count)| **count > 1 && !self.resent_late.contains(**id));
         breaches.extend(doubled.map(|(id, count)| format!("{id} is in the log {count} times")));
+
+        let first_seqs: HashMap<_, _> = self.log.iter().rev().map(|(seq, id)| (id, seq)).collect();
+        for sent in &self.in_order {
+            let stored: Vec<_> =
+                sent.iter().filter_map(|id| Some((id, first_seqs.get(id)?))).collect();
+            let swapped = stored.windows(2).filter(|pair| pair[0].1 > pair[1].1);
+            breaches
+                .extend(swapped.map(|pair| format!("{} has overtaken {}", pair[1].0, pair[0].0)));
+        }
 
         let mut whole = |who: &str, seqs: Vec<u64>| {
             let expected = (1..=head).map(Some).chain([None]);
@@ -85,6 +96,7 @@ fn the_harness_can_fail() {
     let sound = History {
         accepted: ids().into(),
         resent_late: ["c".into()].into(),
+        in_order: vec![ids().into()],
         log: (1..).zip(ids()).collect(),
         feed: vec![1, 2, 3],
         subscribers: [("hook".into(), vec![1, 2, 1, 2, 3])].into(),
@@ -98,7 +110,8 @@ fn the_harness_can_fail() {
     };
     assert_eq!(sound.breaches(), [""; 0]);
     type Flaw = fn(&mut History);
-    let flaws: [(Flaw, &str); 11] = [
+    let flaws: [(Flaw, &str); 12] = [
+        (|h| h.in_order[0].swap(0, 1), "a has overtaken b"),
         (|h| h.by_subject.values_mut().for_each(|seqs| seqs.swap(1, 2)), "workers has 3 before 1"),
         (
             |h| h.by_subject.values_mut().for_each(|seqs| drop(seqs.remove(0))),

@@ -15,6 +15,8 @@ pub enum Fault {
     StopNode,
     RollingRestart,
     FreezeRelay,
+    FreezeConsumer,
+    KillConsumer,
     KillMongo,
     KillRabbit,
     /// For longer than retention's `min_age`.
@@ -44,7 +46,15 @@ impl Rig {
                     node.restart().await;
                 }
             }
-            Fault::FreezeRelay => self.freeze_the_relay().await,
+            Fault::FreezeRelay => {
+                self.freeze(self.node_that_counts("throughline_facts_relayed_total").await).await
+            }
+            Fault::FreezeConsumer => self.freeze(self.consumer().await).await,
+            Fault::KillConsumer => {
+                let consumer = self.consumer().await;
+                self.nodes[consumer].end(Signal::KILL).await;
+                self.nodes[consumer].revive().await;
+            }
             Fault::KillMongo | Fault::KillPrimary => self.kill_the_primary(lasting).await,
             Fault::KillRabbit | Fault::KillQueueLeader => self.kill_a_queues_leader(lasting).await,
             Fault::KillRabbitForLong => self.kill_a_queues_leader(sleep(MIN_AGE * 2)).await,
@@ -71,21 +81,28 @@ impl Rig {
         }
     }
 
-    /// The others must go on without it, and it must do no harm when it wakes.
-    async fn freeze_the_relay(&self) {
-        let relayed =
-            async |index: usize| self.nodes[index].metric("throughline_facts_relayed_total").await;
-        let holder = eventually("a node that relays", async || {
-            for index in 0..self.nodes.len() {
-                let before = relayed(index).await;
+    async fn consumer(&self) -> usize {
+        self.node_that_counts(r#"throughline_stage_seconds_count{stage="queue"}"#).await
+    }
+
+    /// The index of a node on which this counter of the stream `main` is rising.
+    async fn node_that_counts(&self, series: &str) -> usize {
+        eventually(series, async || {
+            for (index, node) in self.nodes.iter().enumerate() {
+                let before = node.metric(series).await;
                 sleep(Duration::from_millis(200)).await;
-                if relayed(index).await > before {
-                    return Some(&self.nodes[index]);
+                if node.metric(series).await > before {
+                    return Some(index);
                 }
             }
             None
         })
-        .await;
+        .await
+    }
+
+    /// The others must go on without the node, and it must do no harm when it wakes.
+    async fn freeze(&self, index: usize) {
+        let holder = &self.nodes[index];
         holder.process.signal(Signal::STOP);
         self.time_to_work_on(self.nodes.iter().filter(|node| node.port != holder.port)).await;
         holder.process.signal(Signal::CONT);

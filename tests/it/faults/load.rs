@@ -28,6 +28,8 @@ pub struct Sent {
     /// What was answered 2xx.
     pub accepted: Vec<String>,
     pub resent_late: HashSet<String>,
+    /// The ids of each sender's events, in the order in which it sent them.
+    pub in_order: Vec<Vec<String>>,
 }
 
 pub struct Load {
@@ -59,13 +61,14 @@ impl Load {
         for sent in std::mem::take(&mut self.senders).join_all().await {
             all.accepted.extend(sent.accepted);
             all.resent_late.extend(sent.resent_late);
+            all.in_order.extend(sent.in_order);
         }
         all
     }
 }
 
 async fn send(nodes: Vec<Client>, mut random: fastrand::Rng, stop: CancellationToken) -> Sent {
-    let mut sent = Sent::default();
+    let (mut sent, mut in_order) = (Sent::default(), Vec::new());
     while !stop.is_cancelled() {
         let (method, path, body, names) = if random.u8(..10) == 0 {
             let id = uuid::Uuid::new_v4().to_string();
@@ -104,9 +107,11 @@ async fn send(nodes: Vec<Client>, mut random: fastrand::Rng, stop: CancellationT
         if tries > 1 && first_try.elapsed() > MIN_AGE {
             sent.resent_late.extend(names.clone());
         }
+        // A record's write passes through no queue, and may overtake an event.
+        in_order.extend(names.iter().filter(|_| method == Method::POST).cloned());
         sent.accepted.extend(names);
     }
-    sent
+    Sent { in_order: vec![in_order], ..sent }
 }
 
 async fn read(nodes: Vec<Client>, seen: Arc<Mutex<Vec<u64>>>) {

@@ -38,8 +38,14 @@ async fn an_embedded_node_loses_nothing_to_kill_or_sigterm() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn three_nodes_lose_nothing_to_kills_restarts_or_a_frozen_relay() {
-    survives(Layout::Services(3), [KillNode, StopNode, KillNode, RollingRestart, FreezeRelay])
+async fn three_nodes_keep_the_order_through_kills_restarts_and_a_frozen_consumer() {
+    let faults = [KillConsumer, StopNode, FreezeConsumer, RollingRestart, FreezeRelay];
+    survives(Layout::Services(3), faults).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn three_competing_nodes_lose_nothing_to_kills_restarts_or_a_frozen_relay() {
+    survives(Layout::Competing(3), [KillNode, StopNode, KillNode, RollingRestart, FreezeRelay])
         .await;
 }
 
@@ -82,7 +88,9 @@ mod soak {
     #[ignore = "part of the soak: see docs/testing.md"]
     async fn three_nodes() {
         let faults = shuffled(&[
-            (KillNode, 40),
+            (KillNode, 25),
+            (KillConsumer, 15),
+            (FreezeConsumer, 8),
             (StopNode, 15),
             (RollingRestart, 5),
             (FreezeRelay, 6),

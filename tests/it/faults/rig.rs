@@ -32,12 +32,15 @@ pub enum Layout {
     Embedded,
     /// This many nodes, behind a proxy to one MongoDB and one to one RabbitMQ.
     Services(usize),
+    /// The same, with `worker.competing`.
+    Competing(usize),
     /// Two nodes, on three members of each.
     Clusters,
 }
 
 pub struct Rig {
     pub nodes: Vec<Node>,
+    is_competing: bool,
     load: Load,
     bulk: Bulk,
     receiver: Receiver,
@@ -65,7 +68,7 @@ bulk::settings(&of_bulk),
         ));
         let (count, mongos, rabbits) = match layout {
             Layout::Embedded => (1, Vec::new(), Vec::new()),
-            Layout::Services(count) => {
+            Layout::Services(count) | Layout::Competing(count) => {
                 let Services { mongo, rabbit } = Services::start().await;
                 proxies = vec![Proxy::to(mongo.port).await, Proxy::to(rabbit.port).await];
                 site.use_services(
@@ -87,6 +90,8 @@ bulk::settings(&of_bulk),
                 (2, mongos, rabbits)
             }
         };
+        let is_competing = matches!(layout, Layout::Competing(_));
+        site.set("THROUGHLINE__WORKER__COMPETING", is_competing);
         let nodes = join_all((0..count).map(|_| site.node())).await;
         for node in &nodes {
             until("the second stream", async || node.stream("bulk").is_ready().await).await;
@@ -97,6 +102,7 @@ bulk::settings(&of_bulk),
         let random = fastrand::Rng::with_seed(seed);
         Self {
             nodes,
+            is_competing,
             load,
             bulk,
             receiver,
@@ -159,7 +165,7 @@ bulk::settings(&of_bulk),
 
     /// Ends the load, reconciles, and reports.
     pub async fn reconcile(mut self) {
-        let Sent { accepted, resent_late } = self.load.finish().await;
+        let Sent { accepted, resent_late, in_order } = self.load.finish().await;
         self.bulk.reconcile(&self.nodes).await;
         for node in &self.nodes {
             node.wait_for_stat("/queueDepth", 0).await;
@@ -199,6 +205,7 @@ bulk::settings(&of_bulk),
         let history = History {
             accepted,
             resent_late,
+            in_order: if self.is_competing { Vec::new() } else { in_order },
             log,
             feed: self.load.feed.lock().clone(),
             subscribers: [("hook".into(), self.receiver.taken("hook"))].into(),

@@ -2,9 +2,11 @@
 
 mod api;
 mod from_file;
+mod narrowing;
 mod pull;
 mod push;
 mod queues;
+mod states;
 mod upgrade;
 
 use serde_json::{Value, json};

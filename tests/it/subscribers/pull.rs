@@ -8,6 +8,7 @@ use super::{assert_whole_and_by_subject, merged};
 use crate::support::{
     client::Client,
     events::*,
+    eventually,
     site::{Kind, Site},
 };
 
@@ -16,7 +17,7 @@ crate::on_both_backends!(
     facts_come_again_after_a_nack_or_a_timeout_and_a_loan_outlasts_a_restart,
     a_fact_that_spends_its_retries_alone_is_parked_and_can_be_replayed,
 );
-crate::on_backend!(embedded: a_pull_waits_for_a_fact_and_ends_when_the_node_stops);
+crate::on_backend!(embedded: a_pull_waits_for_a_fact_and_ends_when_the_node_stops, a_pull_that_scans_ends_with_its_wait_and_the_next_goes_on);
 
 async fn add(node: &Client, more: Value) {
     node.put("/subscribers/w", merged(json!({ "handler": "pull", "filter": {} }), more))
@@ -119,4 +120,19 @@ async fn a_pull_waits_for_a_fact_and_ends_when_the_node_stops(site: Site) {
         node.stop().await;
     };
     assert!(tokio::join!(pull(&worker, "wait=60s"), stopping).0.0.is_empty());
+}
+
+async fn a_pull_that_scans_ends_with_its_wait_and_the_next_goes_on(site: Site) {
+    let node = site.node().await;
+    // Each of these costs the filter all the steps that it may take, for seconds in all.
+    let count = if cfg!(debug_assertions) { 150 } else { 2000 };
+    node.store(Value::from_iter((0..count).map(|_| event("t", json!({ "l": vec![1; 200] })))))
+        .await;
+    node.store(event("t", json!({ "l": [] }))).await;
+    let slow = "event.payload.l.all(a, event.payload.l.all(b, a == b))";
+    add(&node, json!({ "filter": { "where": slow }, "after": 0 })).await;
+
+    assert!(pull(&node, "").await.0.is_empty());
+    let found = eventually("the fact", async || pull(&node, "").await.0.pop()).await;
+    assert_eq!(found, count + 1);
 }

@@ -15,6 +15,7 @@ use crate::support::{
 crate::on_both_backends!(
     a_backfill_goes_through_history_and_on_into_the_live_log,
     a_stuck_subject_holds_up_no_other_and_outlasts_retention_and_a_restart,
+    webhooks_that_park_while_they_read_the_store_hold_up_no_reader,
 );
 crate::on_backend!(embedded:
     a_batch_is_split_until_only_the_bad_fact_is_parked,
@@ -103,4 +104,23 @@ async fn subjects_go_side_by_side_and_an_outage_is_probed_by_one_request(site: S
     receiver.answer(|_| 200);
     receiver.wait_for_taken("a", 50).await;
     assert_eq!(node.stats().await["failedCount"], 0);
+}
+
+/// Parking a fact reads the store, while the same webhook has another read in flight.
+async fn webhooks_that_park_while_they_read_the_store_hold_up_no_reader(site: Site) {
+    let (receiver, mut node) = (Receiver::start(), site.node().await);
+    receiver.answer(|_| 400);
+    node.store(apps(5000)).await;
+    // The entries are then no longer in memory.
+    node.restart().await;
+    let settings = json!({ "after": 0, "ordered": false, "retry": { "max_retries": 0 } });
+    for number in 0..48 {
+        add_webhook(&node, &receiver, &format!("w{number}"), settings.clone()).await;
+    }
+    until("thousands to be parked", async || {
+        node.get("/dead-letters/count").await.expect(200)["count"].as_u64() > Some(5000)
+    })
+    .await;
+    assert_eq!(items(&node.get("/events?after=0").await.expect(200)["data"]).len(), 100);
+    node.delete("/subscribers/w0").await.expect(204);
 }

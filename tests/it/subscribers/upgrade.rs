@@ -58,7 +58,9 @@ async fn the_queue_of_a_format_1_webhook_is_delivered_and_removed(mut site: Site
     };
     backend.broker.publish(&WAITING.map(message)).await.unwrap();
     let parking = Parking { reason: Reason::RetriesExhausted, error: "no".into(), attempts: 4 };
-    backend.store.add_letters(vec![parking.letter(QUEUE, old_fact(7).into())]).await.unwrap();
+    let mut letter = parking.letter("hook", uuid::Uuid::nil(), old_fact(7).into());
+    letter.headers.clear();
+    backend.store.add_letters(vec![letter]).await.unwrap();
     backend.store.close().await;
     backend.broker.close().await;
 

@@ -128,9 +128,15 @@ impl Site {
 
     /// The real binary, with this site's settings and no others.
     pub fn command(&self) -> Command {
+        let mut command = self.command_without_file();
+        command.arg("--config").arg(self.path("throughline.toml"));
+        command
+    }
+
+    pub fn command_without_file(&self) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_throughline"));
         command.env_clear().envs(&self.environment).current_dir(self.folder.path());
-        command.arg("--config").arg(self.path("throughline.toml")).stdin(Stdio::null());
+        command.stdin(Stdio::null());
         command
     }
 
@@ -204,6 +210,27 @@ impl Site {
             let sql = "DELETE FROM events WHERE seq BETWEEN ? AND ?";
             self.sqlite().execute(sql, seqs.into_inner()).unwrap();
         }
+    }
+
+    /// Replaces or removes a value of the store's state behind the node's back.
+    pub async fn set_state(&self, key: &str, value: Option<&str>) {
+        use mongodb::bson::{Document, doc};
+        let changed = if self.kind == Kind::Services {
+            let (state, filter) =
+                (self.mongo().await.collection::<Document>("state"), doc! { "_id": key });
+            let update = doc! { "$set": { "value": value }, "$inc": { "version": 1 } };
+            match value {
+                Some(_) => state.update_one(filter, update).await.unwrap().matched_count as usize,
+                None => state.delete_one(filter).await.unwrap().deleted_count as usize,
+            }
+        } else {
+            let update = "UPDATE state SET value = ?, version = version + 1 WHERE key = ?";
+            match value {
+                Some(value) => self.sqlite().execute(update, [value, key]).unwrap(),
+                None => self.sqlite().execute("DELETE FROM state WHERE key = ?", [key]).unwrap(),
+            }
+        };
+        assert_eq!(changed, 1, "{key}");
     }
 
     pub async fn marked_record_versions(&self) -> u64 {

@@ -16,12 +16,14 @@ import { Table } from './table.js';
  * @property {(string | null)[]} firing
  * @property {number} maxKeys
  * @property {string | null} keyLimitReachedAt
+ * @property {string} [error] Set if the store holds the alert damaged.
  */
 
 const MAX_KEYS_SHOWN = 20;
 
 /** @param {Alert} alert */
-function condition({ above, window, silent_for, by, filter }) {
+function condition({ above, window, silent_for, by, filter, error }) {
+  if (error) return [muted(error)];
   const trigger = silent_for
     ? `Nothing for ${silent_for}`
     : `More than ${count(above)} in ${window}`;
@@ -29,7 +31,8 @@ function condition({ above, window, silent_for, by, filter }) {
 }
 
 /** @param {Alert} alert */
-function state({ firing, maxKeys, keyLimitReachedAt }) {
+function state({ firing, maxKeys, keyLimitReachedAt, error }) {
+  if (error) return [badge('critical', 'damaged')];
   const now = firing.length > 0 ? badge('critical', 'firing') : badge('ok', 'quiet');
   if (keyLimitReachedAt === null) return [now];
   const full = `It ignored a new key at ${clock(keyLimitReachedAt)}, since it tracks at most ${count(maxKeys)}.`;

@@ -53,9 +53,11 @@ export function relayTone(stats, relayRate) {
  * @param {Subscriber} subscriber
  * @returns {{tone: Tone, state: string}}
  */
-export function subscriberState({ failing, backlog }) {
-  if (failing) return { tone: 'critical', state: 'failing' };
-  if (failing === null || backlog === null) return { tone: 'unknown', state: 'unknown' };
+export function subscriberState({ state, backlog }) {
+  if (state === 'failing') return { tone: 'critical', state };
+  if (state === 'orphaned') return { tone: 'warning', state };
+  if (state === 'disabled') return { tone: 'unknown', state };
+  if (state === null || backlog === null) return { tone: 'unknown', state: 'unknown' };
   if (backlog > SMALL_BACKLOG) return { tone: 'warning', state: 'behind' };
   return { tone: 'ok', state: 'healthy' };
 }
@@ -91,8 +93,13 @@ export function verdict(stats, relayRate) {
     const names = Object.entries(stats.subscribers)
       .filter(([, subscriber]) => subscriberState(subscriber).state === state)
       .map(([name]) => name);
-    const title = `${counted(names.length, 'subscriber')} ${state}`;
-    if (names.length > 0) return say('warning', title, names.join(', '));
+    const total = state === 'failing' ? stats.subscriberStates.failing : names.length;
+    if (total > names.length) names.push(`and ${count(total - names.length)} more`);
+    const title = `${counted(total, 'subscriber')} ${state}`;
+    if (total > 0) return say('warning', title, names.join(', '));
+  }
+  if (stats.erasures?.heldUpBy) {
+    return say('warning', 'Erasure held up', `Cause: ${stats.erasures.heldUpBy}.`);
   }
   if (relayTone(stats, relayRate) === 'warning') {
     return say('warning', 'Relay behind', `${count(outboxLag)} entries are not yet relayed.`);
@@ -102,5 +109,9 @@ export function verdict(stats, relayRate) {
   }
   if (outboxLag === null)
     return say('unknown', 'State unknown', 'The relay’s place cannot be read.');
+  if (stats.subscriberStates.unknown > 0) {
+    const which = counted(stats.subscriberStates.unknown, 'subscriber');
+    return say('unknown', 'State unknown', `The state of ${which} cannot be read.`);
+  }
   return say('ok', 'Keeping up', 'No stage is falling behind.');
 }

@@ -75,13 +75,17 @@ export class LetterActions {
       if (!(await confirmed({ title: 'Replay all of these?', detail, action: 'Replay' })))
         return '';
       const newest = await this.#newestId();
-      const { replayed, withoutQueue } = await this.#api.json('POST', 'dead-letters/replay', {
-        query,
-      });
+      const answer = await this.#api.json('POST', 'dead-letters/replay', { query });
+      const { replayed, withoutQueue, outsideFilter } = answer;
       const sent = `Sent ${counted(replayed, 'letter')} back`;
-      const told = withoutQueue
-        ? `${sent}, and left ${counted(withoutQueue, 'letter')} whose queue no longer exists.`
-        : `${sent}${replayed === 0 ? ': none was left' : ''}.`;
+      const left = [
+        withoutQueue && `${counted(withoutQueue, 'letter')} whose queue no longer exists`,
+        outsideFilter && `${counted(outsideFilter, 'letter')} outside the subscriber’s filter`,
+      ].filter(Boolean);
+      const told =
+        left.length > 0
+          ? `${sent}, and left ${left.join(' and ')}.`
+          : `${sent}${replayed === 0 ? ': none was left' : ''}.`;
       return replayed === 0 ? told : this.#watchForReturns(told, newest, query.get('queue'));
     });
   }

@@ -30,6 +30,19 @@ function subscriberItem([name, subscriber]) {
   return item;
 }
 
+/**
+ * @param {Stats['subscriberStates']} states
+ * @param {number} listed
+ */
+function subscribersNote(states, listed) {
+  const present = Object.entries(states).filter(([, number]) => number > 0);
+  const total = present.reduce((sum, [, number]) => sum + number, 0);
+  if (total === 0) return 'None is configured.';
+  if (total <= listed) return '';
+  const counts = present.map(([state, number]) => `${count(number)} ${state}`);
+  return `${count(listed)} of ${count(total)} are shown: ${counts.join(', ')}.`;
+}
+
 export class Overview {
   #filter;
   #samples = new Samples();
@@ -85,12 +98,12 @@ export class Overview {
     const subscribers = Object.entries(this.#stats?.subscribers ?? {});
     subscribers.sort(([, a], [, b]) => Number(b.failing) - Number(a.failing));
     // Keyed by content, so that an error which stays the same can be selected and copied.
-    const keys = subscribers.map(([name, { backlog, failing, lastError, lastErrorAt }]) =>
-      JSON.stringify([name, { backlog, failing, lastError, lastErrorAt }]),
+    const keys = subscribers.map(([name, { backlog, state, lastError, lastErrorAt }]) =>
+      JSON.stringify([name, { backlog, state, lastError, lastErrorAt }]),
     );
     this.#subscribers.show(keys, (key) => subscriberItem(JSON.parse(key)));
-    const none = subscribers.length === 0 ? 'None is configured.' : '';
-    setText(byId('subscribers-note'), this.#stats ? none : UNKNOWN);
+    const note = this.#stats && subscribersNote(this.#stats.subscriberStates, subscribers.length);
+    setText(byId('subscribers-note'), note ?? UNKNOWN);
   }
 
   /** @param {Record<string, number> | null} totals */

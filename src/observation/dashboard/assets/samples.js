@@ -4,6 +4,7 @@
 
 /**
  * @typedef {object} Subscriber
+ * @property {'healthy' | 'failing' | 'disabled' | 'orphaned' | null} state
  * @property {number | null} backlog
  * @property {string | null} lastError
  * @property {string | null} lastErrorAt
@@ -25,7 +26,9 @@
  * @property {Record<string, number> | null} classificationDistribution
  * @property {number | null} outboxLag
  * @property {string | null} outboxError
- * @property {Record<string, Subscriber>} subscribers
+ * @property {Record<string, Subscriber>} subscribers The frame lists only some.
+ * @property {Record<NonNullable<Subscriber['state']> | 'unknown', number>} subscriberStates
+ * @property {{running: number, heldUpBy: string | null} | null} erasures
  * @property {number} feedClients
  *
  * @typedef {'normal' | 'warning' | 'critical' | 'relayed' | 'feedLag' | 'outboxLag'} Measure

@@ -20,8 +20,6 @@ const READ_EVERY_MS = 1_000;
 
 /** @param {SubscriberView} subscriber */
 export function stateBadge(subscriber) {
-  if (subscriber.orphaned) return badge('warning', 'orphaned');
-  if (!subscriber.enabled) return badge('unknown', 'disabled');
   const { tone, state } = subscriberState(subscriber);
   return badge(tone, state);
 }

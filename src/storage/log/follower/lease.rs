@@ -14,12 +14,15 @@ use tokio::{
 };
 use uuid::Uuid;
 
-use crate::storage::{LeaseStore, Result};
+use crate::{
+    outage::TaskError,
+    storage::{LeaseStore, Result},
+};
 
 const TERM: Duration = Duration::from_secs(3);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a node that waits for the lease asks for it. An answer is reused for as long.
-pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Lease {
     store: Arc<dyn LeaseStore>,
@@ -30,7 +33,7 @@ pub struct Lease {
 }
 
 /// The lease is given up when the last of these is released.
-pub(super) struct LeaseUser<'a>(&'a Lease);
+pub struct LeaseUser<'a>(&'a Lease);
 
 impl Lease {
     pub fn new(store: Arc<dyn LeaseStore>, name: &str) -> Arc<Self> {
@@ -38,13 +41,27 @@ impl Lease {
         Arc::new(Self { store, name: name.into(), holder: Uuid::new_v4(), last_answer, users })
     }
 
-    pub(super) fn user(&self) -> LeaseUser<'_> {
+    pub fn user(&self) -> LeaseUser<'_> {
         self.users.fetch_add(1, Relaxed);
         LeaseUser(self)
     }
 }
 
 impl LeaseUser<'_> {
+    /// Waits for the lease. A node on which `check_ready` fails leaves it to one that can do the work.
+    pub async fn take<F>(&self, check_ready: impl Fn() -> F) -> Result<(), TaskError>
+    where
+        F: Future<Output = Result<(), TaskError>>,
+    {
+        loop {
+            check_ready().await?;
+            if self.try_hold().await? {
+                return Ok(());
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
     /// Takes or renews the lease, unless another node holds it.
     pub async fn try_hold(&self) -> Result<bool> {
         let Lease { store, name, holder, last_answer, .. } = self.0;

@@ -23,8 +23,7 @@ use crate::{
     storage::{Result, StateStore},
 };
 pub use checkpoint::Checkpoint;
-pub use lease::Lease;
-use lease::LeaseUser;
+pub use lease::{Lease, LeaseUser};
 
 /// After a crash, the work of about this time is done again.
 const SAVE_INTERVAL: Duration = Duration::from_millis(50);
@@ -161,7 +160,7 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         job: &dyn FollowerJob<P>,
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
-        while let Some(taken) = stop.run_until_cancelled(take_lease(lease, job)).await {
+        while let Some(taken) = stop.run_until_cancelled(lease.take(|| job.check_ready())).await {
             taken?;
             self.refresh().await?;
             self.current.lock().is_leading = true;
@@ -220,15 +219,5 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         let mut current = self.current.lock();
         (current.progress, current.saved_updates) = (theirs, current.updates);
         true
-    }
-}
-
-async fn take_lease<P>(lease: &LeaseUser<'_>, job: &dyn FollowerJob<P>) -> Result<(), TaskError> {
-    loop {
-        job.check_ready().await?;
-        if lease.try_hold().await? {
-            return Ok(());
-        }
-        sleep(lease::POLL_INTERVAL).await;
     }
 }

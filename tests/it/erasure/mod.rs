@@ -1,5 +1,8 @@
 //! Erasure: a marker is planted everywhere, and must then be nowhere.
 
+mod errors;
+mod waits;
+
 use std::{path::Path, time::Duration};
 
 use serde_json::{Value, json};
@@ -61,6 +64,18 @@ fn assert_not_in_files(folder: &Path, marker: &str) {
             String::from_utf8_lossy(&bytes[at.saturating_sub(150)..at + 50]).into_owned()
         });
         assert_eq!(around, None, "{file:?}");
+    }
+}
+
+/// Waits until an export has the marker in a line with each pair of texts.
+async fn wait_until_planted(site: &Site, copies: &[[&str; 2]]) {
+    for texts in copies {
+        until(&format!("the marker in {texts:?}"), async || {
+            let export = site.run(&["export"]).await.expect(0, &[]).stdout;
+            let mut marked = export.lines().filter(|line| line.contains(MARKER));
+            marked.any(|line| texts.iter().all(|text| line.contains(text)))
+        })
+        .await;
     }
 }
 
@@ -135,12 +150,21 @@ async fn a_subject_leaves_every_copy_and_every_node(mut site: Site) {
     .await;
     node.store(about([MARKER])).await;
     node.post("/subscribers/worker/resend", json!({ "seq": 2 })).await.expect(202);
-    node.post("/subscribers/worker/skip", json!({ "seq": 1 })).await;
-    node.post("/subscribers/stuck/skip", json!({ "seq": 2 })).await;
+    node.post("/subscribers/worker/skip", json!({ "seq": 1 })).await.expect(204);
+    node.post("/subscribers/stuck/skip", json!({ "seq": 2 })).await.expect(204);
     until("both alerts", async || {
         node.pages("/events?type=throughline.alert&after", "0").await.len() == 2
     })
     .await;
+    let copies = [
+        [r#"{"audit":"#, r#""kind":"app""#],
+        [r#"{"deadLetter":"#, r#""reason":"id_conflict""#],
+        [r#"{"deadLetter":"#, r#""queue":"subscriber.stuck""#],
+        [r#"{"item":"#, r#""kind":"again""#],
+        [r#"{"subscriber":"#, r#""name":"stuck""#],
+        [r#"{"state":"#, "alert-progress:each"],
+    ];
+    wait_until_planted(&site, &copies).await;
     let before = node.log().await;
 
     let filter = json!({ "subject": MARKER });
@@ -183,7 +207,7 @@ async fn a_subject_leaves_every_copy_and_every_node(mut site: Site) {
 
     // Neither a sender nor a subscriber can bring it back.
     assert_eq!(other.store(&theirs).await["seq"], 2);
-    node.post("/subscribers/worker/seek", json!({ "after": 0 })).await;
+    node.post("/subscribers/worker/seek", json!({ "after": 0 })).await.expect(204);
     let pulled = other.post("/subscribers/worker/pull", "").await;
     assert!(pulled.text().contains("erased") && !pulled.text().contains(MARKER));
     assert_eq!(node.store(about([MARKER])).await["seqs"][0], after.len() + 1);
@@ -205,6 +229,15 @@ async fn what_has_outlived_retention_is_erased_too(mut site: Site) {
     for value in [MARKER, "since then"] {
         node.put("/records/note/later", json!(value)).await.expect(200);
     }
+
+    let copies = [
+        [r#"{"entry":"#, r#""id":"theirs""#],
+        [r#"{"audit":"#, r#""id":"theirs""#],
+        [r#"{"item":"#, r#""kind":"kept""#],
+        [r#"{"deadLetter":"#, "cut"],
+        [r#"{"deadLetter":"#, "escaped"],
+    ];
+    wait_until_planted(&site, &copies).await;
 
     assert_eq!(erase(&node, json!({ "q": MARKER.to_uppercase() })).await, 3);
     assert_nowhere(&site, &[&node]).await;
@@ -285,6 +318,8 @@ async fn a_file_of_format_1_is_cleared_of_what_it_had_deleted(site: Site) {
         MARKER.repeat(20_000)
     );
     site.sqlite().execute_batch(&deleted).unwrap();
+    let file = std::fs::read(site.path("data/throughline.db")).unwrap();
+    assert!(memchr::memmem::find(&file, MARKER.as_bytes()).is_some());
     let node = site.node().await;
     assert_eq!(erase(&node, json!({ "source": "boiler-room" })).await, 1);
     for marker in [MARKER, "boiler-room"] {
@@ -374,7 +409,7 @@ async fn a_value_that_is_put_again_after_the_request_stays(mut site: Site) {
         async || node.put("/records/note/theirs", json!(MARKER)).await.expect(200)["seq"].clone();
     assert_eq!([put().await, put().await], [1, 1]);
 
-    // An open snapshot keeps the first erasure from ending, and so the second from beginning.
+    // An open snapshot keeps both erasures from ending.
     let snapshot = site.sqlite();
     snapshot.execute_batch("BEGIN; SELECT count(*) FROM events").unwrap();
     begin(&node, json!({ "subject": "nobody" })).await;
