@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::stored::{PROGRESS_PREFIX, Progress};
 use crate::{
     event::{Entry, Seq, json},
-    storage::{Result, StateStore, log::Checkpoint},
+    storage::{Result, StateStore, StoreError, log::Checkpoint},
 };
 
 /// One alert's stored keys.
@@ -22,7 +22,15 @@ pub async fn names(store: &dyn StateStore) -> Result<Vec<String>> {
 impl StoredKeys {
     pub async fn load(store: Arc<dyn StateStore>, name: &str) -> Result<Self> {
         let mut checkpoint = Checkpoint::new(store, &Progress::key(name));
-        Ok(Self { progress: checkpoint.refresh().await?.unwrap_or_default(), checkpoint })
+        let progress = match checkpoint.refresh().await {
+            Err(StoreError::Damaged(_)) => {
+                let cause =
+                    format!("the alert {name}. It is enough to put it again, or to delete it");
+                return Err(StoreError::Damaged(cause));
+            }
+            progress => progress?.unwrap_or_default(),
+        };
+        Ok(Self { progress, checkpoint })
     }
 
     /// Each with the seq of an entry that had it.

@@ -153,7 +153,7 @@ impl Alerts {
         let Some(stored) = self.context.store.state_value(&settings_key(name)).await? else {
             return Ok(None);
         };
-        let spec = AlertSpec::compile(name, serde_json::from_str(&stored.value)?);
+        let spec = AlertSpec::compile_stored(name, serde_json::from_str(&stored.value)?);
         spec.map(Some)
             .map_err(|wrong| StoreError::Damaged(format!("{} {}", wrong.pointer, wrong.detail)))
     }

@@ -48,6 +48,19 @@ pub struct AlertSpec {
 
 impl AlertSpec {
     pub fn compile(name: &str, settings: AlertSettings) -> Result<Self, Violation> {
+        Self::compile_with(name, settings, FilterSpec::compile)
+    }
+
+    /// See [`FilterSpec::compile_stored`].
+    pub fn compile_stored(name: &str, settings: AlertSettings) -> Result<Self, Violation> {
+        Self::compile_with(name, settings, FilterSpec::compile_stored)
+    }
+
+    fn compile_with(
+        name: &str,
+        settings: AlertSettings,
+        compile_filter: fn(&FilterSpec) -> Result<Filter, Violation>,
+    ) -> Result<Self, Violation> {
         plain_name(name).map_err(|wrong| Violation::new("", wrong.to_string()))?;
         let bounded = |pointer, time: Duration| {
             let wrong = || Violation::new(pointer, "must be from 100ms to 366d");
@@ -74,7 +87,7 @@ impl AlertSpec {
         let by = settings.by.as_deref().map(str::parse).transpose();
         Ok(Self {
             name: name.into(),
-            filter: settings.filter.compile().map_err(in_filter)?,
+            filter: compile_filter(&settings.filter).map_err(in_filter)?,
             by: by.map_err(|wrong| Violation::new("/by", wrong))?.unwrap_or_default(),
             trigger,
             settings,

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::{Erasures, run::Run};
 use crate::{
@@ -52,21 +53,48 @@ impl Erasures {
         RollCall { store: self.store.clone(), tail: self.tail.clone(), broker: self.broker.clone() }
     }
 
-    /// Returns once the messages that the queue holds now have left it, and its delay queues too.
-    /// Those that keep failing have done so once each delay has been waited out in turn.
+    /// Returns once the messages that the queue and its delay queues hold now have left them for
+    /// good. After each pass, one that still fails has used one more of its retries.
     async fn pass_queue(&self, queue: &str, retry: RetryPolicy) -> Result<(), TaskError> {
-        let (roll_call, mut delays) = (self.roll_call(), retry.each_delay());
-        loop {
-            // A retry that returns during the roll call lies behind it.
-            let delayed_before = self.broker.delayed(queue).await?;
-            roll_call.wait_for(queue).await?;
-            let has_retries = delayed_before + self.broker.delayed(queue).await? > 0;
-            let Some(delay) = delays.next().filter(|_| has_retries) else { return Ok(()) };
+        for delay in retry.each_delay() {
+            if !self.pass_and_look_for_retries(queue, delay).await? {
+                return Ok(());
+            }
             let deadline = Instant::now() + delay + RETRY_MARGIN;
             while Instant::now() < deadline && self.broker.delayed(queue).await? > 0 {
                 sleep(POLL_INTERVAL).await;
             }
         }
+        self.roll_call().wait_for(queue).await
+    }
+
+    /// Runs a roll call, and returns whether a retry of `delay` or more may have been waiting at any
+    /// moment of it. Such a retry returns to the queue behind the call.
+    async fn pass_and_look_for_retries(
+        &self,
+        queue: &str,
+        delay: Duration,
+    ) -> Result<bool, TaskError> {
+        let is_answered = CancellationToken::new();
+        let calling = async {
+            let _when_answered = is_answered.drop_guard_ref();
+            self.roll_call().wait_for(queue).await
+        };
+        let looking = async {
+            let mut previous_look = Instant::now();
+            loop {
+                let (look, is_last) = (Instant::now(), is_answered.is_cancelled());
+                if self.broker.delayed(queue).await? > 0 || previous_look.elapsed() >= delay {
+                    return Ok(true);
+                }
+                if is_last {
+                    return Ok(false);
+                }
+                previous_look = look;
+                is_answered.run_until_cancelled(sleep(POLL_INTERVAL)).await;
+            }
+        };
+        tokio::try_join!(looking, calling).map(|(has_seen_any, ())| has_seen_any)
     }
 
     /// A relay that is stalled need not be waited for, since it reads its entries again for each try.

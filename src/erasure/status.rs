@@ -29,7 +29,7 @@ impl ErasureStatus {
         if let Some(oldest) = pending.oldest.filter(|oldest| *oldest < id) {
             held_up_by = pending
                 .held_up_by
-                .map(|cause| format!("the erasure {oldest}, and that by {cause}"));
+                .map(|cause| format!("the erasure {oldest}, which is held up by {cause}"));
         }
         Ok(Some(Self { state: "running", erased, held_up_by }))
     }

@@ -32,7 +32,7 @@ pub(super) struct Page {
 impl Target {
     pub fn new(request: Request) -> Result<Self> {
         let damaged = |_| StoreError::Damaged("the filter of an erasure".into());
-        Ok(Self { filter: request.filter.compile().map_err(damaged)?, request })
+        Ok(Self { filter: request.filter.compile_stored().map_err(damaged)?, request })
     }
 
     /// Whether the entry was accepted before the request, and still has content.

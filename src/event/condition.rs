@@ -51,6 +51,10 @@ impl Condition {
         Ok(Self(Arc::new(expression)))
     }
 
+    pub(super) fn check_functions(&self) -> Result<(), String> {
+        self.0.check_functions(&Variable::EVENT)
+    }
+
     /// An entry on which it fails, or runs out of steps, does not match.
     pub fn holds(&self, entry: &Entry) -> bool {
         let max_steps = MAX_STEPS.min(MAX_STEPS_TIMES_BYTES / entry.size());

@@ -71,8 +71,12 @@ impl Expression {
         let expression = Self::compile(source, variable.name)
             .map_err(|cause| format!("is not valid CEL {cause}"))?;
         expression.check_variables(variable)?;
-        names::check_functions(&STANDARD, variable, &expression.tree)?;
+        expression.check_functions(variable)?;
         Ok(expression)
+    }
+
+    pub(super) fn check_functions(&self, variable: &Variable) -> Result<(), String> {
+        names::check_functions(&STANDARD, variable, &self.tree)
     }
 
     pub(super) fn check_variables(&self, variable: &Variable) -> Result<(), String> {

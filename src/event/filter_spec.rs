@@ -100,6 +100,13 @@ impl<'de> Visitor<'de> for AnyOfVisitor {
 impl FilterSpec {
     /// The error's pointer names the condition at fault.
     pub fn compile(&self) -> Result<Filter, Violation> {
+        let filter = self.compile_stored()?;
+        let checked = filter.condition.iter().try_for_each(Condition::check_functions);
+        checked.map(|()| filter).map_err(|detail| Violation::new("/where", detail))
+    }
+
+    /// A filter in the store may call a function that does not exist, and must still load.
+    pub fn compile_stored(&self) -> Result<Filter, Violation> {
         let text = |value: &str| Ok(value.to_owned());
         let instant = |name, given: &Option<String>| {
             let parse = |text: &String| {

@@ -71,7 +71,7 @@ impl Key {
 
     pub(super) fn filter(&self) -> Result<Option<Arc<Filter>>, Violation> {
         let spec = self.grant.filter.as_ref();
-        spec.map(|spec| self.filter.get_or_init(|| spec.compile().map(Arc::new)).clone())
+        spec.map(|spec| self.filter.get_or_init(|| spec.compile_stored().map(Arc::new)).clone())
             .transpose()
     }
 

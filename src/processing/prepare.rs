@@ -118,7 +118,7 @@ impl Worker {
             })?;
         let mut draft = submission.into_draft(id, &original.arrival, now);
         if let Some((_, filter)) = unchecked
-            && !filter.compile().is_ok_and(|filter| filter.matches(&draft.entry))
+            && !filter.compile_stored().is_ok_and(|filter| filter.matches(&draft.entry))
         {
             return Err(Refusal::invalid("", "is outside the filter of the key that sent it"));
         }

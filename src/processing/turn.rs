@@ -5,7 +5,7 @@
 //! would store later messages first. So it waits until the queue has no consumer, at which point
 //! those messages are back at its front.
 //!
-//! The frozen node does no harm when it wakes and finishes its commit. Both nodes store the same
+//! The frozen node does no harm if it wakes and finishes a commit. Both nodes store the same
 //! events in the same order, and each skips those that the other has stored.
 
 use std::time::Duration;

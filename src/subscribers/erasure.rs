@@ -6,10 +6,15 @@ use std::sync::Arc;
 use super::{
     ListItem, ListKind, Progress, Subscribers, definition::change_progress, fact::Content,
 };
-use crate::{event::Entry, storage::Result};
+use crate::{
+    event::Entry,
+    storage::{Result, state::LastError},
+};
 
 /// In format 2, an error that has this goes on to quote values of a fact, and does not say of which.
 pub(super) const QUOTING_ERROR: &str = "its body expression failed: ";
+/// The same for the last error of a subscriber's queue, which in format 1 a webhook had too.
+const QUOTING_QUEUE_ERRORS: [&str; 3] = [QUOTING_ERROR, "panicked: ", "it is not a fact: "];
 
 /// The error up to where it quotes a fact. `None` if it does not.
 pub fn without_quote(error: &str) -> Option<String> {
@@ -51,6 +56,14 @@ impl Subscribers {
         for (id, mut progress) in self.stored_progress().await? {
             if progress.cut_quoting_error() {
                 change_progress(store.clone(), id, Progress::cut_quoting_error).await?;
+            }
+        }
+        for (name, mut last) in LastError::load_all(&**store).await? {
+            let quote =
+                QUOTING_QUEUE_ERRORS.into_iter().find(|start| last.message.starts_with(start));
+            if let Some(start) = quote {
+                last.message = start.trim_end_matches(": ").into();
+                last.save(&**store, &name).await?;
             }
         }
         for id in store.list_owners(ListKind::Attempts).await? {

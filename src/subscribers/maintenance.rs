@@ -21,7 +21,7 @@ use super::{
 use crate::{
     event::Entry,
     outage::TaskError,
-    storage::{Result, log::BeforeTrim, state},
+    storage::{Result, StoreError, log::BeforeTrim, state},
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -71,7 +71,12 @@ impl BeforeTrim for Subscribers {
 impl Subscribers {
     pub(super) async fn stored_progress(&self) -> Result<HashMap<Uuid, Progress>> {
         let each = self.each_stored_progress().await?.into_iter();
-        each.map(|(id, progress)| Ok((id, progress?))).collect()
+        let damaged = |id: Uuid| {
+            let owner = self.all().into_iter().find(|subscriber| subscriber.id() == id);
+            let name = owner.map_or_else(|| id.to_string(), |owner| owner.spec.name.clone());
+            StoreError::Damaged(format!("the subscriber {name}. It is enough to delete it"))
+        };
+        each.map(|(id, progress)| Ok((id, progress.map_err(|_| damaged(id))?))).collect()
     }
 
     /// One that is damaged does not fail the others.

@@ -2,7 +2,10 @@
 
 use serde_json::json;
 
-use crate::support::site::Site;
+use crate::support::{
+    events::*,
+    site::{Ran, Site},
+};
 
 crate::on_backend!(embedded:
     check_refuses_them_and_says_what_to_write,
@@ -55,12 +58,17 @@ async fn check_refuses_them_and_says_what_to_write(mut site: Site) {
             "rules.0.when",
             "begin with event",
         ),
+        (
+            "alerts.a = { silent_for = '1m', filter.where = 'event.type.lower() == \"a\"' }",
+            "alerts.a.filter.where",
+            "no such function",
+        ),
         ("types.a.subject = 'event.customer'", "types.a.subject", "an event has"),
         (&with_url("body = 'event.payload'"), "subscribers.h.body", "begin with fact"),
     ] {
         let mut command = site.configure(settings).command();
         command.arg("check").env_remove("DATA_DIR");
-        let ran = crate::support::site::Ran::of(command).await.expect(78, &[]);
+        let ran = Ran::of(command).await.expect(78, &[]);
         let told = ran.stderr.lines().find(|line| line.starts_with(&format!("  {setting} ")));
         assert!(told.is_some_and(|line| line.contains(advice)), "{settings}: {}", ran.stderr);
     }
@@ -73,10 +81,14 @@ async fn a_new_subscriber_is_held_to_them_and_a_stored_one_is_not(site: Site) {
     let good = json!({ "handler": "webhook", "filter": {}, "url": "http://127.0.0.1:1/" });
     let mut bad = good.clone();
     (bad["url"], bad["body"]) = (json!("http://127.0.0.1:1/${ID}"), json!("fact.type"));
+    bad["filter"]["where"] = json!("event.type.lower() == 'a'");
+    node.post("/erasures", json!({ "filter": bad["filter"] }))
+        .await
+        .problem(422, "no such function");
     let refused = node.put("/subscribers/w", &bad).await.expect(422);
     assert_eq!(
-        json!([refused["errors"][0]["pointer"], refused["errors"][1]["pointer"]]),
-        json!(["/url", "/body"])
+        column(items(&refused["errors"]), "/pointer"),
+        json!(["/filter/where", "/url", "/body"])
     );
 
     node.put("/subscribers/w", good).await.expect(201);

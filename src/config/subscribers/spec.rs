@@ -132,7 +132,8 @@ fn selection(
     } else {
         note(errors, "/bindings", bindings.iter().try_for_each(|key| check_binding(key, catalog)));
     }
-    let filter = settings.filter.as_ref().map_or(Ok(Default::default()), FilterSpec::compile);
+    let compile = if catalog.is_some() { FilterSpec::compile } else { FilterSpec::compile_stored };
+    let filter = settings.filter.as_ref().map_or(Ok(Default::default()), compile);
     let filter = filter.map_err(|Violation { pointer, detail }| {
         errors.push(Violation::new(format!("/filter{pointer}"), detail));
     });

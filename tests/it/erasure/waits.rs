@@ -1,6 +1,5 @@
 //! What an erasure waits for, and what it does meanwhile.
 
-use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::{MARKER, assert_nowhere, begin, erase, finish};
@@ -12,31 +11,33 @@ use crate::{
 };
 
 crate::on_both_backends!(
-    it_finishes_while_records_and_rejected_events_keep_the_queues_busy,
+    it_finishes_while_the_queues_are_never_empty,
     it_waits_out_its_own_retries_and_not_those_of_later_events,
 );
 crate::on_backend!(embedded: one_that_an_export_holds_up_says_so_and_later_ones_still_erase);
 crate::on_backend!(services: one_that_the_broker_holds_up_says_so_and_later_ones_still_erase);
 
-async fn it_finishes_while_records_and_rejected_events_keep_the_queues_busy(mut site: Site) {
-    let node =
-        site.configure("records.note = {}\nsubscribers.notifications.ordered = false").node().await;
+async fn it_finishes_while_the_queues_are_never_empty(mut site: Site) {
+    let config = "subscribers.audit = { bindings = ['#'], ordered = false }";
+    let node = site.configure(config).node().await;
     node.store(about([MARKER])).await;
-    let writing = join_all((0..8).map(async |writer| {
-        for quantity in 1..1_000_000 {
-            node.put(&format!("/records/order/{writer}"), order(quantity)).await.expect(200);
-            if writer == 0 {
-                node.post("/events", json!([app("a"), "no event"])).await.expect(202);
+    let backlog = async || node.stats().await["subscribers"]["audit"]["backlog"].as_u64();
+    let writing = async {
+        for quantity in 1.. {
+            node.put("/records/order/1", order(quantity)).await.expect(200);
+            node.store(json!([app("a"), "no event"])).await;
+            if backlog().await < Some(300) {
+                node.store(apps(300)).await;
             }
         }
-    }));
+    };
     let erasing = async {
-        until("the writers", async || node.stats().await["head"].as_u64() > Some(200)).await;
+        until("a backlog", async || backlog().await > Some(100)).await;
         erase(&node, json!({ "subject": MARKER })).await
     };
     tokio::select! {
         erased = erasing => assert_eq!(erased, 1),
-        _ = writing => panic!("the writers have ended first"),
+        () = writing => unreachable!(),
     }
     assert!(!site.run(&["export"]).await.expect(0, &[]).stdout.contains(MARKER));
 }
@@ -56,6 +57,9 @@ async fn it_waits_out_its_own_retries_and_not_those_of_later_events(mut site: Si
         }
     };
     tokio::select! { _ = erase(&node, json!({ "subject": MARKER })) => {}, never = sending => never };
+    // An export does not show RabbitMQ's queues. This one is parked after all that they still hold.
+    node.post("/events", refused("the last")).await.expect(202);
+    until("its letter", async || node.get("/dead-letters").await.text().contains("the last")).await;
     assert!(!site.run(&["export"]).await.expect(0, &[]).stdout.contains(MARKER));
 }
 

@@ -113,12 +113,13 @@ async fn webhooks_that_park_while_they_read_the_store_hold_up_no_reader(site: Si
     node.store(apps(5000)).await;
     // The entries are then no longer in memory.
     node.restart().await;
-    let settings = json!({ "after": 0, "ordered": false, "retry": { "max_retries": 0 } });
+    let retry = json!({ "max_retries": 1, "initial_delay": "100ms" });
+    let settings = json!({ "after": 0, "ordered": false, "retry": retry });
     for number in 0..48 {
         add_webhook(&node, &receiver, &format!("w{number}"), settings.clone()).await;
     }
     until("thousands to be parked", async || {
-        node.get("/dead-letters/count").await.expect(200)["count"].as_u64() > Some(5000)
+        node.get("/dead-letters/count").await.expect(200)["count"].as_u64() > Some(10_000)
     })
     .await;
     assert_eq!(items(&node.get("/events?after=0").await.expect(200)["data"]).len(), 100);
