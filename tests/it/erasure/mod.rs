@@ -1,9 +1,10 @@
 //! Erasure: a marker is planted everywhere, and must then be nowhere.
 
 mod errors;
+mod marker;
 mod waits;
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -18,6 +19,7 @@ use crate::{
         until,
     },
 };
+use marker::{MARKER, assert_not_in_files, assert_nowhere, wait_until_planted};
 
 crate::on_both_backends!(
     a_subject_leaves_every_copy_and_every_node,
@@ -32,8 +34,6 @@ crate::on_backend!(embedded:
     a_file_of_format_1_is_cleared_of_what_it_had_deleted,
 );
 crate::on_backend!(services: an_event_that_still_waits_in_the_queue_is_erased);
-
-const MARKER: &str = "zqmarker";
 
 async fn begin(node: &Client, filter: Value) -> String {
     format!(
@@ -54,62 +54,6 @@ async fn finish(node: &Client, path: &str) -> u64 {
 /// Returns how many entries it has erased.
 pub async fn erase(node: &Client, filter: Value) -> u64 {
     finish(node, &begin(node, filter).await).await
-}
-
-fn assert_not_in_files(folder: &Path, marker: &str) {
-    for file in std::fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()) {
-        let bytes = std::fs::read(&file).unwrap();
-        let found = memchr::memmem::find(&bytes, marker.as_bytes());
-        let around = found.map(|at| {
-            String::from_utf8_lossy(&bytes[at.saturating_sub(150)..at + 50]).into_owned()
-        });
-        assert_eq!(around, None, "{file:?}");
-    }
-}
-
-/// Waits until an export has the marker in a line with each pair of texts.
-async fn wait_until_planted(site: &Site, copies: &[[&str; 2]]) {
-    for texts in copies {
-        until(&format!("the marker in {texts:?}"), async || {
-            let export = site.run(&["export"]).await.expect(0, &[]).stdout;
-            let mut marked = export.lines().filter(|line| line.contains(MARKER));
-            marked.any(|line| texts.iter().all(|text| line.contains(text)))
-        })
-        .await;
-    }
-}
-
-async fn assert_nowhere(site: &Site, nodes: &[&Client]) {
-    if site.kind == Kind::Embedded {
-        assert_not_in_files(&site.path("data"), MARKER);
-    }
-    let export = site.run(&["export"]).await.expect(0, &[]).stdout;
-    assert_eq!(export.lines().find(|line| line.contains(MARKER)), None);
-    for node in nodes {
-        for path in [
-            "/events?limit=1000",
-            "/latest?limit=1000",
-            "/counts?by=subject",
-            "/counts?by=source",
-            "/audit?limit=1000",
-            "/dead-letters",
-            "/records/note",
-            "/alerts",
-            "/subscribers",
-            "/stats",
-        ] {
-            assert!(!node.get(path).await.expect(200).to_string().contains(MARKER), "{path}");
-        }
-        let mut feed = node.feed("after=0").await;
-        let head = feed.hello["head"].clone();
-        loop {
-            let frame = feed.news().await.unwrap();
-            assert!(!frame.to_string().contains(MARKER), "{frame}");
-            if frame["data"]["seq"] == head {
-                break;
-            }
-        }
-    }
 }
 
 fn config(more: &str) -> String {
