@@ -199,6 +199,7 @@ impl StreamContext<'_> {
             metrics: self.metrics.clone(),
             neighbour,
             is_competing: self.config.settings.worker.competing,
+            takeover_timeout: self.config.settings.worker.takeover_timeout,
             prefetch: self.prefetch,
             retry: self.config.settings.worker.retry,
         };

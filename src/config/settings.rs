@@ -93,6 +93,9 @@ pub struct Worker {
     pub prefetch: Option<u16>,
     #[garde(skip)]
     pub competing: bool,
+    #[serde(deserialize_with = "duration")]
+    #[garde(custom(duration_within("10s", "1h")))]
+    pub takeover_timeout: Duration,
     #[garde(dive)]
     pub retry: RetryPolicy,
 }

@@ -5,7 +5,7 @@ mod commit;
 mod prepare;
 mod turn;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::{Semaphore, mpsc},
@@ -45,6 +45,8 @@ pub struct Worker {
     pub neighbour: Arc<Neighbour>,
     /// Whether all nodes consume at once, which gives up the order between requests.
     pub is_competing: bool,
+    /// How long a node that has the lease waits for the queue's other consumers to leave.
+    pub takeover_timeout: Duration,
     pub prefetch: u16,
     pub retry: RetryPolicy,
 }

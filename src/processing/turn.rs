@@ -3,7 +3,8 @@
 //! A lease picks the node, but is not enough. A node that is frozen loses its lease while RabbitMQ
 //! still counts it as a consumer, with the oldest messages unacked. If the next node began then, it
 //! would store later messages first. So it waits until the queue has no consumer, at which point
-//! those messages are back at its front.
+//! those messages are back at its front. The wait has a limit, because RabbitMQ counts the consumer
+//! of a dead cluster member until that member returns, long after it has taken the messages back.
 //!
 //! The frozen node does no harm if it wakes and finishes a commit. Both nodes store the same
 //! events in the same order, and each skips those that the other has stored.
@@ -23,7 +24,7 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// RabbitMQ drops a silent node well within this, so a consumer that stays longer is a fault.
-const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
+const SLOW_HANDOVER: Duration = Duration::from_secs(10);
 /// Even a node that is stopping consumes for this long, so that it leaves no probe in the queue.
 const MIN_TURN: Duration = Duration::from_millis(250);
 
@@ -62,19 +63,30 @@ impl Worker {
         }
     }
 
-    /// Returns once the queue has no consumer.
+    /// Returns once the queue has no consumer, or has had another for `takeover_timeout`.
     async fn wait_for_handover(&self, stop: &CancellationToken) -> Result<(), TaskError> {
-        let (started, health_guard) = (Instant::now(), self.health.guard(Check::Handover));
+        let (mut since, health_guard) = (Instant::now(), self.health.guard(Check::Handover));
         loop {
             match self.broker.depth(WORK_QUEUE).await? {
                 Depth { consumers: 0, messages: 1.., .. } => return Ok(()),
                 _ if stop.is_cancelled() => return Err(TaskError::Restart),
                 // RabbitMQ also answers two zeros for a queue that does not answer it, as during an
                 // election. With an empty message in the queue as a probe, a true answer differs.
-                Depth { consumers: 0, .. } => self.broker.check_writable().await?,
-                _ if started.elapsed() > HANDOVER_TIMEOUT => health_guard.fail(format_args!(
-                    "worker: {WORK_QUEUE} has another consumer, so this node stores nothing. Stop \
-                     that program, or give all nodes the same worker.competing"
+                Depth { consumers: 0, .. } => {
+                    self.broker.check_writable().await?;
+                    since = Instant::now();
+                }
+                _ if since.elapsed() > self.takeover_timeout => {
+                    tracing::warn!(
+                        "{WORK_QUEUE} still has another consumer. That is harmless if a RabbitMQ \
+                         member is down. Otherwise events lose their order until that program \
+                         stops, or all nodes have the same worker.competing"
+                    );
+                    return Ok(());
+                }
+                _ if since.elapsed() > SLOW_HANDOVER => health_guard.fail(format_args!(
+                    "worker: {WORK_QUEUE} has another consumer, as after the death of a RabbitMQ \
+                     member. No event is stored until it leaves, or worker.takeover_timeout passes"
                 )),
                 _ => {}
             }

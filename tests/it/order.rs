@@ -12,7 +12,7 @@ crate::on_backend!(services:
     requests_keep_their_order_whichever_nodes_take_them,
     the_order_holds_when_the_consumer_freezes_with_events_in_hand,
     a_consumer_that_is_cut_off_from_the_store_gives_way,
-    a_node_that_cannot_take_over_from_another_program_says_so,
+    a_consumer_that_stays_is_a_fault_and_only_delays_the_takeover,
     a_large_request_keeps_its_order_among_competing_nodes,
 );
 
@@ -69,15 +69,19 @@ async fn a_consumer_that_is_cut_off_from_the_store_gives_way(mut site: Site) {
     assert_log_is(&second, &events).await;
 }
 
-async fn a_node_that_cannot_take_over_from_another_program_says_so(site: Site) {
-    let (_backend, channel) = (site.backend().await, site.amqp().await);
+/// RabbitMQ counts the consumer of a dead cluster member, which takes no more messages. An empty
+/// message fills the prefetch of the consumer here, so that it takes none either.
+async fn a_consumer_that_stays_is_a_fault_and_only_delays_the_takeover(mut site: Site) {
+    site.configure("worker.takeover_timeout = '20s'");
+    let (backend, channel) = (site.backend().await, site.amqp().await);
     let (queue, tag) = ("events.work".into(), "".into());
+    channel.basic_qos(1, Default::default()).await.unwrap();
     let _theirs =
         channel.basic_consume(queue, tag, Default::default(), Default::default()).await.unwrap();
+    backend.broker.check_writable().await.unwrap();
     let (node, events) = (site.node().await, apps(3));
     send_in_turn(&[&node], items(&events)).await;
     node.wait_until_down("task", "events.work has another consumer").await;
-    channel.close(200, "".into()).await.unwrap();
     assert_log_is(&node, &events).await;
     until("the fault to end", async || node.is_ready().await).await;
 }

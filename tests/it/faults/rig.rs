@@ -87,6 +87,7 @@ bulk::settings(&of_bulk),
                     format!("mongodb://{}/?replicaSet=rs0", hosts.join(",")),
                     urls.join(","),
                 );
+                site.set("THROUGHLINE__WORKER__TAKEOVER_TIMEOUT", "10s");
                 (2, mongos, rabbits)
             }
         };
