@@ -3,6 +3,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    ops::RangeInclusive,
     sync::Arc,
     time::Duration,
 };
@@ -15,7 +16,7 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    ALL_POSITIONS, Admission, ListItem, ListKind, ListStore,
+    ALL_POSITIONS, Admission, List, ListItem, ListKind, ListStore,
     erasure::{QUOTING_ERROR, without_quote},
     lists::{Positions, position_at},
 };
@@ -164,13 +165,7 @@ impl AttemptLog {
     /// Writes each item that quotes a fact again, without the quote.
     pub(super) async fn cut_quoting_errors(&self, subscriber: Uuid) -> Result<()> {
         let (list, mut positions) = (ListKind::Attempts.of(subscriber), ALL_POSITIONS);
-        loop {
-            let items = self
-                .store
-                .items(list, positions.clone(), None, Order::OldestFirst, PAGE_ITEMS)
-                .await?;
-            let Some(last) = items.last() else { return Ok(()) };
-            positions = Order::OldestFirst.rest(&positions, last.position);
+        while let Some(items) = self.next_items(list, &mut positions, Order::OldestFirst).await? {
             for item in items.into_iter().filter(|item| item.body.contains(QUOTING_ERROR)) {
                 let mut attempts: Vec<Attempt> = serde_json::from_str(&item.body)?;
                 for Attempt { error, .. } in &mut attempts {
@@ -181,6 +176,7 @@ impl AttemptLog {
                 self.store.add_items(vec![cut], Admission::Always).await?;
             }
         }
+        Ok(())
     }
 
     /// A page of the deliveries that `is_wanted` accepts, newest first, and where the next begins.
@@ -214,13 +210,7 @@ impl AttemptLog {
         let list = ListKind::Attempts.of(subscriber);
         let mut positions =
             oldest_position()..=before.map_or(*ALL_POSITIONS.end(), |place| place.0);
-        loop {
-            let items = self
-                .store
-                .items(list, positions.clone(), None, Order::NewestFirst, PAGE_ITEMS)
-                .await?;
-            let Some(last) = items.last() else { return Ok(()) };
-            positions = Order::NewestFirst.rest(&positions, last.position);
+        while let Some(items) = self.next_items(list, &mut positions, Order::NewestFirst).await? {
             for item in &items {
                 let attempts: Vec<Attempt> = serde_json::from_str(&item.body)?;
                 let deliveries: Vec<_> = attempts.iter().flat_map(Attempt::deliveries).collect();
@@ -232,6 +222,20 @@ impl AttemptLog {
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Reads a page of items, and narrows `positions` to the rest. `None` if no item is left.
+    async fn next_items(
+        &self,
+        list: List,
+        positions: &mut RangeInclusive<u64>,
+        order: Order,
+    ) -> Result<Option<Vec<ListItem>>> {
+        let items = self.store.items(list, positions.clone(), None, order, PAGE_ITEMS).await?;
+        let Some(last) = items.last() else { return Ok(None) };
+        *positions = order.rest(positions, last.position);
+        Ok(Some(items))
     }
 }
 
