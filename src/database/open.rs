@@ -13,8 +13,7 @@ use rusqlite::{Connection, OpenFlags};
 use tokio::sync::Semaphore;
 
 use super::{
-    Database, Writer,
-    checkpoint::{self, Checkpoints},
+    Database, Writer, checkpoint,
     schema::MIGRATIONS,
     scrub,
     space::{self, Space},
@@ -76,7 +75,7 @@ impl Database {
             }
             let space = Space::new(path.clone(), free_bytes);
             Ok(Self {
-                writer: Some(Writer::start(connection, space, Checkpoints::new(path.clone()))?),
+                writer: Some(Writer::start(connection, space)?),
                 path,
                 idle_readers: Arc::default(),
                 reader_slots: Arc::new(Semaphore::new(READERS)),

@@ -64,6 +64,8 @@ pub(super) struct Space {
     failed_rewrite: Option<(Instant, DatabaseError)>,
     has_refused: bool,
     overwrites: bool,
+    /// The size of the write-ahead log at which SQLite was last told to checkpoint.
+    log_limit: u64,
 }
 
 pub(super) fn free_bytes(path: &Path) -> io::Result<u64> {
@@ -86,12 +88,8 @@ impl Space {
             failed_rewrite: None,
             has_refused: false,
             overwrites: true,
+            log_limit: checkpoint::MAX_LOG_BYTES,
         }
-    }
-
-    /// How large the write-ahead log should get between checkpoints.
-    pub fn log_limit(&self) -> u64 {
-        (self.disk / 16).clamp(MIB, checkpoint::MAX_LOG_BYTES)
     }
 
     /// Call this between transactions. If the disk cannot be measured, writes are admitted, and
@@ -103,6 +101,12 @@ impl Space {
         let is_recent = self.measured_at.is_some_and(|at| at.elapsed() < MEASUREMENT_LIFETIME);
         if !(is_recent && self.disk >= AMPLE_FREE_BYTES) && self.measure(connection).is_err() {
             self.disk = AMPLE_FREE_BYTES;
+        }
+        let log_limit = (self.disk / 16).clamp(MIB, checkpoint::MAX_LOG_BYTES);
+        if log_limit != self.log_limit
+            && connection.execute_batch(&checkpoint::limit_settings(log_limit)).is_ok()
+        {
+            self.log_limit = log_limit;
         }
         // A delete that overwrites needs as much room in the write-ahead log as it frees.
         let has_room = self.disk >= 2 * self.reserve;

@@ -14,7 +14,7 @@ use std::{
 use rusqlite::{Connection, TransactionBehavior};
 use tokio_util::sync::CancellationToken;
 
-use super::{DatabaseError, Growth, checkpoint::Checkpoints, closed, space::Space};
+use super::{DatabaseError, Growth, closed, space::Space};
 
 /// Keeps a steady stream of writes from delaying the commit forever.
 const MAX_JOBS: usize = 1024;
@@ -31,11 +31,7 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn start(
-        mut connection: Connection,
-        mut space: Space,
-        mut checkpoints: Checkpoints,
-    ) -> io::Result<Self> {
+    pub fn start(mut connection: Connection, mut space: Space) -> io::Result<Self> {
         let (jobs, inbox) = mpsc::channel();
         let (between_commits, chores) = mpsc::channel::<Chore>();
         let ended = CancellationToken::new();
@@ -54,9 +50,7 @@ impl Writer {
                 let group = admit(&connection, &mut space, group);
                 commit(&mut connection, group, &failed);
                 chores.try_iter().for_each(|chore| chore(&mut connection, &mut space));
-                checkpoints.after_commit(&connection, space.log_limit());
             }
-            checkpoints.finish();
             drop(connection);
             drop(ending);
         })?;
