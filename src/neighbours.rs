@@ -15,8 +15,6 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::broker::FinishedBatch;
-
 const LARGE_BYTES: usize = 64 << 10;
 /// With more, a commit's time follows its size, and says nothing of a delay.
 const MAX_SMALL_EVENTS: usize = 16;
@@ -27,6 +25,14 @@ const REST_PER_DELAY: u32 = 4;
 /// So a flood keeps at least a third of the time.
 const MAX_REST_PER_COMMIT: u32 = 2;
 const MAX_REST: Duration = Duration::from_millis(500);
+
+/// Deliveries that were committed together.
+#[derive(Clone, Copy)]
+pub struct FinishedBatch {
+    pub events: usize,
+    pub bytes: usize,
+    pub took: Duration,
+}
 
 /// All streams of a node share one.
 #[derive(Default)]
@@ -54,7 +60,7 @@ impl Neighbour {
         Self { all, state: Mutex::new(state) }
     }
 
-    pub fn note_commit(&self, FinishedBatch { events, bytes, took, .. }: FinishedBatch) {
+    pub fn note_commit(&self, FinishedBatch { events, bytes, took }: FinishedBatch) {
         let mut state = self.state.lock();
         if bytes >= LARGE_BYTES {
             let total = self.all.delay_micros.load(Relaxed);
@@ -84,7 +90,7 @@ mod tests {
     use super::*;
 
     fn commit(bytes: usize, millis: u64) -> FinishedBatch {
-        FinishedBatch { deliveries: 1, events: 1, bytes, took: Duration::from_millis(millis) }
+        FinishedBatch { events: 1, bytes, took: Duration::from_millis(millis) }
     }
 
     #[tokio::test(start_paused = true)]

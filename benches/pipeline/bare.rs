@@ -1,6 +1,6 @@
 //! The store and the broker with nothing of Throughline around them, as the measure of all else.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use lapin::{
     BasicProperties,
@@ -12,7 +12,10 @@ use mongodb::{
     bson::{RawDocumentBuf, doc, rawdoc, serialize_to_raw_document_buf},
     options::{CollectionOptions, IndexOptions, ReadConcern, WriteConcern},
 };
-use throughline::database::Database;
+use throughline::{
+    database::Database,
+    storage::{LogStore, sqlite::SqliteStore},
+};
 use tokio::time::Instant;
 
 use crate::{
@@ -133,13 +136,10 @@ pub async fn publish_and_insert(kind: Kind) -> f64 {
 pub async fn range_read(site: &Site, count: u64) -> f64 {
     let (started, mut read) = (Instant::now(), 0);
     if site.kind == Kind::Embedded {
-        let connection = site.sqlite();
-        let mut statement = connection.prepare("SELECT entry FROM events ORDER BY seq").unwrap();
-        read = statement
-            .query_map([], |row| row.get::<_, String>(0))
-            .unwrap()
-            .map(Result::unwrap)
-            .count() as u64;
+        let store = SqliteStore::new(Arc::new(Database::snapshot(&site.path("data")).unwrap()));
+        while read < count {
+            read += store.read_json(read + 1..=count, 2048).await.unwrap().len() as u64;
+        }
     } else {
         let events = site.mongo().await.collection::<RawDocumentBuf>("events");
         let mut cursor = events

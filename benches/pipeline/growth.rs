@@ -14,10 +14,10 @@ use crate::{
         process::Process,
         site::{Kind, Site},
     },
-    traffic::{Connection, Mix, drive, fill, request, requests, time_of},
+    traffic::{Connection, Mix, drive, fill, requests, time_of},
 };
 
-async fn first_page(node: &Client, query: &str, entries: usize) -> f64 {
+pub async fn first_page(node: &Client, query: &str, entries: usize) -> f64 {
     let mut times = Vec::new();
     for _ in 0..31 {
         let started = Instant::now();
@@ -113,34 +113,24 @@ pub async fn scaling(kind: Kind, report: &mut Report) {
     report.add("the same: added memory", figures[1][1] / figures[0][1]);
 }
 
-async fn disk_use(site: &Site) -> f64 {
-    let bytes = if site.kind == Kind::Embedded {
-        std::fs::read_dir(site.path("data"))
-            .unwrap()
-            .map(|file| file.unwrap().metadata().unwrap().len() as f64)
-            .sum()
-    } else {
-        let stats = site.mongo().await.run_command(doc! { "dbStats": 1 }).await.unwrap();
-        serde_json::to_value(stats.get("totalSize")).unwrap().as_f64().unwrap()
-    };
-    bytes / f64::from(1 << 20)
+pub async fn disk_bytes(site: &Site) -> f64 {
+    if site.kind == Kind::Embedded {
+        // A file may be gone by the time that it is measured.
+        let files = std::fs::read_dir(site.path("data")).unwrap();
+        return files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len() as f64)).sum();
+    }
+    let stats = site.mongo().await.run_command(doc! { "dbStats": 1 }).await.unwrap();
+    serde_json::to_value(stats.get("totalSize")).unwrap().as_f64().unwrap()
 }
 
 /// Of the stopped node's file, which then has no write-ahead log.
 pub async fn bytes_per_event(report: &mut Report) {
-    const EVENTS: u64 = 200_000;
+    const EVENTS: u64 = 1_000_000;
     let site = Site::embedded();
     let mut node = site.node().await;
-    let requests: Vec<_> = (0..EVENTS)
-        .step_by(500)
-        .map(|first| request((first..first + 500).map(event_of_200_bytes)))
-        .collect();
-    drive(std::slice::from_ref(&node), &requests, EVENTS, 4).await;
+    drive(std::slice::from_ref(&node), &requests(Mix::Plain, 0..EVENTS, 500), EVENTS, 4).await;
     node.stop().await;
-    report.add(
-        "disk for a 200-byte event, bytes",
-        disk_use(&site).await * f64::from(1 << 20) / EVENTS as f64,
-    );
+    report.add("disk for a 200-byte event, bytes", disk_bytes(&site).await / EVENTS as f64);
     let sql =
         "SELECT name, pgsize FROM dbstat('main', 1) WHERE pgsize > 100000 ORDER BY pgsize DESC";
     let connection = site.sqlite();
@@ -148,17 +138,6 @@ pub async fn bytes_per_event(report: &mut Report) {
         let (name, bytes): (String, f64) = part.unwrap();
         report.add(format!("of it in {name}"), bytes / EVENTS as f64);
     }
-}
-
-fn event_of_200_bytes(n: u64) -> String {
-    let (id, time, user) = (uuid::Uuid::new_v4(), time_of(n), n * 7919 % 1000);
-    let start = format!(
-        r#"{{"id":"{id}","timestamp":"{time}","source":"host-{}","type":"app","payload":{{"action":"cart.add","userId":"user-{user}","ref":""#,
-        n % 8
-    );
-    let filler: String =
-        std::iter::repeat_with(fastrand::alphanumeric).take(197 - start.len()).collect();
-    format!(r#"{start}{filler}"}}}}"#)
 }
 
 /// An hour at 1,000 events/s, of which about the last 25 s are kept. MongoDB gives space back only
@@ -174,19 +153,8 @@ pub async fn retention(kind: Kind, report: &mut Report) {
         let mix = if second.is_multiple_of(2) { Mix::Ordered } else { Mix::BuiltIn };
         connection.post(&requests(mix, second * RATE..(second + 1) * RATE, RATE)[0]).await;
         if second.is_multiple_of(300) {
-            report.add(format!("disk use after {} min, MiB", second / 60), disk_use(&site).await);
+            let used = disk_bytes(&site).await / f64::from(1 << 20);
+            report.add(format!("disk use after {} min, MiB", second / 60), used);
         }
     }
-}
-
-pub async fn ten_million(kind: Kind, report: &mut Report) {
-    let site = Site::new(kind).await;
-    let (node, mut rates) = (site.node().await, Vec::new());
-    for million in 0..10 {
-        rates.push(fill(&node, million * 1_000_000..(million + 1) * 1_000_000).await);
-    }
-    report.add("the first million, events/s", rates[0]);
-    report.add("the last million, events/s", rates[9]);
-    report.add("last over first", rates[9] / rates[0]);
-    report.add("memory at its peak, MiB", node.process.memory("VmHWM"));
 }

@@ -5,13 +5,17 @@
 #![expect(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
 mod bare;
+mod before;
 mod growth;
 mod latency;
+mod long;
+mod peers;
 mod questions;
 mod readers;
 mod records;
 mod report;
 mod rules;
+mod shapes;
 mod streams;
 mod subscribers;
 #[path = "../../tests/it/support/mod.rs"]
@@ -19,7 +23,6 @@ mod subscribers;
 mod support;
 mod throughput;
 mod traffic;
-mod valkey;
 
 use report::Report;
 use support::site::Kind;
@@ -28,10 +31,14 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 28] = [
+const MEASURES: [&str; 32] = [
     "batches",
     "singles",
-    "valkey",
+    "peers",
+    "shapes",
+    "reads",
+    "rates",
+    "migration",
     "disk",
     "records",
     "tombstones",
@@ -59,6 +66,8 @@ const MEASURES: [&str; 28] = [
     "long",
 ];
 
+const EMBEDDED_ONLY: [&str; 6] = ["peers", "shapes", "reads", "migration", "disk", "long"];
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
@@ -79,7 +88,7 @@ async fn main() {
         if given(other) && !(given("services") && given("embedded")) {
             continue;
         }
-        let left_out = if kind == Kind::Embedded { &["nodes"][..] } else { &["valkey", "disk"] };
+        let left_out = if kind == Kind::Embedded { &["nodes"][..] } else { &EMBEDDED_ONLY };
         for measure in measures.iter().filter(|name| !left_out.contains(name)) {
             let runs = if ["retention", "questions"].contains(measure) { 1 } else { runs };
             let mut report = Report::default();
@@ -95,7 +104,11 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
     match measure {
         "batches" => throughput::over_the_ceiling(kind, throughput::BATCHES, report).await,
         "singles" => throughput::over_the_ceiling(kind, throughput::SINGLES, report).await,
-        "valkey" => valkey::beside_the_pipeline(report).await,
+        "peers" => peers::single_events(report).await,
+        "shapes" => shapes::each(report).await,
+        "reads" => before::reads(report).await,
+        "rates" => before::rates(kind, report).await,
+        "migration" => before::migration(report).await,
         "disk" => growth::bytes_per_event(report).await,
         "records" => records::many_writers(kind, report).await,
         "tombstones" => records::behind_tombstones(kind, report).await,
@@ -120,6 +133,6 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "history" => growth::history(kind, report).await,
         "scaling" => growth::scaling(kind, report).await,
         "retention" => growth::retention(kind, report).await,
-        _ => growth::ten_million(kind, report).await,
+        _ => long::beside_peers(report).await,
     }
 }

@@ -5,6 +5,7 @@ use std::{process::Command, time::Instant};
 use serde_json::json;
 
 use crate::{
+    before::earlier_node,
     report::{Report, quantile},
     support::{
         client::Client,
@@ -109,7 +110,8 @@ pub async fn on_a_long_log(kind: Kind, report: &mut Report) {
     node.stop().await;
     report.add(
         "the index's disk over the log's, %",
-        100.0 * disk(&site, "segment").await / disk(&site, "events").await,
+        100.0 * disk(&site, "segment").await
+            / disk(&site, if kind == Kind::Embedded { "blocks" } else { "events" }).await,
     );
     if let (Ok(duckdb), Kind::Embedded) = (std::env::var("DUCKDB"), kind) {
         the_same_in_duckdb(&duckdb, &site, report).await;
@@ -187,12 +189,10 @@ async fn the_same_in_duckdb(duckdb: &str, site: &Site, report: &mut Report) {
 /// `BEFORE` names another binary to compare with. Without it, this one runs with no alerts.
 pub async fn ingestion_with_alerts(kind: Kind, report: &mut Report) {
     let site = Site::new(kind).await;
-    let mut command = site.command();
-    if let Ok(before) = std::env::var("BEFORE") {
-        command = Command::new(before);
-        command.env_clear().envs(&site.environment);
-    }
-    let before = fill(&Node::start(command, &site).await, 0..PART).await;
+    let has_earlier = std::env::var_os("BEFORE").is_some();
+    let node = if has_earlier { earlier_node(&site).await } else { site.node().await };
+    let before = fill(&node, 0..PART).await;
+    drop(node);
 
     let site = Site::new(kind).await;
     let node = site.node().await;

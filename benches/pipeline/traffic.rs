@@ -22,6 +22,14 @@ pub enum Mix {
     Declared,
     /// Lines of 200 bytes as pino writes them, for `/logs`.
     Pino,
+    /// The same records, for `/v1/logs`.
+    Otlp,
+    /// Of exactly 200 bytes, which end in some 25 random characters, with random ids.
+    Plain,
+    /// The same, with ids that are no UUIDs.
+    OwnIds,
+    /// With a text of about this many bytes, in words from a list of 5,000.
+    Text(usize),
 }
 
 /// There are a thousand subjects, and one event in a hundred is critical, and so reaches a
@@ -29,6 +37,9 @@ pub enum Mix {
 pub fn event(mix: Mix, n: u64) -> (Uuid, String) {
     let id = if mix == Mix::Ordered { Uuid::now_v7() } else { Uuid::new_v4() };
     let (subject, source) = (n * 7919 % 1000, n % 8);
+    if let Mix::Plain | Mix::OwnIds | Mix::Text(_) = mix {
+        return (id, plain_event(mix, id, n));
+    }
     let status = if n.is_multiple_of(100) { "failed" } else { "passed" };
     let (kind, payload) = match n % 5 {
         _ if mix == Mix::Declared => (
@@ -69,6 +80,42 @@ pub fn event(mix: Mix, n: u64) -> (Uuid, String) {
     )
 }
 
+fn plain_event(mix: Mix, id: Uuid, n: u64) -> String {
+    let id = if mix == Mix::OwnIds { format!("evt_{}", id.simple()) } else { id.into() };
+    let mut text = format!(
+        r#"{{"id":"{id}","timestamp":"{}","source":"host-{}","type":"app","payload":{{"action":"cart.add","userId":"user-{}","ref":""#,
+        time_of(n),
+        n % 8,
+        n * 7919 % 1000
+    );
+    if let Mix::Text(bytes) = mix {
+        while text.len() < bytes {
+            let mut word = fastrand::Rng::with_seed(fastrand::u64(..5000));
+            text.extend((0..word.usize(2..10)).map(|_| word.lowercase()).chain([' ']));
+        }
+    } else {
+        text.extend(std::iter::repeat_with(fastrand::alphanumeric).take(197 - text.len()));
+    }
+    text + r#""}}"#
+}
+
+fn otlp_request(numbers: std::ops::Range<u64>) -> Vec<u8> {
+    let record = |n: u64| {
+        format!(
+            r#"{{"timeUnixNano":"{}","severityNumber":{},"body":{{"stringValue":"the request was completed"}},"attributes":[{{"key":"url","value":{{"stringValue":"/products/{:06}"}}}},{{"key":"ms","value":{{"intValue":"{}"}}}}]}}"#,
+            time_of(n).as_nanosecond(),
+            if n.is_multiple_of(100) { 17 } else { 9 },
+            n % 5000,
+            10 + n % 90
+        )
+    };
+    let body = format!(
+        r#"{{"resourceLogs":[{{"resource":{{"attributes":[{{"key":"service.name","value":{{"stringValue":"shop"}}}}]}},"scopeLogs":[{{"logRecords":[{}]}}]}}]}}"#,
+        numbers.map(record).collect::<Vec<_>>().join(",")
+    );
+    request_to("/v1/logs", [body])
+}
+
 pub fn time_of(n: u64) -> jiff::Timestamp {
     jiff::Timestamp::from_millisecond(1_767_225_600_000 + n as i64).unwrap()
 }
@@ -89,9 +136,10 @@ pub fn request(events: impl IntoIterator<Item = String>) -> Vec<u8> {
 }
 
 fn request_to(path: &str, events: impl IntoIterator<Item = String>) -> Vec<u8> {
+    let content_type = if path == "/v1/logs" { "Content-Type: application/json\r\n" } else { "" };
     let body = events.into_iter().collect::<Vec<_>>().join("\n");
     format!(
-        "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+        "POST {path} HTTP/1.1\r\nHost: localhost\r\n{content_type}Content-Length: {}\r\n\r\n{body}",
         body.len()
     )
     .into()
@@ -103,6 +151,7 @@ pub fn requests(mix: Mix, range: std::ops::Range<u64>, each: u64) -> Vec<Vec<u8>
         .step_by(each as usize)
         .map(|first| match mix {
             Mix::Pino => request_to("/logs", (first..first + each).map(pino_line)),
+            Mix::Otlp => otlp_request(first..first + each),
             _ => request((first..first + each).map(|n| event(mix, n).1)),
         })
         .collect()
@@ -159,7 +208,7 @@ pub async fn drive(
 
 /// Fills a node's log with the events numbered in `range`, and returns the rate.
 pub async fn fill(node: &Node, range: std::ops::Range<u64>) -> f64 {
-    let requests = requests(Mix::Ordered, range.clone(), 500);
+    let requests = requests(Mix::BuiltIn, range.clone(), 500);
     drive(std::slice::from_ref(node), &requests, range.end - range.start, 4).await
 }
 

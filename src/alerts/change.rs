@@ -49,7 +49,7 @@ impl Change {
         raw.attributes = Some(Json::parse(format!(r#"{{"cause":{}}}"#, self.cause))?);
         processed.classification = classification;
         processed.tags.push(state.into());
-        processed.subject = Some(key.map_or(name.into(), |key| format!("{name}/{key}")));
+        processed.subject = Some(key.map_or(name.into(), |key| format!("{name}/{key}").into()));
         Ok(draft)
     }
 }

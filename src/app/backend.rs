@@ -91,7 +91,9 @@ impl Backend {
                 ));
             }
             Watchdog::check_schema(&*store, state::reached(&*store).await?).await?;
-            Ok((Tail::open(store.clone()).await?, state::BINDINGS.load(&*store).await?))
+            let tail = Tail::open(store.clone()).await?;
+            store.recover().await?;
+            Ok((tail, state::BINDINGS.load(&*store).await?))
         })
         .await?;
 
@@ -128,6 +130,13 @@ impl Backend {
     pub(super) async fn close(&self) {
         let _ = timeout(CLOSE_TIMEOUT, self.store.close()).await;
         let _ = timeout(CLOSE_TIMEOUT, self.broker.close()).await;
+    }
+
+    pub(super) async fn compact_store(self: Arc<Self>) -> Result<(), TaskError> {
+        loop {
+            self.store.compact().await?;
+            self.store.wait_for_compaction().await;
+        }
     }
 
     pub(super) async fn maintain_topology(self: Arc<Self>) -> Result<(), TaskError> {

@@ -150,6 +150,7 @@ impl StreamContext<'_> {
         let watchdog = Watchdog { store, tail, appender, health: self.health.clone() };
         self.tasks.spawn(Phase::Log, "watchdog", Arc::new(watchdog), Watchdog::run);
         let backend = Arc::new(self.backend.clone());
+        self.tasks.spawn(Phase::Intake, "compaction", backend.clone(), Backend::compact_store);
         self.tasks.spawn(Phase::Log, "topology", backend, Backend::maintain_topology);
         index
     }
@@ -202,6 +203,7 @@ impl StreamContext<'_> {
             takeover_timeout: self.config.settings.worker.takeover_timeout,
             prefetch: self.prefetch,
             retry: self.config.settings.worker.retry,
+            refusal_log: Default::default(),
         };
         self.tasks.spawn_draining(Phase::Consumers, "worker", Arc::new(worker), Worker::run);
     }

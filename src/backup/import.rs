@@ -235,6 +235,7 @@ impl Import<'_> {
                 )
                 .into());
             }
+            self.store.compact().await?;
         }
         self.store.add_audit(batch.audit).await?;
         self.store.add_letters(batch.letters).await?;

@@ -1,5 +1,7 @@
 //! Consumers and their deliveries.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{
@@ -9,8 +11,8 @@ use futures_util::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{BrokerError, Properties};
-use crate::outage::TaskError;
+use super::{BrokerError, Confirmation, Properties};
+use crate::{event::Draft, outage::TaskError};
 
 /// A batch ends with the delivery that brings its size up to this limit.
 const BATCH_BYTES: usize = 2 << 20;
@@ -58,6 +60,11 @@ pub struct Delivery {
     pub body: Bytes,
     /// A redelivery, which may have overtaken others that were requeued with it.
     pub is_out_of_order: bool,
+    /// See [`super::NewWork::drafts`]. A message that was ever stored has none.
+    pub drafts: Vec<Draft>,
+    /// Set if the message is in memory only. It is then never redelivered: its senders wait for the
+    /// ack, and are refused if it does not come.
+    pub confirmation: Option<Arc<Confirmation>>,
     ack: Box<dyn FnOnce() -> BoxFuture<'static, ()> + Send + Sync>,
     unsettled: DropGuard,
 }
@@ -73,21 +80,18 @@ impl Delivery {
             properties,
             body,
             is_out_of_order: false,
+            drafts: Vec::new(),
+            confirmation: None,
             ack: Box::new(ack),
             unsettled: consumer_ended.clone().drop_guard(),
         }
     }
 
-    /// Call this only once the outcome is durable. An ack can be lost, and the message is then
-    /// redelivered.
+    /// Call this only once the outcome is durable, or the confirmation has failed. An ack can be
+    /// lost, and the message is then redelivered.
     pub async fn ack(self) {
         (self.ack)().await;
         self.unsettled.disarm();
-    }
-
-    /// Whether its consumer has ended, for example after a failed ack.
-    pub fn has_lost_its_consumer(&self) -> bool {
-        self.unsettled.token().is_cancelled()
     }
 
     pub async fn ack_all(deliveries: impl IntoIterator<Item = Self>) {

@@ -13,6 +13,10 @@ pub enum BrokerError {
     /// The broker is reachable, but refuses the operation until an operator fixes the cause.
     #[error("the broker refuses: {0}")]
     Denied(String),
+    /// Try again later. The broker confirms senders' events only once they are in the log, and
+    /// these may or may not be.
+    #[error("the events cannot be stored: {0}")]
+    NotStored(String),
     /// The vhost now belongs to another log.
     #[error("{0}")]
     OtherLog(String),
@@ -24,7 +28,9 @@ pub enum BrokerError {
 impl From<BrokerError> for TaskError {
     fn from(error: BrokerError) -> Self {
         match error {
-            BrokerError::Unavailable(_) | BrokerError::Rejected => Self::Outage(error.to_string()),
+            BrokerError::Unavailable(_) | BrokerError::NotStored(_) | BrokerError::Rejected => {
+                Self::Outage(error.to_string())
+            }
             BrokerError::Denied(_) => Self::Blocked(error.to_string()),
             BrokerError::OtherLog(_) => Self::Fatal(error.to_string()),
             BrokerError::Resized => Self::Restart,

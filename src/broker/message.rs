@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::topology::{DEAD_EXCHANGE, FACTS_EXCHANGE, WORK_EXCHANGE};
-use crate::event::{Arrival, json, pack, time};
+use crate::event::{Arrival, Draft, json, pack, time};
 
 #[derive(Clone, Debug)]
 pub struct Message {
@@ -20,6 +20,13 @@ impl Message {
     pub fn empty_pack() -> Self {
         Self { destination: Destination::Work, properties: Properties::pack(), body: Bytes::new() }
     }
+}
+
+/// A message of senders' events, with what ingestion has already made of them.
+pub struct NewWork {
+    pub message: Message,
+    /// One for each of the first events in the message. The others have to be parsed again.
+    pub drafts: Vec<Draft>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,5 +1,6 @@
 //! The queues between the planes: one trait, the topology as data, and two implementations.
 
+mod confirmation;
 mod consumer;
 mod contents;
 mod depth;
@@ -12,27 +13,26 @@ pub mod topology;
 use async_trait::async_trait;
 
 use crate::outage::TaskError;
+pub use confirmation::Confirmation;
 pub use consumer::{Consumer, Delivery, Keeper};
 pub use contents::{QueueContents, QueuedMessage};
 pub use depth::{BacklogLimit, Depth};
 pub use error::{BrokerError, Unconfirmed};
-pub use message::{Destination, Message, Properties};
+pub use message::{Destination, Message, NewWork, Properties};
 use topology::{DEAD_QUEUE, Queue, WORK_QUEUE};
-
-/// Deliveries that were committed together.
-#[derive(Clone, Copy)]
-pub struct FinishedBatch {
-    pub deliveries: usize,
-    pub events: usize,
-    pub bytes: usize,
-    pub took: std::time::Duration,
-}
 
 #[async_trait]
 pub trait Broker: Send + Sync {
     /// Queues the messages in order. `Ok` means that each is durable in every
     /// queue that it is routed to. Only a fact may be routed to no queue at all.
     async fn publish(&self, messages: &[Message]) -> Result<(), Unconfirmed>;
+
+    /// Like [`Self::publish`], for events whose senders wait for the outcome. An exclusive broker
+    /// hands them to the consumer in memory, drafts included, and returns once that has acked them.
+    async fn publish_work(&self, work: Vec<NewWork>) -> Result<(), BrokerError> {
+        let messages: Vec<_> = work.into_iter().map(|work| work.message).collect();
+        self.publish(&messages).await.map_err(|failure| failure.error)
+    }
 
     /// False only if a fact with this routing key is sure to reach no queue.
     fn may_route_fact(&self, _key: &str) -> bool {
@@ -42,10 +42,6 @@ pub trait Broker: Send + Sync {
     /// Delivers at least once, in queue order, with at most `prefetch` deliveries unsettled, or
     /// fewer if the messages are well above 1 MiB each.
     async fn consume(&self, queue: &str, prefetch: u16) -> Result<Consumer, BrokerError>;
-
-    /// The work queue's consumer awaits this before it takes its next batch, so that a broker can
-    /// let that batch grow.
-    async fn pause_after(&self, _batch: FinishedBatch) {}
 
     /// Whether no other node can consume these queues.
     fn is_exclusive(&self) -> bool;

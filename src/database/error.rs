@@ -17,22 +17,36 @@ pub enum DatabaseError {
 
 impl From<rusqlite::Error> for DatabaseError {
     fn from(error: rusqlite::Error) -> Self {
-        use {ErrorCode::*, rusqlite::Error::*};
-        let kind = match (error.sqlite_error_code(), &error) {
-            (Some(DatabaseCorrupt | NotADatabase), _) => Self::Damaged,
-            (_, FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..)) => {
-                Self::Damaged
-            }
-            (Some(ReadOnly | PermissionDenied | Unknown), _) => Self::Denied,
+        use ErrorCode::*;
+        let kind = match error.sqlite_error_code() {
+            _ if is_damage(&error) => Self::Damaged,
+            Some(ReadOnly | PermissionDenied | Unknown) => Self::Denied,
             _ => Self::Unavailable,
         };
         kind(error.to_string())
     }
 }
 
+pub fn is_damage(error: &rusqlite::Error) -> bool {
+    use rusqlite::Error::*;
+    matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+        || matches!(
+            error,
+            FromSqlConversionFailure(..)
+                | InvalidColumnType(..)
+                | IntegralValueOutOfRange(..)
+                | Utf8Error(..)
+        )
+}
+
 /// The error for a value that SQLite read successfully, but that is not what was written.
 pub fn damaged(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {
     rusqlite::types::FromSqlError::Other(Box::new(error)).into()
+}
+
+/// The error for a value that could not be encoded or compressed, as for lack of memory.
+pub fn not_encoded(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {
+    rusqlite::Error::ToSqlConversionFailure(error.into())
 }
 
 pub(super) fn closed<E>(_: E) -> DatabaseError {

@@ -5,10 +5,19 @@ mod error;
 mod open;
 mod schema;
 mod scrub;
+mod shrink;
 mod space;
+mod upgrade;
 mod writer;
 
-use std::{fs::File, path::PathBuf, sync::Arc};
+use std::{
+    fs::File,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
@@ -16,7 +25,7 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use error::closed;
-pub use error::{DatabaseError, damaged};
+pub use error::{DatabaseError, damaged, is_damage, not_encoded};
 pub use space::Growth;
 use writer::Writer;
 
@@ -26,6 +35,7 @@ pub struct Database {
     writer: Option<Writer>,
     idle_readers: Arc<Mutex<Vec<Connection>>>,
     reader_slots: Arc<Semaphore>,
+    room: Arc<AtomicU64>,
     /// Keeps other processes out, until it is dropped or this one dies.
     lock: Mutex<Option<File>>,
 }
@@ -78,7 +88,7 @@ impl Database {
 
     /// Runs `work` on a connection that sees only committed data, and never waits for the writer.
     ///
-    /// A task of its own waits for the reader slot. If the caller's future did, it could be granted
+    /// If no reader slot is free, a task of its own waits for one. If the caller's future did, it could be granted
     /// a slot while nobody polls it, as in a `select!` whose other arm is running. A few such
     /// callers would hold every slot, and stop all reads for good.
     pub async fn read<T: Send + 'static>(
@@ -87,8 +97,7 @@ impl Database {
     ) -> Result<T, DatabaseError> {
         let (slots, idle) = (self.reader_slots.clone(), self.idle_readers.clone());
         let path = self.path.clone();
-        let read = tokio::spawn(async move {
-            let slot = slots.acquire_owned().await.map_err(closed)?;
+        let read_in = async move |slot| {
             let read = tokio::task::spawn_blocking(move || {
                 let reused = idle.lock().pop();
                 let connection = reused.map_or_else(|| open::reader(&path), Ok)?;
@@ -98,7 +107,14 @@ impl Database {
                 result
             });
             Ok(read.await.map_err(closed)??)
-        });
+        };
+        if let Ok(slot) = slots.clone().try_acquire_owned() {
+            return read_in(slot).await;
+        }
+        let read =
+            tokio::spawn(
+                async move { read_in(slots.acquire_owned().await.map_err(closed)?).await },
+            );
         AbortOnDropHandle::new(read).await.map_err(closed)?
     }
 
@@ -114,6 +130,11 @@ impl Database {
             connection.pragma_update(None, "user_version", format)
         })
         .await
+    }
+
+    /// The bytes that work which can wait may add to the file, as of the last write.
+    pub fn room(&self) -> u64 {
+        self.room.load(Relaxed)
     }
 
     /// The size of the write-ahead log's file, which grows for as long as a snapshot is open.

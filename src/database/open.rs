@@ -14,9 +14,10 @@ use tokio::sync::Semaphore;
 
 use super::{
     Database, Writer, checkpoint,
-    schema::MIGRATIONS,
+    schema::{self, MIGRATIONS},
     scrub,
     space::{self, Space},
+    upgrade,
 };
 use crate::outage::OpenError;
 
@@ -31,7 +32,7 @@ impl Database {
             PRAGMA synchronous = FULL;
             PRAGMA fullfsync = ON;
             PRAGMA secure_delete = ON;
-            PRAGMA cache_size = -24576;
+            PRAGMA cache_size = -8192;
             PRAGMA temp_store = MEMORY;";
         always.to_owned() + &checkpoint::limit_settings(checkpoint::MAX_LOG_BYTES)
     }
@@ -57,24 +58,10 @@ impl Database {
             }
 
             let path = folder.join(FILE_NAME);
-            let mut connection = Connection::open(&path)?;
-            let format = check_format(&connection, &path)?;
-            scrub::remove_copy(&path)?;
-            connection.execute_batch(&Self::writer_settings())?;
-            for (applied, migration) in MIGRATIONS.iter().enumerate().skip(format) {
-                if format > 0 {
-                    tracing::info!(
-                        format = applied + 1,
-                        "migrating the store, which reads the whole log"
-                    );
-                }
-                let transaction = connection.transaction()?;
-                transaction.execute_batch(migration)?;
-                transaction.pragma_update(None, "user_version", applied + 1)?;
-                transaction.commit()?;
-            }
+            let connection = migrated(&path)?;
             let space = Space::new(path.clone(), free_bytes);
             Ok(Self {
+                room: space.room.clone(),
                 writer: Some(Writer::start(connection, space)?),
                 path,
                 idle_readers: Arc::default(),
@@ -94,16 +81,40 @@ impl Database {
             let path = folder.join(FILE_NAME);
             let connection = reader(&path)?;
             connection.execute_batch("BEGIN")?;
-            check_format(&connection, &path)?;
+            if check_format(&connection, &path)? < 3 {
+                // Before format 3, every entry had a row like a record's.
+                connection.execute_batch(
+                    "CREATE TEMP VIEW record_entries AS SELECT * FROM events;
+                     CREATE TEMP TABLE blocks (last_seq INTEGER PRIMARY KEY, first_seq, is_sealed, bytes)",
+                )?;
+            }
             Ok(Self {
                 path,
                 writer: None,
+                room: Arc::default(),
                 idle_readers: Arc::new(Mutex::new(vec![connection])),
                 reader_slots: Arc::new(Semaphore::new(1)),
                 lock: Mutex::new(None),
             })
         })
     }
+}
+
+/// Opens the writer's connection to a file of the current format.
+fn migrated(path: &Path) -> Result<Connection, Box<dyn Error>> {
+    let mut connection = Connection::open(path)?;
+    let format = check_format(&connection, path)?;
+    scrub::remove_copy(path)?;
+    if format == 0 {
+        schema::create(&mut connection)?;
+    }
+    connection.execute_batch(&Database::writer_settings())?;
+    if format == 0 || format == MIGRATIONS.len() {
+        return Ok(connection);
+    }
+    tracing::info!(format = MIGRATIONS.len(), "migrating the store, which reads the whole log");
+    upgrade::replace_file(connection, &path.canonicalize()?)?;
+    migrated(path)
 }
 
 pub(super) fn reader(path: &Path) -> rusqlite::Result<Connection> {

@@ -7,17 +7,28 @@ use rusqlite::Connection;
 use super::{Database, DatabaseError, Growth};
 
 /// The format's version is the number of these that have been applied.
-pub(super) const MIGRATIONS: [&str; 2] = [
+pub(super) const MIGRATIONS: [&str; 3] = [
     include_str!("../../migrations/sqlite/0001_initial.sql"),
     include_str!("../../migrations/sqlite/0002.sql"),
+    include_str!("../../migrations/sqlite/0003.sql"),
 ];
 
-/// Maps a name such as `index events_by_record` to the statement that creates it.
+/// Gives an empty file the tables of the current format.
+pub(super) fn create(connection: &mut Connection) -> rusqlite::Result<()> {
+    // A file can only shrink if this is set before it has any table.
+    connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+    let transaction = connection.transaction()?;
+    transaction.execute_batch(&MIGRATIONS.concat())?;
+    transaction.pragma_update(None, "user_version", MIGRATIONS.len())?;
+    transaction.commit()
+}
+
+/// Maps a name such as `index entries_by_record` to the statement that creates it.
 type Schema = BTreeMap<String, String>;
 
 static EXPECTED: LazyLock<Result<Schema, DatabaseError>> = LazyLock::new(|| {
-    let connection = Connection::open_in_memory()?;
-    MIGRATIONS.iter().try_for_each(|migration| connection.execute_batch(migration))?;
+    let mut connection = Connection::open_in_memory()?;
+    create(&mut connection)?;
     Ok(schema(&connection)?)
 });
 

@@ -75,7 +75,7 @@ fn rewrite(connection: &mut Connection, path: &Path) -> rusqlite::Result<()> {
     connection.restore(MAIN_DB, copy, None::<fn(Progress)>)
 }
 
-fn copy_path(path: &Path) -> PathBuf {
+pub(super) fn copy_path(path: &Path) -> PathBuf {
     path.with_extension("db-copy")
 }
 

@@ -2,11 +2,15 @@
 //!
 //! On a completely full disk SQLite cannot even delete, since a delete is first written to the
 //! write-ahead log. So writes that add data are refused while a reserve is still left. Senders are
-//! refused first, so that accepted events can still move from their queue into the log.
+//! refused first, so that the index, the facts and the retries of accepted events still have room.
 
 use std::{
     io,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -16,8 +20,8 @@ use rusqlite::Connection;
 use super::{DatabaseError, checkpoint, scrub};
 
 const MIB: u64 = 1 << 20;
-/// The reserve is an eighth of the file's size, clamped to these bounds. A retention step rewrites
-/// up to one page of the id index for each entry.
+/// The reserve is an eighth of the file's size, clamped to these bounds. A retention step writes
+/// every page that it frees, and pages all over the search index.
 const MIN_RESERVE: u64 = 8 * MIB;
 const MAX_RESERVE: u64 = 128 * MIB;
 /// The space that senders must leave for the pipeline's own writes, on top of the reserve.
@@ -37,8 +41,13 @@ pub enum Growth {
     None,
     /// This many bytes, for events that have already been accepted.
     Pipeline(usize),
-    /// `bytes` from a sender, with `backlog` bytes already waiting in the queue.
-    Intake { bytes: usize, backlog: u64 },
+    /// This many bytes of the log, for events that wait in a queue. They may use most of the reserve,
+    /// since their messages are then deleted, and since retention has to wait for them.
+    Dequeued(usize),
+    /// This many bytes of the log, for senders that have had no answer yet.
+    Intake(usize),
+    /// `bytes` of replayed or imported events, with `backlog` bytes already waiting in their queue.
+    Requeue { bytes: usize, backlog: u64 },
     /// Nothing, but it is refused whenever senders are.
     Probe,
 }
@@ -62,6 +71,8 @@ pub(super) struct Space {
     refused_sender: Option<(Instant, RequiredSpace)>,
     /// Until when a rewrite of the file is not tried again, and why the last one failed.
     failed_rewrite: Option<(Instant, DatabaseError)>,
+    /// See [`super::Database::room`].
+    pub room: Arc<AtomicU64>,
     has_refused: bool,
     overwrites: bool,
     /// The size of the write-ahead log at which SQLite was last told to checkpoint.
@@ -86,6 +97,7 @@ impl Space {
             reserve: MIN_RESERVE,
             refused_sender: None,
             failed_rewrite: None,
+            room: Arc::default(),
             has_refused: false,
             overwrites: true,
             log_limit: checkpoint::MAX_LOG_BYTES,
@@ -102,6 +114,9 @@ impl Space {
         if !(is_recent && self.disk >= AMPLE_FREE_BYTES) && self.measure(connection).is_err() {
             self.disk = AMPLE_FREE_BYTES;
         }
+        let has_log_room = self.disk >= self.reserve;
+        let free = if has_log_room { self.disk + self.free_pages_bytes } else { 0 };
+        self.room.store(free.saturating_sub(self.reserve + PIPELINE_MARGIN), Relaxed);
         let log_limit = (self.disk / 16).clamp(MIB, checkpoint::MAX_LOG_BYTES);
         if log_limit != self.log_limit
             && connection.execute_batch(&checkpoint::limit_settings(log_limit)).is_ok()
@@ -155,8 +170,13 @@ impl Space {
     pub fn take(&mut self, growth: Growth) -> Result<(), DatabaseError> {
         let required = match growth {
             Growth::None => return Ok(()),
-            Growth::Pipeline(bytes) => RequiredSpace { disk: bytes as u64, total: bytes as u64 },
-            Growth::Intake { bytes, backlog } => {
+            Growth::Pipeline(bytes) | Growth::Dequeued(bytes) => {
+                RequiredSpace { disk: bytes as u64, total: bytes as u64 }
+            }
+            Growth::Intake(bytes) => {
+                RequiredSpace { disk: bytes as u64, total: PIPELINE_MARGIN + 2 * bytes as u64 }
+            }
+            Growth::Requeue { bytes, backlog } => {
                 let total = PIPELINE_MARGIN + EXPANSION * (backlog + bytes as u64);
                 RequiredSpace { disk: bytes as u64, total }
             }
@@ -165,8 +185,10 @@ impl Space {
                 _ => RequiredSpace { disk: 0, total: PIPELINE_MARGIN },
             },
         };
-        let fits = self.disk >= self.reserve / 2 + required.disk
-            && self.disk + self.free_pages_bytes >= self.reserve + required.total;
+        let reserve =
+            if matches!(growth, Growth::Dequeued(_)) { self.reserve / 4 } else { self.reserve };
+        let fits = self.disk >= reserve / 2 + required.disk
+            && self.disk + self.free_pages_bytes >= reserve + required.total;
         if fits {
             if growth != Growth::Probe {
                 // The bytes count twice: once in the write-ahead log, and once in the file.
@@ -177,7 +199,7 @@ impl Space {
             return Ok(());
         }
         self.has_refused = true;
-        if matches!(growth, Growth::Intake { .. }) {
+        if matches!(growth, Growth::Intake(_)) {
             self.refused_sender = Some((Instant::now(), required));
         }
         Err(DatabaseError::Unavailable(format!(
@@ -214,7 +236,7 @@ mod tests {
         let (bytes, fill) = (1 << 19, "INSERT INTO filler VALUES (zeroblob(1 << 19))");
         let mut rows = [0, 0];
         for (count, growth) in
-            rows.iter_mut().zip([Growth::Intake { bytes, backlog: MIB }, Growth::Pipeline(bytes)])
+            rows.iter_mut().zip([Growth::Requeue { bytes, backlog: MIB }, Growth::Pipeline(bytes)])
         {
             // A refusal truncates the write-ahead log, which may make room for one more.
             while run(growth, fill).await || run(growth, fill).await {
@@ -228,6 +250,6 @@ mod tests {
         let marked = "UPDATE state SET version = 0 WHERE key = 'needs-vacuum'";
         assert_eq!(database.write(Growth::None, |c| c.execute(marked, [])).await.unwrap(), 1);
         database.writable().await.unwrap();
-        assert!(run(Growth::Intake { bytes, backlog: 0 }, fill).await);
+        assert!(run(Growth::Intake(bytes), fill).await);
     }
 }

@@ -169,7 +169,7 @@ impl Copies<'_> {
         classifier.apply(&mut entry, |_, _| {});
         let mut texts = vec![String::from_utf8_lossy(body).into_owned()];
         json.each_scalar(|text| texts.push(text.into()));
-        texts.extend(entry.processed.subject.clone());
+        texts.extend(entry.processed.subject.as_deref().map(String::from));
         let mut rest: Filter = self.target.filter.clone();
         self.target.covers(&entry)
             && rest.words.take().is_none_or(|words| words.is_in(&texts))

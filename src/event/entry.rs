@@ -11,10 +11,16 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::json::{self, Json, JsonRef};
+use super::{
+    entry_json,
+    json::{self, Json, JsonRef},
+};
 
 /// A position in the log: 1, 2, 3… in commit order. Zero is "before the first".
 pub type Seq = u64;
+
+/// A text that is usually short enough to need no allocation.
+pub type Label = compact_str::CompactString;
 
 /// The highest seq that a store can hold, with room to add one.
 pub const MAX_SEQ: Seq = i64::MAX as Seq - 1;
@@ -24,9 +30,11 @@ pub struct Event {
     pub id: Uuid,
     #[schema(value_type = String, format = DateTime)]
     pub timestamp: Timestamp,
-    pub source: String,
+    #[schema(value_type = String)]
+    pub source: Label,
     #[serde(rename = "type")]
-    pub type_name: String,
+    #[schema(value_type = String)]
+    pub type_name: Label,
     #[schema(value_type = Object)]
     pub payload: Json,
     /// The sender's other top-level members.
@@ -93,10 +101,11 @@ pub struct Processed {
     #[schema(value_type = String, format = DateTime)]
     pub enriched_at: Timestamp,
     pub classification: Classification,
-    pub tags: Vec<String>,
+    #[schema(value_type = Vec<String>)]
+    pub tags: Vec<Label>,
     /// What the event is about.
-    #[schema(required)]
-    pub subject: Option<String>,
+    #[schema(required, value_type = Option<String>)]
+    pub subject: Option<Label>,
     /// The W3C trace context of the request that brought the event.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
@@ -129,7 +138,7 @@ pub struct Labels<'a> {
     pub type_name: &'a str,
     pub source: &'a str,
     pub classification: Classification,
-    pub tags: &'a [String],
+    pub tags: &'a [Label],
 }
 
 /// An entry serialised as the JSON that readers receive.
@@ -170,7 +179,7 @@ impl Entry {
 
     /// The entry as JSON. It is serialised once, and shared by the store and all readers.
     pub fn json(&self) -> &ByteString {
-        self.json.get_or_init(|| json::to_string_with_capacity(self.size() + 64, self).into())
+        self.json.get_or_init(|| entry_json::write(self).into())
     }
 
     pub fn to_json(&self) -> EntryJson {
@@ -206,7 +215,7 @@ impl Entry {
     pub fn size(&self) -> usize {
         let (raw, processed) = (&self.raw, &self.processed);
         let texts = [&raw.source, &raw.type_name].into_iter().chain(&processed.tags);
-        let texts: usize = texts.chain(&processed.subject).map(String::len).sum();
+        let texts: usize = texts.chain(&processed.subject).map(Label::len).sum();
         280 + texts + raw.payload.view().get().len() + raw.attributes().get().len()
     }
 }

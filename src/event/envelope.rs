@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::{
-    Arrival, Catalog, Draft, Entry, Event, Expression, Processed, Refusal, Sender, Violation,
+    Arrival, Catalog, Draft, Entry, Event, Expression, Label, Processed, Refusal, Sender,
+    Violation,
     builtin::{Checks, PayloadInfo},
     id,
     json::{JsonRef, ObjectWriter, Text},
@@ -169,8 +170,8 @@ impl Submission<'_> {
         let event = Event {
             id,
             timestamp: self.timestamp.unwrap_or(arrival.at),
-            source: self.source.into_owned(),
-            type_name: self.type_name.into_owned(),
+            source: self.source.into(),
+            type_name: self.type_name.into(),
             payload: self.payload.to_owned(),
             attributes,
         };
@@ -178,13 +179,15 @@ impl Submission<'_> {
         let attribute =
             || self.attributes.iter().find(|(name, _)| name.decode() == "subject")?.1.as_str();
         let declared = self.subject.and_then(|expression| subject_of(expression, &event));
-        let tag = tag.filter(|tag| *tag != event.type_name).map(Cow::into_owned);
+        let tag = tag.filter(|tag| *tag != event.type_name.as_str()).map(Label::from);
         let processed = Processed {
             received_at: arrival.at,
             enriched_at: now,
             classification,
             tags: [event.type_name.clone()].into_iter().chain(tag).collect(),
-            subject: declared.or_else(|| subject.or_else(attribute).map(Cow::into_owned)),
+            subject: declared
+                .map(Label::from)
+                .or_else(|| subject.or_else(attribute).map(Label::from)),
             traceparent: arrival.traceparent.clone(),
             sent_by: arrival.sender.key.clone(),
             ..Processed::default()

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Classification, Entry, Seq,
+    Classification, Entry, Label, Seq,
     json::{self, Compact, Json, JsonRef},
 };
 
@@ -37,7 +37,7 @@ pub struct Fact<'a> {
     classification: Option<Classification>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Vec<String>>)]
-    tags: Option<&'a [String]>,
+    tags: Option<&'a [Label]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Object>)]
     attributes: Option<Cow<'a, Json>>,

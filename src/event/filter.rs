@@ -97,7 +97,7 @@ impl Filter {
             filter.allows_type(labels.type_name)
                 && filter.allows_source(labels.source)
                 && any(&filter.classifications, |wanted| *wanted == labels.classification)
-                && any(&filter.tags, |tag| labels.tags.contains(tag))
+                && any(&filter.tags, |tag| labels.tags.iter().any(|has| has == tag))
         })
     }
 

@@ -105,7 +105,7 @@ impl Grouping {
             Self::Source => (Some(labels.source), None),
             Self::Subject => (subject, None),
             Self::Classification => (Some(labels.classification.as_str()), None),
-            Self::Tag => (labels.tags.first().map(String::as_str), labels.tags.get(1..)),
+            Self::Tag => (labels.tags.first().map(|tag| tag.as_str()), labels.tags.get(1..)),
         };
         [first].into_iter().chain(rest.into_iter().flatten().map(|tag| Some(tag.as_str())))
     }

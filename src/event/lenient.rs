@@ -33,8 +33,8 @@ impl Catalog {
         let event = Event {
             id: text(id).and_then(|id| id.parse().ok()).unwrap_or_default(),
             timestamp: text(timestamp).and_then(|text| time::parse(&text)).unwrap_or(arrival.at),
-            source: text(source).unwrap_or_else(|| arrival.sender.default_source().into()),
-            type_name: text(type_name).unwrap_or_default(),
+            source: text(source).as_deref().unwrap_or(arrival.sender.default_source()).into(),
+            type_name: text(type_name).unwrap_or_default().into(),
             payload: payload.to_owned(),
             attributes: Some(others.finish().view().to_owned()),
         };
@@ -50,7 +50,7 @@ impl Catalog {
             received_at: arrival.at,
             classification: info.classification,
             tags: [event.type_name.clone()].into_iter().chain(info.tag.map(Into::into)).collect(),
-            subject: declared.or(info.subject.map(Into::into)).or_else(attribute),
+            subject: declared.or(info.subject.map(Into::into)).or_else(attribute).map(Into::into),
             ..Processed::default()
         };
         Entry::new(0, event, processed)
@@ -87,8 +87,8 @@ impl Entry {
         let mut event = Event {
             id: id.parse().unwrap_or(Uuid::nil()),
             timestamp: text(occurred_at).and_then(|text| time::parse(&text)).unwrap_or_default(),
-            source: text(source).unwrap_or_else(|| "records".into()),
-            type_name: kind.clone(),
+            source: text(source).as_deref().unwrap_or("records").into(),
+            type_name: kind.as_str().into(),
             payload: payload.unwrap_or(JsonRef::EMPTY_OBJECT).to_owned(),
             attributes: attributes.map(JsonRef::to_owned),
         };
@@ -98,7 +98,7 @@ impl Entry {
                 .and_then(|text| text.parse().ok())
                 .unwrap_or_default(),
             tags: tags.and_then(|tags| serde_json::from_str(tags.get()).ok()).unwrap_or_default(),
-            subject: text(subject),
+            subject: text(subject).map(Into::into),
             ..Processed::default()
         };
         // A record's fact has no source.
@@ -111,7 +111,7 @@ impl Entry {
             (event.type_name, event.payload) =
                 (RECORD_TYPE.into(), change.finish().view().to_owned());
             (processed.subject, processed.tags) =
-                (Some(format!("{kind}/{id}")), vec![RECORD_TYPE.into(), kind]);
+                (Some(format!("{kind}/{id}").into()), vec![RECORD_TYPE.into(), kind.into()]);
         }
         Self::new(seq.and_then(|seq| seq.get().parse().ok()).unwrap_or_default(), event, processed)
     }

@@ -6,6 +6,7 @@ mod builtin;
 mod catalog;
 mod condition;
 mod entry;
+mod entry_json;
 mod envelope;
 mod evaluation_error;
 mod excerpt;
@@ -35,7 +36,9 @@ pub use catalog::{Catalog, EventLimits};
 pub use condition::Condition;
 #[cfg(test)]
 pub(crate) use entry::example;
-pub use entry::{Classification, Draft, Entry, EntryJson, Event, Labels, MAX_SEQ, Processed, Seq};
+pub use entry::{
+    Classification, Draft, Entry, EntryJson, Event, Label, Labels, MAX_SEQ, Processed, Seq,
+};
 pub use envelope::Submission;
 pub use excerpt::excerpt;
 pub use expression::Expression;

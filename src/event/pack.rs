@@ -11,7 +11,7 @@ use serde::Deserialize;
 use uuid::Uuid;
 
 use super::{
-    Arrival, Sender,
+    Arrival, Draft, Sender,
     json::{self, JsonRef},
 };
 
@@ -20,12 +20,36 @@ pub const CONTENT_TYPE: &str = "application/vnd.throughline.pack+jsonl";
 /// Messages are filled up to this size. A single large event may exceed it.
 pub const TARGET_BYTES: usize = 1 << 20;
 
+/// Moving more drafts into another part would cost more than a message of their own.
+const MAX_MOVED_DRAFTS: usize = 32;
+/// The number of a request's events is guessed from the size of the first, or at least this one.
+const MIN_USUAL_EVENT_BYTES: usize = 200;
+
 /// Consecutive events of one request. Parts can be concatenated into one message.
 #[derive(Debug)]
 pub struct Part {
     pub lines: String,
+    /// The drafts of its first events, which a consumer in this process then need not parse.
+    pub drafts: Vec<Draft>,
+    pub events: usize,
     /// The last event of the request's previous part, which should be stored before this one.
     pub follows: Option<Uuid>,
+}
+
+impl Part {
+    /// Whether [`Self::append`] would leave a message of the right size, and drafts with no hole.
+    pub fn has_room_for(&self, next: &Self) -> bool {
+        next.follows.is_none()
+            && self.lines.len() + next.lines.len() <= TARGET_BYTES
+            && (next.drafts.is_empty()
+                || self.drafts.len() == self.events && next.drafts.len() <= MAX_MOVED_DRAFTS)
+    }
+
+    pub fn append(&mut self, mut next: Self) {
+        self.lines.push_str(&next.lines);
+        self.drafts.append(&mut next.drafts);
+        self.events += next.events;
+    }
 }
 
 /// Packs the events of one request.
@@ -40,21 +64,34 @@ impl Writer {
     pub fn new(arrival: &Arrival, expected_bytes: usize) -> Self {
         Self {
             arrival_line: header_line(arrival, None),
-            capacity: (expected_bytes + 192).min(TARGET_BYTES),
+            capacity: (expected_bytes + expected_bytes / 4 + 192).min(TARGET_BYTES),
             parts: Vec::new(),
             last_id: None,
         }
     }
 
     /// Adds a valid event. If `is_id_generated`, the event's text lacks `id`, so it is inserted.
-    pub fn push(&mut self, event: JsonRef<'_>, id: Uuid, is_id_generated: bool) {
+    pub fn push(
+        &mut self,
+        event: JsonRef<'_>,
+        id: Uuid,
+        is_id_generated: bool,
+        draft: Option<Draft>,
+    ) {
         let length = event.get().len() + 64;
         if self.parts.last().is_none_or(|part| part.lines.len() + length > TARGET_BYTES) {
             let mut lines = String::with_capacity(self.capacity);
             lines.push_str(&self.arrival_line);
-            self.parts.push(Part { lines, follows: self.last_id });
+            let drafts = Vec::with_capacity(
+                draft
+                    .as_ref()
+                    .map_or(0, |_| self.capacity / event.get().len().max(MIN_USUAL_EVENT_BYTES)),
+            );
+            self.parts.push(Part { lines, drafts, events: 0, follows: self.last_id });
         }
-        let Some(Part { lines, .. }) = self.parts.last_mut() else { return };
+        let Some(Part { lines, drafts, events, .. }) = self.parts.last_mut() else { return };
+        drafts.extend(draft.filter(|_| drafts.len() == *events));
+        *events += 1;
         if is_id_generated {
             let mut buffer = Uuid::encode_buffer();
             lines.extend([r#"{"id":""#, id.hyphenated().encode_lower(&mut buffer), "\""]);
@@ -153,7 +190,7 @@ mod tests {
                 for size in sizes {
                     let (id, text) = (Uuid::now_v7(), "x".repeat(*size));
                     let event = format!(r#"{{"id":null,"text":"\n{text}"}}"#);
-                    writer.push(json::compact(&event).view(), id, true);
+                    writer.push(json::compact(&event).view(), id, true, None);
                     sent.push((format!(r#"{{"id":"{id}","text":"\n{text}"}}"#), arrival.clone()));
                 }
                 let mut previous: Option<String> = None;

@@ -34,8 +34,8 @@ impl Classifier {
                 Ok(true) => {
                     processed.classification = processed.classification.max(rule.classification);
                     for tag in &rule.tags {
-                        if !processed.tags.contains(tag) {
-                            processed.tags.push(tag.clone());
+                        if !processed.tags.iter().any(|known| known == tag) {
+                            processed.tags.push(tag.into());
                         }
                     }
                 }

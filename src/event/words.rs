@@ -42,12 +42,17 @@ impl Folded {
         self
     }
 
-    fn each_word<'a>(&'a self, visit: impl FnMut(&'a str)) {
+    fn each_word<'a>(&'a self, mut visit: impl FnMut(&'a str)) {
         let text = &self.0;
         // The pattern finds the same in ASCII, but several times slower.
         if text.is_ascii() {
-            let words = text.split(|c: char| !c.is_ascii_alphanumeric());
-            words.filter(|word| !word.is_empty()).for_each(visit);
+            let mut start = 0;
+            for word in text.as_bytes().split(|byte| !byte.is_ascii_alphanumeric()) {
+                if !word.is_empty() {
+                    visit(&text[start..start + word.len()]);
+                }
+                start += word.len() + 1;
+            }
         } else {
             WORD.find_iter(text).map(|found| &text[found.range()]).for_each(visit);
         }

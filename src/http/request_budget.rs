@@ -20,7 +20,13 @@ const PERMIT_TIMEOUT: Duration = Duration::from_secs(10);
 /// another request gets a permit first.
 const REFUSAL_FAULT_DURATION: Duration = Duration::from_secs(3);
 
+/// The memory for events that are handed to the consumer already parsed.
+const DRAFTS_POOL_BYTES: usize = 16 << 20;
+/// The drafts of a body's events usually fit into this many times its size, and one more draft.
+const DRAFTS_GROWTH: usize = 4;
+
 pub struct RequestBudget {
+    drafts: Arc<Semaphore>,
     arriving: Arc<Semaphore>,
     /// Smallest first. The last is for requests up to the limit.
     classes: Vec<Class>,
@@ -65,6 +71,7 @@ impl RequestBudget {
         let classes = sizes
             .map(|(max_bytes, pool)| Class { max_bytes, pool: Arc::new(Semaphore::new(pool)) });
         Self {
+            drafts: Arc::new(Semaphore::new(DRAFTS_POOL_BYTES)),
             arriving: Arc::new(Semaphore::new(largest_pool)),
             classes: classes.collect(),
             health,
@@ -141,6 +148,13 @@ impl RequestBudget {
         let bytes = declared.saturating_mul(growth).min(second_largest).max(declared);
         let class = self.classes.iter().position(|class| bytes <= class.max_bytes);
         self.take(class.unwrap_or(self.classes.len()), bytes).await
+    }
+
+    /// Takes memory for the parsed events of a body, or for its first ones, if there is any. A request
+    /// never waits for it, since the consumer can parse the events again.
+    pub fn try_for_drafts(&self, body_bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let bytes = (DRAFTS_GROWTH * body_bytes + 1024).min(DRAFTS_POOL_BYTES / 2);
+        self.drafts.clone().try_acquire_many_owned(bytes as u32).ok()
     }
 
     /// Exchanges a permit for a full-size one of the next class.

@@ -1,5 +1,7 @@
 //! Validates one request's events, packing the valid ones and collecting the rejected ones.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::value::RawValue;
@@ -13,7 +15,7 @@ use super::{
 };
 use crate::{
     event::{
-        Arrival, Catalog, Refusal, Sender, Violation,
+        Arrival, Catalog, Draft, Refusal, Sender, Violation,
         json::{Compact, JsonRef, SyntaxError},
         pack,
     },
@@ -58,6 +60,8 @@ pub(super) struct IntakeOptions<'a> {
     pub keep: Keep,
     pub max_events: usize,
     pub max_bytes: usize,
+    /// The memory for drafts that go to the consumer beside their events' text.
+    pub handover_bytes: usize,
 }
 
 pub(super) struct Intake<'a> {
@@ -99,23 +103,33 @@ impl<'a> Intake<'a> {
         self.batch.is_batch = true;
     }
 
-    /// Calls `each` on every piece of the body, whether or not it is valid JSON.
-    pub fn each_piece(
+    /// Has `read` take the next piece of the body, until it returns false for the end.
+    fn split(
         &mut self,
         body: &[u8],
-        mut each: impl FnMut(&mut Self, Piece<'_>) -> Result<(), Stop>,
+        mut read: impl FnMut(&mut Self, &mut Splitter<&[u8]>) -> Result<bool, Stop>,
     ) -> Result<(), Stop> {
         let text = upload::utf8(body)?;
         if text.trim_ascii().is_empty() {
             return Err(Problem::bad_request("the body is empty, which is not JSON").into());
         }
         let mut splitter = Splitter::new(&*text, 1);
-        while let Some(piece) = splitter.next_piece() {
-            self.line = Some(piece.line);
-            each(self, piece)?;
-        }
+        while read(self, &mut splitter)? {}
         self.batch.is_batch |= splitter.is_batch();
         Ok(splitter.finish().1.map_err(Problem::from)?)
+    }
+
+    /// Calls `each` on every piece of the body, whether or not it is valid JSON.
+    pub fn each_piece(
+        &mut self,
+        body: &[u8],
+        mut each: impl FnMut(&mut Self, Piece<'_>) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        self.split(body, |intake, splitter| {
+            let Some(piece) = splitter.next_piece() else { return Ok(false) };
+            intake.line = Some(piece.line);
+            each(intake, piece).map(|()| true)
+        })
     }
 
     /// Calls `each` on every JSON value in the body, and rejects the other pieces. A body with no
@@ -126,15 +140,18 @@ impl<'a> Intake<'a> {
         mut each: impl FnMut(&mut Self, JsonRef<'_>) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
         let (mut has_json, mut first_error) = (false, None);
-        self.each_piece(body, |intake, piece| match piece.json() {
-            Ok(raw) => {
-                has_json = true;
-                intake.with_compact(raw, &mut each)
+        self.split(body, |intake, splitter| {
+            let Some((piece, decoded)) = splitter.next_value() else { return Ok(false) };
+            intake.line = Some(piece.line);
+            has_json |= decoded.is_ok();
+            match decoded {
+                Ok(raw) => intake.with_compact(raw, &mut each)?,
+                Err(error) => {
+                    first_error.get_or_insert_with(|| error.clone());
+                    intake.reject_text(piece.bytes, error)?;
+                }
             }
-            Err(error) => {
-                first_error.get_or_insert_with(|| error.clone());
-                intake.reject_text(piece.bytes, error)
-            }
+            Ok(true)
         })?;
         match (has_json, first_error) {
             (false, Some(error)) => Err(Problem::from(error).into()),
@@ -206,12 +223,22 @@ impl<'a> Intake<'a> {
         };
         self.reserve(event.get().len())?;
         let id = submission.id.unwrap_or_else(|| self.generate_id(&submission.source));
-        self.writer.push(event, id, submission.id.is_none());
-        if keep != Keep::Nothing || access.is_restricted() {
-            let draft = submission.into_draft(id, arrival, arrival.at);
+        let is_id_generated = submission.id.is_none();
+        let left = self.options.handover_bytes.checked_sub(size_of::<Draft>() + event.get().len());
+        self.options.handover_bytes = left.unwrap_or(0);
+        let into_draft = || submission.into_draft(id, arrival, arrival.at);
+        let handed_over = if keep != Keep::Nothing || access.is_restricted() {
+            let draft = into_draft();
             access.check_write(&draft.entry)?;
-            self.batch.drafts.extend((keep != Keep::Nothing).then(|| (self.index(), draft)));
-        }
+            if keep != Keep::Nothing {
+                self.batch.drafts.push((self.index(), draft.clone()));
+            }
+            left.map(|_| draft)
+        } else {
+            // A type's `subject` runs here. If it panics, the consumer parks this event alone.
+            left.and_then(|_| catch_unwind(AssertUnwindSafe(into_draft)).ok())
+        };
+        self.writer.push(event, id, is_id_generated, handed_over);
         self.batch.ids.push(Some(id));
         Ok(())
     }
@@ -267,7 +294,8 @@ impl<'a> Intake<'a> {
         if self.bytes > self.options.max_bytes { Err(Stop::PermitTooSmall) } else { Ok(()) }
     }
 
-    /// Without an `Idempotency-Key` the id is random but time-ordered, which keeps the id index compact.
+    /// Without an `Idempotency-Key` the id is random but time-ordered, which keeps MongoDB's index of
+    /// ids compact.
     fn generate_id(&self, source: &str) -> Uuid {
         match self.options.idempotency_key {
             Some(key) => self.sender().claim(source, ids::idempotent(key, self.index(), source)),

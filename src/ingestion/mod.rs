@@ -17,6 +17,8 @@ mod wait;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use tokio::sync::OwnedSemaphorePermit;
+
 use crate::{
     broker::{Broker, Message, Properties, topology::WORK_QUEUE},
     config::{InboundSpec, Limits},
@@ -112,6 +114,12 @@ impl Ingestion {
         let (this, arrived, caller) = (self.clone(), arrival.clone(), access.clone());
         let read = Arc::new(move |permit_bytes: usize| {
             format.authenticate(upload.as_sent())?;
+            let body = upload.decompress(permit_bytes)?.ok_or(Stop::PermitTooSmall)?;
+            let for_drafts = this
+                .broker
+                .is_exclusive()
+                .then(|| this.budget.try_for_drafts(body.len()))
+                .flatten();
             let options = IntakeOptions {
                 catalog: &this.catalog,
                 arrival: &arrived,
@@ -121,10 +129,11 @@ impl Ingestion {
                 keep: if keep_drafts { Keep::Drafts } else { Keep::Nothing },
                 max_events: this.limits.request_events,
                 max_bytes: 2 * permit_bytes,
+                handover_bytes: for_drafts.as_ref().map_or(0, OwnedSemaphorePermit::num_permits),
             };
-            format.parse(&upload.decompress(permit_bytes)?.ok_or(Stop::PermitTooSmall)?, options)
+            Ok((format.parse(&body, options)?, for_drafts))
         });
-        let mut batch = loop {
+        let (mut batch, _for_drafts) = loop {
             let (read, permit_bytes) = (read.clone(), permit.bytes());
             let outcome = if permit_bytes <= INLINE_BYTES {
                 read(permit_bytes)
@@ -134,7 +143,7 @@ impl Ingestion {
                     .map_err(Problem::unavailable)?
             };
             match outcome {
-                Ok(batch) => break batch,
+                Ok(parsed) => break parsed,
                 Err(Stop::Refused(problem)) => return Err(problem),
                 Err(Stop::PermitTooSmall | Stop::NeedsFingerprint) => {
                     permit = self.budget.enlarge(permit).await?

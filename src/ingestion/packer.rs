@@ -10,8 +10,8 @@ use tokio::{
 };
 
 use crate::{
-    broker::{BacklogLimit, Broker, BrokerError, Depth, Destination, Message, Properties},
-    event::pack::{self, Part},
+    broker::{BacklogLimit, Broker, BrokerError, Depth, Destination, Message, NewWork, Properties},
+    event::pack::Part,
     health::{Check, Health},
     http::Problem,
     outage::TaskError,
@@ -112,13 +112,16 @@ impl Packer {
 
     async fn publish_jobs(&self, mut jobs: Vec<Job>) {
         jobs.retain(|job| !job.done.is_closed());
-        let messages = join(jobs.iter_mut().flat_map(|job| job.parts.drain(..)), self.is_competing);
-        let outcome = self.broker.publish(&messages).await.map_err(|failure| failure.error);
-        if !messages.is_empty() {
-            self.note_publish(&outcome);
+        if jobs.is_empty() {
+            return;
         }
-        if outcome.is_ok() {
-            self.backlog.lock().bytes += messages.iter().map(|m| m.body.len() as u64).sum::<u64>();
+        let work = join(jobs.iter_mut().flat_map(|job| job.parts.drain(..)), self.is_competing);
+        let bytes = work.iter().map(|work| work.message.body.len() as u64).sum::<u64>();
+        let outcome = self.broker.publish_work(work).await;
+        self.note_publish(&outcome);
+        // What an exclusive broker has confirmed is in the log, and no longer in its queue.
+        if outcome.is_ok() && !self.broker.is_exclusive() {
+            self.backlog.lock().bytes += bytes;
         }
         for job in jobs {
             let _ = job.done.send(outcome.clone());
@@ -159,23 +162,20 @@ impl Packer {
     }
 }
 
-fn join(parts: impl Iterator<Item = Part>, is_competing: bool) -> Vec<Message> {
+fn join(parts: impl Iterator<Item = Part>, is_competing: bool) -> Vec<NewWork> {
     let mut joined: Vec<Part> = Vec::new();
     for part in parts {
         match joined.last_mut() {
-            Some(last)
-                if part.follows.is_none()
-                    && last.lines.len() + part.lines.len() <= pack::TARGET_BYTES =>
-            {
-                last.lines.push_str(&part.lines);
-            }
+            Some(last) if last.has_room_for(&part) => last.append(part),
             _ => joined.push(part),
         }
     }
-    let message = |part: Part| {
+    let work = |part: Part| {
         let properties =
             Properties::pack().with(Properties::FOLLOWS, part.follows.filter(|_| is_competing));
-        Message { destination: Destination::Work, properties, body: part.lines.into() }
+        let message =
+            Message { destination: Destination::Work, properties, body: part.lines.into() };
+        NewWork { message, drafts: part.drafts }
     };
-    joined.into_iter().map(message).collect()
+    joined.into_iter().map(work).collect()
 }

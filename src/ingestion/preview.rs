@@ -31,6 +31,7 @@ pub fn preview(catalog: &Catalog, logs: Option<&Logs>, raw: &RawValue) -> Result
         keep: Keep::DraftsAndExplanation,
         max_events: 1,
         max_bytes: usize::MAX,
+        handover_bytes: 0,
     };
     let mut intake = Intake::new(options, raw.get().len());
     let offered = intake.with_compact(raw, |intake, record| match logs {

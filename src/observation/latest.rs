@@ -131,7 +131,10 @@ impl Observation {
             rest = &rest[count..];
         }
         let last = data.last().filter(|_| !rest.is_empty() || latest.cut_at.is_some());
-        Ok(LatestPage { next: last.and_then(|last| last.processed.subject.clone()), data })
+        Ok(LatestPage {
+            next: last.and_then(|last| last.processed.subject.as_deref()).map(Into::into),
+            data,
+        })
     }
 }
 

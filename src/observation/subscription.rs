@@ -22,7 +22,7 @@ use super::{
     transport::Transport,
 };
 use crate::{
-    event::{EntryJson, Filter, Seq},
+    event::{Filter, Seq},
     http::CHUNK_BYTES,
     metrics::Stage,
     storage::{Result, log::index::TimeSlice},
@@ -94,18 +94,18 @@ impl Writer {
 
     /// Returns whether the entry is now fully written. Only an entry that is larger than a chunk is
     /// split, and it shares its chunks with nothing else.
-    fn entry(&mut self, EntryJson { seq, text }: &EntryJson) -> bool {
+    fn entry(&mut self, seq: Seq, text: &str) -> bool {
         if !self.out.is_empty() && self.out.len() + text.len() > CHUNK_BYTES {
             return false;
         }
-        if self.written > 0 && (self.cursor + 1, self.length) != (*seq, text.len()) {
+        if self.written > 0 && (self.cursor + 1, self.length) != (seq, text.len()) {
             self.is_broken = true;
             return false;
         }
         if self.written == 0 {
             self.length = text.len();
             let length = ENTRY_PREFIX.len() + text.len() + ENTRY_SUFFIX.len();
-            self.transport.open_frame(&mut self.out, Some(*seq), length);
+            self.transport.open_frame(&mut self.out, Some(seq), length);
             self.out.extend_from_slice(ENTRY_PREFIX.as_bytes());
         }
         let end = text.len().min(self.written + CHUNK_BYTES);
@@ -116,7 +116,7 @@ impl Writer {
         }
         self.out.extend_from_slice(ENTRY_SUFFIX.as_bytes());
         self.transport.close_frame(&mut self.out);
-        (self.cursor, self.client_cursor, self.written) = (*seq, *seq, 0);
+        (self.cursor, self.client_cursor, self.written) = (seq, seq, 0);
         true
     }
 }
@@ -221,9 +221,14 @@ impl Subscription {
         let entries = self.observation.tail.in_memory(self.writer.cursor, MEMORY_PAGE_ENTRIES);
         let Some(first) = entries.first() else { return false };
         self.observation.metrics.since(Stage::Feed, first.processed.enriched_at);
+        if self.filter.is_empty() {
+            self.writer
+                .out
+                .reserve(entries.iter().map(|entry| entry.size()).sum::<usize>().min(CHUNK_BYTES));
+        }
         let time_slice = TimeSlice::for_filter(&self.filter);
         for entry in &entries {
-            if self.filter.matches(entry) && !self.writer.entry(&entry.to_json()) {
+            if self.filter.matches(entry) && !self.writer.entry(entry.seq(), entry.json()) {
                 break;
             }
             self.writer.cursor = entry.seq();
@@ -238,7 +243,9 @@ impl Subscription {
         let Some((page, taken_at)) = &self.page else { return };
         let is_sent = page.entries.with(|entries| {
             self.writer.out.reserve(CHUNK_BYTES);
-            while entries.pop_front_if(|entry| self.writer.entry(entry)).is_some() {}
+            while entries.pop_front_if(|entry| self.writer.entry(entry.seq, &entry.text)).is_some()
+            {
+            }
             entries.is_empty()
         });
         self.page_entries = match is_sent {

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::error_reporter::ErrorReporter;
 use crate::{
     broker::{Broker, BrokerError, Destination, Message, Properties, Unconfirmed},
-    event::{Entry, Fact},
+    event::{Entry, Fact, RECORD_TYPE},
     metrics::{Metrics, Stage},
     outage::{TaskError, exponential_backoff},
     storage::{
@@ -124,9 +124,7 @@ impl Relay {
         entries: &[Arc<Entry>],
         follower: &Follower,
     ) -> Result<(), BrokerError> {
-        let (places, facts): (Vec<_>, Vec<_>) = (entries.iter().enumerate())
-            .filter_map(|(place, entry)| Some((place, self.message(entry)?)))
-            .unzip();
+        let (places, facts) = self.messages(entries);
         let started = Instant::now();
         let (done, error) = match self.broker.publish(&facts).await {
             Ok(()) => (entries.len(), None),
@@ -151,14 +149,25 @@ impl Relay {
         Ok(())
     }
 
-    /// `None` if no queue would get it.
-    fn message(&self, entry: &Entry) -> Option<Message> {
-        let key = Fact::routing_key_of(entry);
-        self.broker.may_route_fact(&key).then(|| Message {
-            destination: Destination::Facts(key),
+    /// The facts that a queue may get, and the places of their entries.
+    fn messages(&self, entries: &[Arc<Entry>]) -> (Vec<usize>, Vec<Message>) {
+        // An event's routing key follows from its classification and its type.
+        let mut is_routed = foldhash::HashMap::default();
+        let routed = entries.iter().enumerate().filter(|(_, entry)| {
+            let ask_broker = || self.broker.may_route_fact(&Fact::routing_key_of(entry));
+            match entry.raw.type_name.as_str() {
+                RECORD_TYPE => ask_broker(),
+                name => *is_routed
+                    .entry((entry.processed.classification, name))
+                    .or_insert_with(ask_broker),
+            }
+        });
+        let message = |entry: &Entry| Message {
+            destination: Destination::Facts(Fact::routing_key_of(entry)),
             properties: Properties::json()
                 .with(Properties::TRACEPARENT, entry.processed.traceparent.as_ref()),
             body: Fact::new(self.tail.log(), entry).to_json().into(),
-        })
+        };
+        routed.map(|(place, entry)| (place, message(entry))).unzip()
     }
 }

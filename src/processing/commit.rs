@@ -11,7 +11,7 @@ use super::{
     prepare::{Original, Prepared},
 };
 use crate::{
-    broker::{Delivery, Destination, Message, Properties, topology::WORK_QUEUE},
+    broker::{BrokerError, Delivery, Destination, Message, Properties, topology::WORK_QUEUE},
     dead_letters::{Parking, Reason},
     health::Check,
     metrics::Stage,
@@ -19,7 +19,6 @@ use crate::{
     storage::{
         LogStore, StoreError,
         log::{Batch, Outcome},
-        state,
     },
 };
 
@@ -29,6 +28,23 @@ const PREDECESSOR_WAIT: Duration = Duration::from_secs(5);
 const PREDECESSOR_POLL: Duration = Duration::from_millis(10);
 /// How long the node reports not ready after damage kept a whole batch from being stored.
 const DAMAGE_FAULT_DURATION: Duration = Duration::from_secs(30);
+/// How long the node reports not ready after it has refused senders, unless an append works first.
+const REFUSAL_FAULT_DURATION: Duration = Duration::from_secs(3);
+
+/// Tells the waiting senders why their events were not stored. An outage then costs the consumer
+/// nothing, so it goes on answering the roll calls that retention needs to free a full disk.
+async fn refuse(deliveries: Vec<Delivery>, error: TaskError) -> Result<(), TaskError> {
+    for confirmation in deliveries.iter().filter_map(|delivery| delivery.confirmation.as_ref()) {
+        confirmation.fail(|| BrokerError::NotStored(error.to_string()));
+    }
+    let are_all_refused = deliveries.iter().all(|delivery| delivery.confirmation.is_some());
+    if !(are_all_refused && matches!(error, TaskError::Outage(_))) {
+        return Err(error);
+    }
+    // Their senders have been refused, so an ack confirms nothing. It only keeps the consumer open.
+    Delivery::ack_all(deliveries).await;
+    Ok(())
+}
 
 impl Worker {
     pub(super) async fn commit(
@@ -38,6 +54,12 @@ impl Worker {
     ) -> Result<(), TaskError> {
         let mut run: Vec<Prepared> = Vec::with_capacity(deliveries.len());
         for prepared in deliveries {
+            if run
+                .last()
+                .is_some_and(|last| last.are_senders_waiting() != prepared.are_senders_waiting())
+            {
+                self.append(std::mem::take(&mut run), stop).await?;
+            }
             let follows = prepared.delivery.properties.header(Properties::FOLLOWS);
             let previous = run.last().and_then(|previous| previous.originals.last()?.id);
             if let Some(id) =
@@ -67,15 +89,32 @@ impl Worker {
         }
     }
 
+    /// Either all of the deliveries are in memory only, or none is.
     async fn append(
         &self,
         mut run: Vec<Prepared>,
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
-        let batch =
-            Batch::new(run.iter_mut().flat_map(|prepared| std::mem::take(&mut prepared.drafts)));
-        let (mut outcomes, mut to_publish) =
-            (self.store_all(batch, &run, stop).await?.into_iter(), Vec::new());
+        let has_failed = |prepared: &mut Prepared| {
+            prepared.delivery.confirmation.as_ref().is_some_and(|senders| senders.has_failed())
+        };
+        let refused: Vec<_> = run.extract_if(.., has_failed).collect();
+        Delivery::ack_all(refused.into_iter().map(|prepared| prepared.delivery)).await;
+
+        let events = run.iter().map(|prepared| prepared.drafts.len()).sum();
+        let drafts = run.iter_mut().flat_map(|prepared| std::mem::take(&mut prepared.drafts));
+        let mut batch = Batch::with_capacity(events, drafts);
+        batch.are_senders_waiting = run.iter().any(Prepared::are_senders_waiting);
+        let (mut outcomes, mut to_publish) = match self.store_all(batch, stop).await {
+            Ok(outcomes) => (outcomes.into_iter(), Vec::new()),
+            Err(error) => {
+                if run.iter().any(Prepared::are_senders_waiting) {
+                    self.report_refusal(&error);
+                }
+                let deliveries = run.into_iter().map(|prepared| prepared.delivery);
+                return refuse(deliveries.collect(), error.into()).await;
+            }
+        };
         let (mut settled, mut waiting) = (Vec::new(), Vec::new());
         for Prepared { delivery, originals, mut parked, .. } in run {
             let paired = originals.iter().zip(&mut outcomes);
@@ -88,18 +127,27 @@ impl Worker {
         }
         // Ack these first: under a memory alarm no publish works, and only acks can clear it.
         Delivery::ack_all(settled).await;
-        self.broker.publish(&to_publish).await?;
+        if let Err(error) = self.broker.publish(&to_publish).await {
+            return refuse(waiting, error.into()).await;
+        }
         Delivery::ack_all(waiting).await;
         Ok(())
     }
 
-    /// Retries through a store outage. The deliveries stay unacked, and use none of their retries.
+    fn report_refusal(&self, error: &StoreError) {
+        self.health.fail_for(Check::Append, error, REFUSAL_FAULT_DURATION);
+        if self.refusal_log.lock().is_due() {
+            tracing::warn!(cause = error.to_string(), "senders are refused");
+        }
+    }
+
+    /// Retries through a store outage, unless the senders can still be refused. The deliveries stay
+    /// unacked, and use none of their retries.
     async fn store_all(
         &self,
         mut batch: Batch,
-        unacked: &[Prepared],
         stop: &CancellationToken,
-    ) -> Result<Vec<Outcome>, TaskError> {
+    ) -> Result<Vec<Outcome>, StoreError> {
         if batch.is_empty() {
             return Ok(Vec::new());
         }
@@ -109,14 +157,11 @@ impl Worker {
             let started = Instant::now();
             match self.appender.append(&mut batch).await {
                 Ok(()) => break self.metrics.took(Stage::Append, started.elapsed()),
-                Err(error @ StoreError::Unavailable(_)) => {
+                Err(error @ StoreError::Unavailable(_)) if !batch.are_senders_waiting => {
                     health_guard.fail(&error);
-                    if self.broker.is_exclusive() {
-                        let _ = self.settle_while_blocked(unacked).await;
-                    }
                     stop.run_until_cancelled(outage.pause(&error)).await.ok_or(error)?;
                 }
-                Err(error) => return Err(error.into()),
+                Err(error) => return Err(error),
             }
         }
         drop(health_guard);
@@ -129,23 +174,6 @@ impl Worker {
             self.health.fail_for(Check::Append, cause, DAMAGE_FAULT_DURATION);
         }
         Ok(outcomes)
-    }
-
-    /// A worker that is blocked by a full disk answers no roll call, yet only retention can free
-    /// space. If it is the only consumer, it needs no roll call: it has acked everything before
-    /// `unacked`, and any other queued event that it has stored comes after the first stored event
-    /// of `unacked`.
-    async fn settle_while_blocked(&self, unacked: &[Prepared]) -> Result<(), StoreError> {
-        self.store.settle().await?;
-        if unacked.iter().any(|prepared| prepared.delivery.has_lost_its_consumer()) {
-            return Ok(());
-        }
-        let originals = unacked.iter().flat_map(|prepared| &prepared.originals);
-        let ids: Vec<Uuid> = originals.filter_map(|original| original.id).collect();
-        let log: &dyn LogStore = &*self.store;
-        let mut settled = log.head().await?;
-        log.find_each(&ids, |stored| settled = settled.min(stored.seq() - 1)).await?;
-        state::SETTLED.save(&*self.store, settled, &settled).await
     }
 
     /// The message that retries or parks an event, or `None` if the event is in the log.

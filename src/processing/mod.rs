@@ -15,13 +15,13 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    broker::{Broker, FinishedBatch, topology::WORK_QUEUE},
+    broker::{Broker, topology::WORK_QUEUE},
     config::RetryPolicy,
     event::{Catalog, Classifier},
     health::Health,
     metrics::Metrics,
-    neighbours::Neighbour,
-    outage::TaskError,
+    neighbours::{FinishedBatch, Neighbour},
+    outage::{LogThrottle, TaskError},
     roll_call::{self, Respondent},
     storage::{
         Store,
@@ -49,6 +49,7 @@ pub struct Worker {
     pub takeover_timeout: Duration,
     pub prefetch: u16,
     pub retry: RetryPolicy,
+    pub refusal_log: parking_lot::Mutex<LogThrottle>,
 }
 
 impl Worker {
@@ -92,16 +93,18 @@ impl Worker {
                 let batch: Vec<prepare::Prepared> =
                     received.drain(..).map(|(prepared, _permit)| prepared).collect();
                 let call = roll_call::latest_call(batch.iter().map(|prepared| &prepared.delivery));
-                let (deliveries, started) = (batch.len(), Instant::now());
+                let started = Instant::now();
                 let events = batch.iter().map(|prepared| prepared.drafts.len()).sum();
                 let bytes = batch.iter().map(|prepared| prepared.delivery.body.len()).sum();
                 self.commit(batch, stop).await?;
                 if let Some(call) = call {
                     respondent.answer(call).await;
                 }
-                let finished = FinishedBatch { deliveries, events, bytes, took: started.elapsed() };
-                self.neighbour.note_commit(finished);
-                self.broker.pause_after(finished).await;
+                self.neighbour.note_commit(FinishedBatch {
+                    events,
+                    bytes,
+                    took: started.elapsed(),
+                });
                 stop.run_until_cancelled(self.neighbour.rested()).await;
             }
             Ok::<_, TaskError>(())

@@ -10,7 +10,7 @@ use super::Worker;
 use crate::{
     broker::{Delivery, Message, Properties, topology::WORK_QUEUE},
     dead_letters::{Parking, Reason},
-    event::{Arrival, Draft, Refusal, excerpt, json, pack, time},
+    event::{Arrival, Draft, Entry, Refusal, excerpt, json, pack, time},
     metrics::Stage,
 };
 
@@ -21,6 +21,12 @@ pub(super) struct Prepared {
     pub originals: Vec<Original>,
     /// Dead-letter messages for the events that can never be stored.
     pub parked: Vec<Message>,
+}
+
+impl Prepared {
+    pub fn are_senders_waiting(&self) -> bool {
+        self.delivery.confirmation.is_some()
+    }
 }
 
 /// An event as it was received, in case it has to be retried or parked on its own.
@@ -50,7 +56,8 @@ impl Original {
 }
 
 impl Worker {
-    pub(super) fn prepare(&self, delivery: Delivery) -> Prepared {
+    pub(super) fn prepare(&self, mut delivery: Delivery) -> Prepared {
+        let mut parsed = std::mem::take(&mut delivery.drafts).into_iter();
         let (properties, body, now) = (&delivery.properties, &delivery.body, time::now());
         let arrival = Properties::arrival(&properties.headers);
         let events = match properties.content_type.as_deref() {
@@ -70,35 +77,38 @@ impl Worker {
         let mut parked = Vec::new();
         for pack::Line { text, arrival, fallback_id } in events {
             let mut original = Original { id: fallback_id, text: body.slice_ref(text), arrival };
+            let draft = parsed.next();
+            let classify = || {
+                let mut draft = draft.map_or_else(|| self.parse(&original, now), Ok)?;
+                draft.entry.processed.enriched_at = now;
+                self.apply_rules(&mut draft.entry, &delivery);
+                Ok::<_, Refusal>(draft)
+            };
             // A panic must fail only this event, not block the queue forever.
-            let parking =
-                match catch_unwind(AssertUnwindSafe(|| self.classify(&original, &delivery, now))) {
-                    Ok(Ok(draft)) => {
-                        original.id = Some(draft.entry.raw.id);
-                        drafts.push(draft);
-                        originals.push(original);
-                        continue;
-                    }
-                    Ok(Err(refusal)) => {
-                        Parking { reason: Reason::Invalid, error: refusal.to_string(), attempts }
-                    }
-                    Err(panic) => Parking {
-                        reason: Reason::Defect,
-                        error: Parking::describe_panic(&*panic),
-                        attempts,
-                    },
-                };
+            let parking = match catch_unwind(AssertUnwindSafe(classify)) {
+                Ok(Ok(draft)) => {
+                    original.id = Some(draft.entry.raw.id);
+                    drafts.push(draft);
+                    originals.push(original);
+                    continue;
+                }
+                Ok(Err(refusal)) => {
+                    Parking { reason: Reason::Invalid, error: refusal.to_string(), attempts }
+                }
+                Err(panic) => Parking {
+                    reason: Reason::Defect,
+                    error: Parking::describe_panic(&*panic),
+                    attempts,
+                },
+            };
             parked.push(original.park(&parking, &delivery));
         }
         Prepared { delivery, drafts, originals, parked }
     }
 
-    fn classify(
-        &self,
-        original: &Original,
-        delivery: &Delivery,
-        now: Timestamp,
-    ) -> Result<Draft, Refusal> {
+    /// For an event that came without its draft. It is validated again, since it may come from a
+    /// replay or from another program.
+    fn parse(&self, original: &Original, now: Timestamp) -> Result<Draft, Refusal> {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&original.text);
         if malformed {
             return Err(Refusal::invalid("", "is not valid text"));
@@ -116,19 +126,23 @@ impl Worker {
                     "is required over AMQP, where a message can be delivered twice",
                 )
             })?;
-        let mut draft = submission.into_draft(id, &original.arrival, now);
+        let draft = submission.into_draft(id, &original.arrival, now);
         if let Some((_, filter)) = unchecked
             && !filter.compile_stored().is_ok_and(|filter| filter.matches(&draft.entry))
         {
             return Err(Refusal::invalid("", "is outside the filter of the key that sent it"));
         }
-        self.classifier.apply(&mut draft.entry, |rule, cause| {
+        Ok(draft)
+    }
+
+    fn apply_rules(&self, entry: &mut Entry, delivery: &Delivery) {
+        let id = entry.raw.id;
+        self.classifier.apply(entry, |rule, cause| {
             if self.metrics.rule_failed(rule) == 0 {
                 let _delivery = delivery.span(WORK_QUEUE).entered();
                 let cause = &*excerpt(&cause, 300);
                 tracing::warn!(rule, %id, cause, "a rule failed on an event; further failures are only counted");
             }
         });
-        Ok(draft)
     }
 }

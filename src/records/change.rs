@@ -52,8 +52,8 @@ impl RecordChange<'_> {
             received_at: arrival.at,
             enriched_at: time::now(),
             classification: Classification::Normal,
-            tags: vec![RECORD_TYPE.into(), kind.clone()],
-            subject: Some(RecordKey::subject(kind, id)),
+            tags: vec![RECORD_TYPE.into(), kind.into()],
+            subject: Some(RecordKey::subject(kind, id).into()),
             traceparent: arrival.traceparent.clone(),
             sent_by: arrival.sender.key.clone(),
             ..Processed::default()

@@ -54,7 +54,7 @@ async fn resend_rest(store: &dyn Store, entries: &[Entry]) -> Result<bool> {
     if next > 0 && log.find(entries[next - 1].raw.id).await?.is_none() {
         return Ok(false);
     }
-    let inserted = store.insert(&Vec::from_iter(&entries[next..])).await?;
+    let inserted = store.insert_for_senders(&Vec::from_iter(&entries[next..])).await?;
     store.settle().await?;
     Ok(inserted.stopped_by == Some(Clash::Seq))
 }

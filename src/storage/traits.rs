@@ -50,6 +50,21 @@ pub trait Store:
 
     async fn restore_schema(&self) -> Result<()>;
 
+    /// Builds what the store keeps in memory, so that the first append need not wait for that.
+    async fn recover(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Does the work that the store keeps off the path of a commit, as far as any is due.
+    async fn compact(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns when [`Self::compact`] may have work to do.
+    async fn wait_for_compaction(&self) {
+        std::future::pending().await
+    }
+
     async fn close(&self);
 }
 
@@ -91,8 +106,15 @@ pub trait LogStore: Send + Sync {
     /// The last seq, or 0 for an empty log.
     async fn head(&self) -> Result<Seq>;
 
-    /// Writes entries under their own seqs, in order, up to the first that cannot be written.
+    /// Writes entries under their own seqs, in order, up to the first that cannot be written. A
+    /// store may stop some entries before one whose seq is taken.
     async fn insert(&self, entries: &[&Entry]) -> Result<Inserted>;
+
+    /// Like [`Self::insert`], for entries whose senders have had no answer yet. A store that is
+    /// nearly full refuses these first.
+    async fn insert_for_senders(&self, entries: &[&Entry]) -> Result<Inserted> {
+        self.insert(entries).await
+    }
 
     /// One page of at most `limit` entries: see [`PageLimit`].
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>>;

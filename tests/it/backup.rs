@@ -144,6 +144,10 @@ async fn a_trimmed_log_moves_with_its_gap_totals_and_records(mut site: Site) {
     let moved = everything(&*target.node().await).await;
     assert_eq!(moved["orders"]["data"][0]["value"], order(1));
     assert_eq!(moved, everything(&old).await);
+
+    let back = Site::embedded();
+    import(&back, &target.run(&["export"]).await.stdout, &[]).await.expect(0, &[]);
+    assert_eq!(everything(&*back.node().await).await, moved);
 }
 
 async fn export_says_that_rabbitmq_holds_accepted_events(site: Site) {

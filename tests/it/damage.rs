@@ -23,6 +23,8 @@ crate::on_both_backends!(
 );
 crate::on_backend!(embedded:
     a_damaged_last_page_stops_the_start_and_is_exported_around,
+    a_damaged_page_costs_only_the_blocks_that_have_a_part_on_it,
+    a_lost_page_of_the_index_of_ids_lets_no_repeat_in,
     a_damaged_message_does_not_hold_up_its_queue,
     a_damaged_page_of_a_queue_costs_only_its_own_messages,
     a_damaged_search_index_leaves_answers_whole_and_the_node_ready,
@@ -31,7 +33,13 @@ crate::on_backend!(embedded:
 
 const MARKER: &str = "the one to be damaged";
 
-/// Zeroes each page of the file that holds the marker, or rewrites each such document.
+const LEAVES_OF_BLOCKS: &str =
+    "SELECT pageno, ncell FROM dbstat WHERE name = 'blocks' AND pagetype = 'leaf'";
+/// The most entries of these tests that fit into one block.
+const BLOCK_ENTRIES: usize = 300;
+
+/// Rewrites each document that holds the marker. In a file, it zeroes most of each such block, and
+/// zeroes each other page that holds the marker.
 async fn damage(site: &Site) {
     if site.kind == Kind::Services {
         let (marked, unset) =
@@ -45,6 +53,11 @@ async fn damage(site: &Site) {
             .unwrap();
         return;
     }
+    for (seqs, ..) in site.blocks().iter().filter(|(.., text)| text.contains(MARKER)) {
+        let sql = "UPDATE blocks SET bytes = unhex(hex(substr(bytes, 1, 99)) || hex(zeroblob(length(bytes) - 99)))
+                   WHERE last_seq = ?";
+        site.sqlite().execute(sql, [seqs.end()]).unwrap();
+    }
     // That leaves no stale copy of it on a free page.
     site.sqlite().execute_batch("VACUUM").unwrap();
     let mut file = fs::read(site.path("data/throughline.db")).unwrap();
@@ -56,9 +69,13 @@ async fn damage(site: &Site) {
     fs::write(site.path("data/throughline.db"), file).unwrap();
 }
 
-fn zero_the_root_of(site: &Site, table: &str) {
-    let sql = "SELECT rootpage FROM sqlite_schema WHERE name = ?";
-    let page: usize = site.sqlite().query_row(sql, [table], |row| row.get(0)).unwrap();
+pub fn zero_the_root_of(site: &Site, table: &str) {
+    zero_a_page(site, &format!("SELECT rootpage FROM sqlite_schema WHERE name = '{table}'"));
+}
+
+/// `sql` gives the page's number.
+fn zero_a_page(site: &Site, sql: &str) {
+    let page: usize = site.sqlite().query_row(sql, [], |row| row.get(0)).unwrap();
     let mut file = fs::read(site.path("data/throughline.db")).unwrap();
     file[(page - 1) * 4096..][..4096].fill(0);
     fs::write(site.path("data/throughline.db"), file).unwrap();
@@ -140,7 +157,8 @@ async fn readers_and_an_export_get_all_that_is_intact(site: Site) {
     node.revive().await;
 
     let gap = read_around(&node, 5000).await;
-    assert!(gap.contains(&2000) && gap.clone().count() < 20, "{gap:?}");
+    let max_lost = if site.kind == Kind::Embedded { BLOCK_ENTRIES } else { 1 };
+    assert!(gap.contains(&2000) && gap.clone().count() <= max_lost, "{gap:?}");
     assert_eq!(node.logged("entries are damaged")[0]["from"], *gap.start());
     assert_eq!(node.metric("throughline_damaged_entries").await, Some(gap.clone().count() as f64));
     let id = events[1999]["id"].as_str().unwrap();
@@ -162,7 +180,7 @@ async fn readers_and_an_export_get_all_that_is_intact(site: Site) {
 }
 
 async fn the_relay_the_index_and_retention_pass_over_damage(mut site: Site) {
-    let (backend, events) = (site.backend().await, marked(4200, 4095));
+    let (backend, events) = (site.backend().await, marked(4500, 4095));
     crate::contract::append(&backend, items(&events)).await;
     backend.store.close().await;
     damage(&site).await;
@@ -171,16 +189,16 @@ async fn the_relay_the_index_and_retention_pass_over_damage(mut site: Site) {
     let hook = Receiver::subscriber(receiver.port, "hook", "").replace("'#'", "'*.changed'");
     let mut node = site.configure(&hook).node().await;
     node.wait_for_stat("/outboxLag", 0).await;
-    let gap = read_around(&node, 4200).await;
-    assert_eq!(node.stats().await["eventTypeDistribution"]["app"], 4200 - gap.count());
+    let gap = read_around(&node, 4500).await;
+    assert_eq!(node.stats().await["eventTypeDistribution"]["app"], 4500 - gap.count());
     node.put("/records/order/1", order(1)).await.expect(200);
-    assert_eq!(receiver.wait_for_taken("hook", 1).await, json!([4201]));
+    assert_eq!(receiver.wait_for_taken("hook", 1).await, json!([4501]));
 
     site.configure("retention = { max_age = '5s', min_age = '5s' }");
     node.restart().await;
-    until("the trimming", async || node.get("/events").await.json["gap"]["to"] == 4200).await;
+    until("the trimming", async || node.get("/events").await.json["gap"]["to"] == 4500).await;
 
-    // On SQLite, some of the damaged page's neighbours could not be removed.
+    // The damaged entries, and those beside them, must no longer hold their ids.
     node.post("/events", json!(items(&events)[4060..4130])).await.expect(202);
     node.store(app("after them")).await;
     assert!(node.is_ready().await);
@@ -188,7 +206,8 @@ async fn the_relay_the_index_and_retention_pass_over_damage(mut site: Site) {
 
 async fn a_missing_entry_is_a_gap_and_a_damaged_record_can_be_replaced(site: Site) {
     let mut node = site.node().await;
-    node.store(apps(100)).await;
+    node.store(apps(7)).await;
+    node.store(apps(93)).await;
     node.stop().await;
     site.delete_entries(1..=7).await;
     node.revive().await;
@@ -211,15 +230,41 @@ async fn a_missing_entry_is_a_gap_and_a_damaged_record_can_be_replaced(site: Sit
 
 async fn a_damaged_last_page_stops_the_start_and_is_exported_around(site: Site) {
     let mut node = site.node().await;
-    node.store(marked(100, 99)).await;
+    for _ in 0..100 {
+        node.store(app("a")).await;
+    }
     node.stop().await;
-    damage(&site).await;
+    zero_a_page(&site, &format!("{LEAVES_OF_BLOCKS} ORDER BY path DESC"));
     site.run(&[]).await.expect(78, &["damaged", "throughline export"]);
 
     let (backup, target) =
         (site.run(&["export"]).await.expect(1, &["the entries after"]), Site::embedded());
     target.run(&["import", &target.write("backup.jsonl", backup.stdout)]).await.expect(0, &[]);
     assert!((85..100).contains(&target.node().await.log().await.len()));
+}
+
+async fn a_damaged_page_costs_only_the_blocks_that_have_a_part_on_it(site: Site) {
+    let mut node = site.node().await;
+    node.store(apps(9000)).await;
+    node.stop().await;
+    let sql = format!("{LEAVES_OF_BLOCKS} ORDER BY path LIMIT 1 OFFSET 3");
+    let blocks: usize = site.sqlite().query_row(&sql, [], |row| row.get("ncell")).unwrap();
+    zero_a_page(&site, &sql);
+    node.revive().await;
+    assert!(read_around(&node, 9000).await.count() <= blocks * BLOCK_ENTRIES);
+    assert_eq!(node.store(app("new")).await["seq"], 9001);
+}
+
+async fn a_lost_page_of_the_index_of_ids_lets_no_repeat_in(site: Site) {
+    let (mut node, events) = (site.node().await, apps(300));
+    node.store(&events).await;
+    for (table, rebuilds) in [("id_buckets", 1), ("id_runs", 2)] {
+        node.stop().await;
+        zero_the_root_of(&site, table);
+        node.revive().await;
+        assert_eq!(node.store(&events).await["seqs"], seqs(1..=300));
+        assert_eq!(node.logged("the index of ids is damaged").len(), rebuilds);
+    }
 }
 
 async fn a_damaged_message_does_not_hold_up_its_queue(site: Site) {

@@ -72,7 +72,7 @@ async fn a_backup_takes_the_vhost_over_only_once_its_nodes_have_stopped(site: Si
 
 async fn drop_events(site: &Site) {
     match site.kind {
-        Kind::Embedded => site.sqlite().execute_batch("DROP TABLE events").unwrap(),
+        Kind::Embedded => site.sqlite().execute_batch("DROP TABLE blocks").unwrap(),
         Kind::Services => site.mongo().await.collection::<Document>("events").drop().await.unwrap(),
     }
 }
@@ -107,7 +107,8 @@ async fn a_collection_that_is_dropped_under_load_is_noticed(site: Site) {
 
 async fn a_head_that_has_moved_backwards_is_refused_and_an_export_starts_a_new_log(site: Site) {
     let mut node = site.node().await;
-    node.store(apps(5)).await;
+    node.store(apps(3)).await;
+    node.store(apps(2)).await;
     let log = node.feed("").await.hello["log"].take();
     node.wait_for_stat("/outboxLag", 0).await;
     site.delete_entries(4..=5).await;
@@ -128,7 +129,10 @@ async fn a_dropped_index_is_restored(site: Site) {
     node.store(&event).await;
     node.put("/records/order/1", order(1)).await.expect(200);
     let drop_indexes = async || match site.kind {
-        Kind::Embedded => site.sqlite().execute_batch("DROP INDEX events_by_record").unwrap(),
+        Kind::Embedded => site
+            .sqlite()
+            .execute_batch("DROP INDEX entries_by_record; DROP TABLE id_buckets")
+            .unwrap(),
         Kind::Services => {
             site.mongo().await.collection::<Document>("events").drop_indexes().await.unwrap();
         }

@@ -19,6 +19,7 @@ mod keys;
 mod limits;
 mod logs;
 mod memory;
+mod migration;
 mod mistakes;
 mod openapi;
 mod operations;

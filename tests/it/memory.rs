@@ -9,17 +9,9 @@ use tokio::{
     net::{TcpSocket, TcpStream},
 };
 
-use crate::support::{
-    events::*,
-    node::Node,
-    proxy::Proxy,
-    services::Services,
-    site::{Kind, Site},
-    until,
-};
+use crate::support::{events::*, node::Node, proxy::Proxy, services::Services, site::Site, until};
 
 crate::on_both_backends!(
-    the_backlog_is_bounded_in_bytes,
     readers_of_the_history_that_stall_share_one_budget,
     feed_clients_that_stall_on_large_events_share_one_budget_and_lose_nothing,
 );
@@ -30,6 +22,7 @@ crate::on_backend!(embedded:
     the_soft_limit_on_files_is_raised_and_at_the_hard_one_connections_are_refused,
 );
 crate::on_backend!(services:
+    the_backlog_is_bounded_in_bytes,
     large_dead_letters_are_archived_a_few_at_a_time,
 );
 
@@ -164,16 +157,12 @@ async fn the_soft_limit_on_files_is_raised_and_at_the_hard_one_connections_are_r
 }
 
 /// A node whose appends fail until the function is called.
-async fn unable_to_append(site: &mut Site) -> (Node, Box<dyn Fn() + Send>) {
-    if site.kind == Kind::Embedded {
-        let node = site.node().await;
-        return (node, Box::new(site.fail_appends()));
-    }
+async fn unable_to_append(site: &mut Site) -> (Node, impl Fn() + use<>) {
     let mongo = &Services::shared().await.mongo;
     let proxy = Proxy::to(mongo.port).await;
     let node = site.set("MONGO_URI", mongo.uri_through(proxy.port)).node().await;
     proxy.cut();
-    (node, Box::new(move || proxy.restore()))
+    (node, move || proxy.restore())
 }
 
 async fn large_dead_letters_are_archived_a_few_at_a_time(site: Site) {

@@ -172,9 +172,8 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
 
     check("delete", "/dead-letters", node.delete("/dead-letters?reason=invalid").await);
 
-    let repair = site.fail_appends();
-    check("post", "/logs", node.post("/logs?wait=true", "{}\n7").await);
-    repair();
+    site.refuse_source(Some("poison")).await;
+    check("post", "/logs", node.post("/logs?wait=true&source=poison", "{}\n7").await);
 
     // The two streams never end, and have tests of their own.
     seen.extend(["get /ws 101".into(), "get /sse 200".into()]);

@@ -21,7 +21,7 @@ crate::on_both_backends!(
     the_audit_takes_only_record_changes_and_it_and_the_letters_can_expire,
 );
 crate::on_backend!(services: an_entry_is_kept_while_its_delivery_can_come_again);
-crate::on_backend!(embedded: retention_goes_on_while_the_worker_cannot_append, an_export_that_is_not_read_does_not_grow_the_write_ahead_log);
+crate::on_backend!(embedded: retention_goes_on_while_the_worker_cannot_append, a_trimmed_file_gives_its_space_back_and_keeps_its_records, an_export_that_is_not_read_does_not_grow_the_write_ahead_log);
 
 const QUICK: &str = "retention = { max_age = '5s', min_age = '5s' }";
 
@@ -66,19 +66,36 @@ async fn an_entry_is_kept_while_its_delivery_can_come_again(mut site: Site) {
 
 /// As on a full disk, where only retention can give the worker room.
 async fn retention_goes_on_while_the_worker_cannot_append(mut site: Site) {
-    let (mut node, events) = (site.node().await, apps(10));
-    node.store(&events).await;
-    let make_room = site.fail_appends();
-    node.post("/events", json!([app("new"), events[6]])).await.expect(202);
-    node.wait_until_down("store", "too big").await;
-    node.stop().await;
-
-    let node = Node::spawn(site.configure(QUICK).command(), &site);
-    node.wait_for_logged("ready: POST", 1).await;
-    until("all before the event in hand to be trimmed", async || trimmed(&node).await == 6).await;
+    let node = site.configure(QUICK).node().await;
+    node.store(apps(9)).await;
+    node.store(app("last")).await;
+    let (make_room, new) = (site.fail_appends(), app("new"));
+    until("all but the last entry to be trimmed", async || {
+        node.post("/events", &new).await.problem(503, "repeat");
+        trimmed(&node).await == 9
+    })
+    .await;
+    assert!(node.logged("senders are refused")[0]["cause"].as_str().unwrap().contains("too big"));
     make_room();
-    until("the rest", async || trimmed(&node).await == 10).await;
-    assert_eq!(node.stats().await["head"], 11);
+    assert_eq!(node.store(new).await["seq"], 11);
+    until("the node to be ready", async || node.is_ready().await).await;
+}
+
+async fn a_trimmed_file_gives_its_space_back_and_keeps_its_records(mut site: Site) {
+    let (mut node, mut random) = (site.node().await, fastrand::Rng::with_seed(1));
+    for n in 0..12 {
+        let noise: String = (0..900_000).map(|_| random.alphanumeric()).collect();
+        node.store(with(app("a"), "noise", noise)).await;
+        node.put(&format!("/records/order/{n}"), order(1)).await.expect(200);
+    }
+    node.stop().await;
+    let file = site.path("data/throughline.db");
+    assert!(file.metadata().unwrap().len() > 7 << 20);
+
+    site.configure(QUICK);
+    node.revive().await;
+    until("the file to shrink", async || file.metadata().unwrap().len() < 2 << 20).await;
+    assert_eq!(items(&node.get("/records/order").await.expect(200)["data"]).len(), 12);
 }
 
 async fn an_entry_from_a_clock_that_was_ahead_does_not_stop_max_age(mut site: Site) {
@@ -120,7 +137,8 @@ async fn the_audit_takes_only_record_changes_and_it_and_the_letters_can_expire(m
 }
 
 fn megabyte() -> Value {
-    (0..10).map(|_| with(without(app("a"), "id"), "padding", "x".repeat(100_000))).collect()
+    let noise: String = std::iter::repeat_with(fastrand::alphanumeric).take(100_000).collect();
+    (0..10).map(|_| with(without(app("a"), "id"), "padding", noise.clone())).collect()
 }
 
 async fn an_export_that_is_not_read_does_not_grow_the_write_ahead_log(site: Site) {
@@ -135,12 +153,12 @@ async fn an_export_that_is_not_read_does_not_grow_the_write_ahead_log(site: Site
     let (mut pipe, mut backup) = (export.stdout.take().unwrap(), vec![0]);
     pipe.read_exact(&mut backup).await.unwrap();
 
-    // Each is written to the queue and to the log, so that is 240 MB.
-    for _ in 0..120 {
+    // Compressed, that is 45 MB.
+    for _ in 0..60 {
         node.store(megabyte()).await;
     }
     let log_bytes = site.path("data/throughline.db-wal").metadata().unwrap().len();
-    assert!(log_bytes < 130 << 20, "{log_bytes}");
+    assert!(log_bytes < 25 << 20, "{log_bytes}");
 
     pipe.read_to_end(&mut backup).await.unwrap();
     assert!(export.wait().await.unwrap().success());
@@ -156,7 +174,7 @@ async fn an_export_that_is_not_read_does_not_grow_the_write_ahead_log(site: Site
 #[ignore = "part of the soak: see docs/testing.md"]
 async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
     let _alone = alone().await;
-    for (megabytes, padding) in [(60, 0), (60, 2000), (300, 2000)] {
+    for (megabytes, padding) in [(60, 100), (60, 2000), (300, 2000)] {
         let mut site = Site::embedded();
         site.configure("retention = { max_bytes = '20MB', min_age = '10s' }");
         let mount = format!("mkdir data && mount -t tmpfs -o size={megabytes}m tmpfs data");
@@ -169,12 +187,15 @@ async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
         command.envs(&site.environment).current_dir(site.path(""));
         let node = Node::start(command, &site).await;
 
-        let event = with(without(app("a"), "id"), "padding", "x".repeat(padding));
-        let count = 1_000_000 / event.to_string().len();
-        let (body, mut accepted) = (Value::from(vec![event; count]).to_string(), 0);
+        // Random text is hardly compressed, so the disk fills.
+        let noise =
+            || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(padding));
+        let event = || with(without(app("a"), "id"), "padding", noise());
+        let count = 1_000_000 / event().to_string().len();
+        let (body, mut accepted) = (Value::from_iter((0..count).map(|_| event())).to_string(), 0);
         // More than the disk holds, in at least two bursts.
         let mut bursts = 0;
-        while bursts < 2 || accepted * (300 + padding) < megabytes << 20 {
+        while bursts < 2 || accepted * (30 + padding * 3 / 4) < megabytes << 20 {
             bursts += 1;
             until("a refusal", async || {
                 let posts = (0..8).map(|_| node.post("/events", &body));

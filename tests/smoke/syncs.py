@@ -24,7 +24,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 REQUESTS = 300
 # Every event and record holds one such id, and so does its answer.
 MARK = re.compile(r"5ca1ab1e-[0-9a-f-]{27}")
-# On the feed, an event is sent as an entry. Its copy in the queue is no entry, and does not count.
+# On the feed, an event is sent as an entry.
 ENTRY = re.compile(r'raw\\":\{[^{]*?source\\":\\"(5ca1ab1e-[0-9a-f-]{27})')
 CALL = re.compile(r"(\d+) +(?:<\.\.\. \w+ resumed>|(\w+)\(\d+<(.*?)>[,) ])")
 SYNCS = ("fsync", "fdatasync")
@@ -37,11 +37,13 @@ def mark() -> str:
 
 def send(url: str, number: int) -> int:
     """Returns the number of events or records that it has sent."""
-    marks = [mark() for _ in range(1 + number % 2 * 4)]
+    # The commits must stay too small to be compressed, or the trace would not show their marks.
+    marks = [mark() for _ in range(1 + number % 2 * 2)]
     if number % 6 == 0:
         request = Request(f"{url}/records/order/{marks[0]}", b'{"quantity": 1}', method="PUT")
     else:
-        events = [{"id": one, "source": one, "type": "power.cut"} for one in marks]
+        # The end of a page can cut a mark in two, but not both of them.
+        events = [{"id": one, "source": one, "type": "power.cut", "again": one} for one in marks]
         request = Request(f"{url}/events", json.dumps(events).encode())
     OPENER.open(request, timeout=60).close()
     return len(marks)
@@ -93,9 +95,8 @@ def check(path: Path) -> Counter[str]:
         answers = {("answer", one) for one in MARK.findall(line)}
         frames = {("frame", one) for one in ENTRY.findall(line)}
         if name and file.endswith(".db-wal"):
-            in_progress[thread] = (
-                (synced, set(written)) if name in SYNCS else (written, answers | frames)
-            )
+            stored = answers | {("frame", one) for _, one in answers}
+            in_progress[thread] = (synced, set(written)) if name in SYNCS else (written, stored)
         elif name and file.startswith("socket:"):
             for shown in (
                 answers if "HTTP/1.1 20" in line and "event-stream" not in line else frames

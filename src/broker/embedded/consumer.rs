@@ -1,7 +1,12 @@
 //! Reads one queue with a cursor over its rows. An ack deletes a row, so a new consumer, starting
-//! from the first row, gets exactly what the previous one left unsettled.
+//! from the first row, gets exactly what the previous one left unsettled. Handovers are delivered
+//! between the rows, in the order of their arrival.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, StreamExt, future, stream};
 use tokio::{
@@ -11,6 +16,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    handover::Handover,
     queue::QueueState,
     rows::{now_ms, read_page},
 };
@@ -22,6 +28,9 @@ use crate::{
 /// The maximum delay before a due retry joins its queue.
 const RETRY_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
+/// The index holds the ids too, so a damaged row does not fail this query.
+const NEWEST_ID: &str = "SELECT coalesce(max(id), 0) FROM messages INDEXED BY messages_by_queue";
+
 struct Reader {
     database: Arc<Database>,
     name: Arc<str>,
@@ -29,8 +38,11 @@ struct Reader {
     /// One permit for each delivery that may be unsettled.
     prefetch: Arc<Semaphore>,
     ended: CancellationToken,
-    /// The id of the last row that was read.
+    /// The queue has no undelivered row up to this id.
     cursor: u64,
+    /// The newest row when the consumer was opened. Those of an earlier process are among them, and
+    /// must come before every handover.
+    inherited_through: u64,
     page: VecDeque<QueuedMessage>,
     next_retry_check: Instant,
     _consuming: OwnedMutexGuard<()>,
@@ -45,6 +57,10 @@ pub(super) async fn open(
     let consuming = queue.consuming.clone().lock_owned().await;
     // Wait until the previous consumer's acks are committed.
     database.flush().await?;
+    let newest = database.read(|connection| connection.query_row(NEWEST_ID, [], |row| row.get(0)));
+    let inherited_through = newest.await?;
+    queue.newest_row.fetch_max(inherited_through, Relaxed);
+    queue.stalled_at_ack.lock().take();
     let ended = CancellationToken::new();
     let reader = Reader {
         database,
@@ -53,6 +69,7 @@ pub(super) async fn open(
         prefetch: Arc::new(Semaphore::new(prefetch.into())),
         ended: ended.clone(),
         cursor: 0,
+        inherited_through,
         page: VecDeque::new(),
         next_retry_check: Instant::now(),
         _consuming: consuming,
@@ -65,24 +82,30 @@ impl Reader {
     async fn next(&mut self) -> Result<Delivery, BrokerError> {
         let permit = self.prefetch.clone().acquire_owned().await.ok();
         loop {
-            if let Some(row) = self.page.pop_front() {
-                self.cursor = row.id;
-                if !self.queue.stuck_rows.lock().contains(&row.id) {
-                    self.queue.delivered.notify_waiters();
-                    return Ok(self.delivery(row, permit));
-                }
-                continue;
-            }
-            if self.next_retry_check <= Instant::now() {
+            if self.page.is_empty() && self.next_retry_check <= Instant::now() {
                 self.admit_due_retries().await?;
             }
-            let recent = self.queue.recent.lock().take_after(self.cursor);
-            self.page = match recent {
-                Some(rows) => rows,
-                None => self.read_rows().await?,
-            };
+            let newest_row = self.queue.newest_row.load(Relaxed);
+            if self.page.is_empty() && self.cursor < newest_row {
+                self.page = self.read_rows().await?;
+            }
             if self.page.is_empty() {
-                let _ = timeout_at(self.next_retry_check, self.queue.rows_added.notified()).await;
+                self.cursor = self.cursor.max(newest_row);
+            }
+            let delivered_through = self.page.front().map_or(self.cursor, |row| row.id - 1);
+            let is_due = |handover: &mut Handover| {
+                handover.after_row.max(self.inherited_through) <= delivered_through
+            };
+            if let Some(handover) = self.queue.handovers.lock().pop_front_if(is_due) {
+                return Ok(handover.into_delivery(self.queue.clone(), permit, &self.ended));
+            }
+            let Some(row) = self.page.pop_front() else {
+                let _ = timeout_at(self.next_retry_check, self.queue.has_news.notified()).await;
+                continue;
+            };
+            self.cursor = row.id;
+            if !self.queue.stuck_rows.lock().contains(&row.id) {
+                return Ok(self.delivery(row, permit));
             }
         }
     }
@@ -91,6 +114,7 @@ impl Reader {
         let (database, queue) = (self.database.clone(), self.queue.clone());
         let (id, bytes, ended) = (row.id, row.body.len(), self.ended.clone());
         let ack = move || {
+            queue.acks.fetch_add(1, Relaxed);
             database.submit(
                 Growth::None,
                 move |connection| {
@@ -156,12 +180,15 @@ impl Reader {
             let copy = format!(
                 "INSERT INTO messages SELECT NULL, queue, 0, properties, body {DUE} ORDER BY due, id"
             );
-            connection.execute(&copy, parameters.clone())?;
-            connection.execute(&format!("DELETE {DUE}"), parameters.clone())
+            if connection.execute(&copy, parameters.clone())? == 0 {
+                return Ok(0);
+            }
+            let newest = connection.last_insert_rowid().unsigned_abs();
+            connection.execute(&format!("DELETE {DUE}"), parameters.clone()).map(|_| newest)
         };
-        // The recent rows lack the moved ones, so the next read must go to the table.
-        let forget_recent =
-            move |moved: Result<usize, _>| moved.map(|_| *queue.recent.lock() = Default::default());
-        Ok(self.database.write_then(Growth::None, move_rows, forget_recent).await?)
+        let announce = move |newest: Result<u64, _>| {
+            newest.map(|newest| _ = queue.newest_row.fetch_max(newest, Relaxed))
+        };
+        Ok(self.database.write_then(Growth::None, move_rows, announce).await?)
     }
 }

@@ -1,19 +1,23 @@
-//! The broker on the embedded database: each queue is a set of rows in the `messages` table.
+//! The broker on the embedded database: each queue is a set of rows in the `messages` table. Only
+//! senders' events pass that table by.
 
 mod consumer;
-mod pace;
+mod handover;
 mod queue;
-mod recent;
 mod retire;
 mod rows;
 
-use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
+use std::{
+    collections::HashMap,
+    ops::RangeInclusive,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use async_trait::async_trait;
 
 use super::{
-    Broker, BrokerError, Consumer, Depth, Destination, FinishedBatch, Keeper, Message,
-    QueueContents, QueuedMessage, Unconfirmed,
+    Broker, BrokerError, Consumer, Depth, Destination, Keeper, Message, NewWork, QueueContents,
+    QueuedMessage, Unconfirmed,
     topology::{Bindings, FACTS_EXCHANGE, Queue, Topology, WORK_QUEUE},
 };
 use crate::{
@@ -51,7 +55,7 @@ fn no_queue(name: &str) -> BrokerError {
     BrokerError::Denied(format!("there is no queue {name}"))
 }
 
-fn is_new_work(message: &Message) -> bool {
+fn is_work(message: &Message) -> bool {
     match &message.destination {
         Destination::Work => true,
         Destination::Queue(queue) => queue == WORK_QUEUE,
@@ -83,8 +87,8 @@ impl EmbeddedBroker {
     fn growth(&self, messages: &[Message]) -> Result<Growth, BrokerError> {
         Ok(match messages.iter().map(|message| message.body.len()).sum() {
             0 => Growth::None,
-            bytes if messages.iter().any(is_new_work) => {
-                Growth::Intake { bytes, backlog: self.queue(WORK_QUEUE)?.bytes() }
+            bytes if messages.iter().any(is_work) => {
+                Growth::Requeue { bytes, backlog: self.queue(WORK_QUEUE)?.bytes() }
             }
             bytes => Growth::Pipeline(bytes),
         })
@@ -140,9 +144,8 @@ impl EmbeddedBroker {
                 for (index, NewRow { queue, due, message }) in rows.iter().enumerate() {
                     match &ids {
                         Ok(ids) if *due == 0 => {
-                            let id = ids[index].unsigned_abs();
-                            queue.recent.lock().push(QueuedMessage { id, ..message.clone() });
-                            queue.rows_added.notify_one();
+                            queue.newest_row.fetch_max(ids[index].unsigned_abs(), Relaxed);
+                            queue.has_news.notify_one();
                         }
                         Ok(_) => {}
                         Err(_) => queue.subtract_bytes(message.body.len()),
@@ -161,14 +164,12 @@ impl Broker for EmbeddedBroker {
         self.write_rows(messages).await.map_err(|error| Unconfirmed { confirmed: 0, error })
     }
 
-    fn may_route_fact(&self, key: &str) -> bool {
-        self.topology.route(FACTS_EXCHANGE, key).next().is_some()
+    async fn publish_work(&self, work: Vec<NewWork>) -> Result<(), BrokerError> {
+        handover::publish(self.queue(WORK_QUEUE)?, work).await
     }
 
-    async fn pause_after(&self, batch: FinishedBatch) {
-        if let Ok(work) = self.queue(WORK_QUEUE) {
-            pace::pause_after(batch, &work.delivered).await;
-        }
+    fn may_route_fact(&self, key: &str) -> bool {
+        self.topology.route(FACTS_EXCHANGE, key).next().is_some()
     }
 
     async fn consume(&self, queue: &str, prefetch: u16) -> Result<Consumer, BrokerError> {
@@ -204,6 +205,7 @@ impl Broker for EmbeddedBroker {
     }
 
     async fn check_writable(&self) -> Result<(), BrokerError> {
+        handover::check_moving(self.queue(WORK_QUEUE)?)?;
         Ok(self.database.writable().await?)
     }
 

@@ -1,26 +1,32 @@
 //! The in-memory state that a queue's publishers and its consumer share.
 
 use std::{
-    collections::HashSet,
+    collections::{HashSet, VecDeque},
     sync::{
         Arc,
-        atomic::{AtomicI64, Ordering::Relaxed},
+        atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
     },
 };
 
 use tokio::sync::{Mutex, Notify};
 
-use super::recent::RecentRows;
+use super::handover::Handover;
 
 #[derive(Default)]
 pub(super) struct QueueState {
     /// A queue has one consumer at a time.
     pub consuming: Arc<Mutex<()>>,
-    pub recent: parking_lot::Mutex<RecentRows>,
+    /// No row with a higher id has joined the queue.
+    pub newest_row: AtomicU64,
+    /// The requests' memory permits bound their size.
+    pub handovers: parking_lot::Mutex<VecDeque<Handover>>,
     /// The rows on or beside a damaged page, which cannot be read or deleted, and are skipped.
     pub stuck_rows: parking_lot::Mutex<HashSet<u64>>,
-    pub rows_added: Notify,
-    pub delivered: Notify,
+    pub has_news: Notify,
+    /// Counts the consumers' acks, which show a waiting sender that the queue moves.
+    pub acks: AtomicU64,
+    /// The count of acks when senders were last refused because it stood still.
+    pub stalled_at_ack: parking_lot::Mutex<Option<u64>>,
     /// The total size of the bodies in the queue's rows, including rows that are being written.
     bytes: AtomicI64,
 }

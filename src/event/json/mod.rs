@@ -178,25 +178,37 @@ impl<'a> JsonRef<'a> {
         }
     }
 
-    #[expect(clippy::expect_used, reason = "a JsonRef is well-formed by construction")]
     pub fn to_owned(self) -> Json {
-        Json::parse(self.0.to_owned()).expect("well-formed JSON")
+        Json(self.0.into())
     }
 }
 
 /// An owned JSON value, kept as the text that its sender wrote.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Json(Box<RawValue>);
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Box<RawValue>")]
+pub struct Json(Box<str>);
 
 impl Json {
     /// For text that was [`Compact`] when it was stored.
     pub fn parse(text: String) -> serde_json::Result<Self> {
-        RawValue::from_string(text).map(Self)
+        RawValue::from_string(text).map(Self::from)
     }
 
     pub fn view(&self) -> JsonRef<'_> {
-        JsonRef(self.0.get())
+        JsonRef(&self.0)
+    }
+}
+
+impl From<Box<RawValue>> for Json {
+    fn from(raw: Box<RawValue>) -> Self {
+        Self(raw.into())
+    }
+}
+
+impl Serialize for Json {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let raw: &RawValue = serde_json::from_str(&self.0).map_err(serde::ser::Error::custom)?;
+        raw.serialize(serializer)
     }
 }
 
@@ -205,7 +217,7 @@ pub struct ObjectWriter(String);
 
 impl ObjectWriter {
     pub fn new() -> Self {
-        Self(String::from('{'))
+        Self(String::with_capacity(256) + "{")
     }
 
     /// Adds a member, keeping its name exactly as it was written in the source JSON.
@@ -233,11 +245,20 @@ impl ObjectWriter {
     }
 
     pub fn json(&mut self, name: &str, value: JsonRef<'_>) -> &mut Self {
-        self.push(&to_string(name), value.0)
+        self.open_member(name).push_str(value.0);
+        self
     }
 
     pub fn text(&mut self, name: &str, value: &str) -> &mut Self {
-        self.push(&to_string(name), &to_string(value))
+        push_string(self.open_member(name), value);
+        self
+    }
+
+    fn open_member(&mut self, name: &str) -> &mut String {
+        self.0.push_str(if self.0.len() > 1 { "," } else { "" });
+        push_string(&mut self.0, name);
+        self.0.push(':');
+        &mut self.0
     }
 
     fn push(&mut self, quoted_name: &str, value: &str) -> &mut Self {
@@ -255,6 +276,17 @@ impl ObjectWriter {
 impl Default for ObjectWriter {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+/// Appends `text` as a JSON string.
+pub(super) fn push_string(json: &mut String, text: &str) {
+    if text.bytes().all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\') {
+        json.push('"');
+        json.push_str(text);
+        json.push('"');
+    } else {
+        json.push_str(&to_string(text));
     }
 }
 
@@ -287,6 +319,23 @@ mod tests {
     fn whitespace_goes_and_strings_stay() {
         let json = compact("{ \"a b\" : [ 1.50 ,\r\n\t\" \\\" \\\\\" ] }");
         assert_eq!(json.view().get(), r#"{"a b":[1.50," \" \\"]}"#);
+    }
+
+    #[test]
+    fn a_string_ends_at_its_quote_wherever_that_and_its_escapes_lie() {
+        for (before, after) in (0..70).flat_map(|before| (0..20).map(move |after| (before, after)))
+        {
+            for escape in ["", "\\\"", "\\\\"] {
+                let string = format!("\"{}{escape}{}\"", "#".repeat(before), "é".repeat(after));
+                let followed = format!("{string},\"and some more\"");
+                for text in [&string, &followed] {
+                    assert_eq!(
+                        tokens::string_end(text.as_bytes(), 0),
+                        (string.len(), !escape.is_empty())
+                    );
+                }
+            }
+        }
     }
 
     #[test]

@@ -54,16 +54,18 @@ impl<'a> Tokens<'a> {
     /// Consumes the next complete value, and returns its text.
     pub(super) fn value(&mut self) -> &'a str {
         self.skip_separator();
-        let start = self.at;
-        let mut depth = 0;
-        for token in self.by_ref() {
-            match token {
-                Token::Object | Token::Array => depth += 1,
-                Token::End => depth -= 1,
+        let (bytes, start, mut depth) = (self.text.as_bytes(), self.at, 0);
+        if !matches!(bytes.get(start), Some(b'{' | b'[')) {
+            self.next();
+            return &self.text[start..self.at];
+        }
+        while let Some(byte) = bytes.get(self.at) {
+            self.at = if *byte == b'"' { string_end(bytes, self.at).0 } else { self.at + 1 };
+            match byte {
+                b'{' | b'[' => depth += 1,
+                b'}' | b']' if depth == 1 => break,
+                b'}' | b']' => depth -= 1,
                 _ => {}
-            }
-            if depth == 0 {
-                break;
             }
         }
         &self.text[start..self.at]
@@ -111,12 +113,32 @@ impl<'a> Iterator for Tokens<'a> {
 #[inline]
 pub(super) fn string_end(bytes: &[u8], start: usize) -> (usize, bool) {
     let (mut at, mut escaped) = (start + 1, false);
-    while let Some(byte) = bytes.get(at) {
-        match byte {
-            b'"' => return (at + 1, escaped),
-            b'\\' => (at, escaped) = (at + 2, true),
-            _ => at += 1,
+    loop {
+        at += plain_prefix(bytes.get(at..).unwrap_or_default());
+        match bytes.get(at) {
+            Some(b'"') => return (at + 1, escaped),
+            Some(_) => (at, escaped) = (at + 2, true),
+            None => return (bytes.len(), escaped),
         }
     }
-    (bytes.len(), escaped)
+}
+
+/// The number of bytes before the first quote or backslash. Most strings are too short to repay a
+/// call of `memchr`, so their first bytes are compared eight at a time.
+#[inline]
+fn plain_prefix(bytes: &[u8]) -> usize {
+    const ONES: u64 = u64::MAX / 255;
+    let mut at = 0;
+    for word in bytes.as_chunks().0.iter().take(6) {
+        // The lowest bit that this sets is the top bit of the first byte that equals `byte`.
+        let find = |byte: u8| {
+            let differences = u64::from_le_bytes(*word) ^ (ONES * u64::from(byte));
+            differences.wrapping_sub(ONES) & !differences & ONES << 7
+        };
+        match find(b'"') | find(b'\\') {
+            0 => at += 8,
+            found => return at + found.trailing_zeros() as usize / 8,
+        }
+    }
+    memchr::memchr2(b'"', b'\\', &bytes[at..]).map_or(bytes.len(), |offset| at + offset)
 }

@@ -1,6 +1,7 @@
 //! What the log formats share: records that carry no id, and whose time and level may be unknown.
 
 use jiff::Timestamp;
+use uuid::Uuid;
 
 use super::{Intake, Stop};
 use crate::{
@@ -21,7 +22,7 @@ impl LogRecord<'_> {
     pub fn offer(&self, intake: &mut Intake<'_>) -> Result<(), Stop> {
         let mut event = ObjectWriter::new();
         if let Some(id) = intake.log_record_id(self.source, self.finest_time)? {
-            event.text("id", &id.to_string());
+            event.text("id", id.hyphenated().encode_lower(&mut Uuid::encode_buffer()));
         }
         if let Field::Read(_, time) = self.fields.time {
             event.text("timestamp", &time.to_string());

@@ -7,6 +7,7 @@ mod scanner;
 #[cfg(test)]
 mod tests;
 
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::event::json::{self, SyntaxError};
@@ -72,7 +73,7 @@ fn line_breaks(bytes: &[u8]) -> usize {
     memchr::memchr_iter(b'\n', bytes).count()
 }
 
-/// Yields the pieces of a text in order. No byte is scanned more than twice.
+/// Yields the pieces of a text in order. No byte is scanned more than three times.
 pub struct Splitter<S> {
     scanner: Scanner<S>,
     /// The length of the last piece, which the source still holds.
@@ -97,6 +98,21 @@ struct Array {
     may_be_closed: bool,
 }
 
+impl Splitter<&[u8]> {
+    /// Returns what [`Self::next_piece`] and [`Piece::json`] would. A well-formed object is read only
+    /// once for both.
+    pub fn next_value(&mut self) -> Option<(Piece<'_>, Result<&RawValue, SyntaxError>)> {
+        // Within text that has failed before, each try could read on to the same distant error.
+        if self.skip_to_piece()? == b'{' && self.rescanned == 0 {
+            let mut decoder = serde_json::Deserializer::from_slice(self.scanner.source);
+            if let Ok(object) = <&RawValue>::deserialize(&mut decoder) {
+                return Some((self.take_piece(object.get().len()), Ok(object)));
+            }
+        }
+        self.next_piece().map(|piece| (piece, piece.json()))
+    }
+}
+
 impl<S: Source> Splitter<S> {
     pub fn new(source: S, first_line: usize) -> Self {
         Self {
@@ -113,10 +129,6 @@ impl<S: Source> Splitter<S> {
     }
 
     pub fn next_piece(&mut self) -> Option<Piece<'_>> {
-        let last_piece_len = std::mem::take(&mut self.last_piece_len);
-        self.line += line_breaks(&self.scanner.source.held()[..last_piece_len]);
-        self.release(last_piece_len);
-
         let in_array = |this: &Self| this.array.is_some();
         let length = match self.skip_to_piece()? {
             first if first == b'{' || (in_array(self) && matches!(first, b'[' | b'"')) => {
@@ -133,6 +145,10 @@ impl<S: Source> Splitter<S> {
             }
             _ => self.scanner.find(1, |byte| byte == b'\n'),
         };
+        Some(self.take_piece(length))
+    }
+
+    fn take_piece(&mut self, length: usize) -> Piece<'_> {
         (self.last_piece_len, self.pieces) = (length, self.pieces + 1);
         let bytes = self.scanner.source.held()[..length].trim_ascii_end();
         if let Some(array) = &mut self.array {
@@ -141,11 +157,14 @@ impl<S: Source> Splitter<S> {
             array.start_line.take_if(|_| !array.expects_element);
             (array.expects_element, array.may_be_closed) = (false, bytes.ends_with(b"]"));
         }
-        Some(Piece { bytes, line: self.line })
+        Piece { bytes, line: self.line }
     }
 
     /// Skips the separators between pieces, and returns the first byte of the next piece.
     fn skip_to_piece(&mut self) -> Option<u8> {
+        let last_piece_len = std::mem::take(&mut self.last_piece_len);
+        self.line += line_breaks(&self.scanner.source.held()[..last_piece_len]);
+        self.release(last_piece_len);
         loop {
             let byte = self.scanner.byte(0)?;
             let was_indenting = std::mem::take(&mut self.is_indenting);

@@ -109,6 +109,9 @@ impl<S: Source> Scanner<S> {
         while let Some(byte) = self.byte(at) {
             let mut next = at + 1;
             match byte {
+                b'"' if let Some(length) = plain_string(&self.source.held()[next..]) => {
+                    next += length
+                }
                 b'"' => match self.string_end(next, layout) {
                     Ok(end) => next = end,
                     Err(cut) => return cut_at(cut, ambiguous_line),
@@ -229,6 +232,13 @@ impl<S: Source> Scanner<S> {
         let is_cut_line = self.is_on_first_line && !takes_value;
         (content, opens && layout.indent.is_some_and(|own| indent <= own || is_cut_line))
     }
+}
+
+/// The length of a string's content and its closing quote, in the usual case that it has no escape
+/// and that punctuation follows it.
+fn plain_string(content: &[u8]) -> Option<usize> {
+    let end = memchr::memchr3(b'"', b'\\', b'\n', content)?;
+    matches!(content[end..], [b'"', b':' | b',' | b'}' | b']', ..]).then_some(end + 1)
 }
 
 fn depth_after(depth: usize, byte: &u8) -> usize {

@@ -37,9 +37,17 @@ fn all(splitter: &mut Splitter<impl Source>) -> Vec<(usize, Vec<u8>)> {
         .collect()
 }
 
+/// The pieces, which must be the same however the text is read.
+fn all_in_every_way(text: &[u8]) -> Vec<(usize, Vec<u8>)> {
+    let (found, mut decoding) = (all(&mut Splitter::new(text, 1)), Splitter::new(text, 1));
+    assert_eq!(found, all(&mut bytewise_splitter(text)));
+    let next = || decoding.next_value().map(|(piece, _)| (piece.line, piece.bytes.to_vec()));
+    assert_eq!(found, Vec::from_iter(std::iter::from_fn(next)));
+    found
+}
+
 fn pieces(text: impl AsRef<[u8]>) -> Vec<String> {
-    let found = all(&mut Splitter::new(text.as_ref(), 1));
-    assert_eq!(found, all(&mut bytewise_splitter(text.as_ref())));
+    let found = all_in_every_way(text.as_ref());
     found.iter().map(|(_, bytes)| String::from_utf8_lossy(bytes).into()).collect()
 }
 
@@ -225,8 +233,7 @@ fn fuzz_no_content_is_lost_and_no_valid_array_is_misread() {
         b"\xef\xbb\xbf[\n  {\n    \"a\": [\n      {}\n    ]\n  },\n  {}\n]",
     ];
     fuzz::mutations(&seeds, |text| {
-        let found = all(&mut Splitter::new(text, 1));
-        assert_eq!(found, all(&mut bytewise_splitter(text)));
+        let found = all_in_every_way(text);
         let content = |bytes: &[u8]| -> Vec<u8> {
             let between = b" \t\r\n\x0c\0\x1e,[]\xef\xbb\xbf";
             bytes.iter().copied().filter(|byte| !between.contains(byte)).collect()

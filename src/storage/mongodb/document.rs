@@ -50,7 +50,8 @@ pub(super) fn encode(entry: &Entry) -> RawDocumentBuf {
     processed.append(cstr!("receivedAt"), date(added.received_at));
     processed.append(cstr!("enrichedAt"), date(added.enriched_at));
     processed.append(cstr!("classification"), added.classification.as_str());
-    processed.append(cstr!("tags"), added.tags.iter().map(String::as_str).collect::<RawArrayBuf>());
+    processed
+        .append(cstr!("tags"), added.tags.iter().map(|tag| tag.as_str()).collect::<RawArrayBuf>());
     processed
         .append(cstr!("subject"), added.subject.as_deref().map_or(RawBsonRef::Null, Into::into));
     if let Some(traceparent) = added.traceparent.as_deref() {

@@ -1,13 +1,13 @@
-//! The tables of the index.
+//! The tables of the search index. Postings and columns are stored compressed.
 
 use std::{ops::RangeInclusive, sync::Arc};
 
 use async_trait::async_trait;
 use rusqlite::{Connection, Row};
 
-use super::{SqliteStore, direction, page};
+use super::{SqliteStore, checksum, direction, page};
 use crate::{
-    database::Growth,
+    database::{Growth, damaged, not_encoded},
     event::json,
     storage::{
         IndexStore, Order, Result,
@@ -15,20 +15,49 @@ use crate::{
     },
 };
 
-fn segment(row: &Row<'_>) -> rusqlite::Result<Segment> {
-    Ok(Segment { number: row.get(0)?, postings: row.get(1)? })
+/// This is part of the stored format.
+pub(super) const SEGMENTS_PER_SHELF: u64 = 128;
+
+/// `number` is that of the segment.
+pub(super) fn compress(number: u64, bytes: &[u8]) -> rusqlite::Result<Vec<u8>> {
+    Ok(checksum::prepend(number, &zstd::bulk::compress(bytes, 1).map_err(not_encoded)?))
 }
 
-fn add(connection: &Connection, segments: &[Segment]) -> rusqlite::Result<()> {
+/// Reads a row of a segment's number and what [`compress`] wrote.
+fn decompress(row: &Row<'_>) -> rusqlite::Result<Vec<u8>> {
+    zstd::decode_all(checksum::verify(row.get(0)?, row.get_ref(1)?.as_blob()?)?).map_err(damaged)
+}
+
+/// Postings are mostly rising 16-bit offsets, so the differences between them compress well.
+fn pack_postings(segment: &Segment) -> rusqlite::Result<Vec<u8>> {
+    let (mut differences, mut previous) = (segment.postings.clone(), 0);
+    for word in differences.as_chunks_mut().0 {
+        let value = u16::from_le_bytes(*word);
+        *word = value.wrapping_sub(std::mem::replace(&mut previous, value)).to_le_bytes();
+    }
+    compress(segment.number, &differences)
+}
+
+fn segment(row: &Row<'_>) -> rusqlite::Result<Segment> {
+    let (mut postings, mut value) = (decompress(row)?, 0_u16);
+    for word in postings.as_chunks_mut().0 {
+        value = value.wrapping_add(u16::from_le_bytes(*word));
+        *word = value.to_le_bytes();
+    }
+    Ok(Segment { number: row.get(0)?, postings })
+}
+
+pub(super) fn add(connection: &Connection, segments: &[Segment]) -> rusqlite::Result<()> {
     let mut add = connection.prepare_cached("INSERT OR IGNORE INTO segments VALUES (?, ?)")?;
     let mut keys = Vec::new();
     for segment in segments {
-        if add.execute((segment.number, &segment.postings))? > 0 {
-            keys.extend(segment.keys().map(|key| (key, segment.number)));
+        if add.execute((segment.number, pack_postings(segment)?))? > 0 {
+            let shelf = segment.number / SEGMENTS_PER_SHELF;
+            keys.extend(segment.keys().map(|key| (shelf, key, segment.number)));
         }
     }
     keys.sort_unstable();
-    let mut add_key = connection.prepare_cached("INSERT INTO segment_keys VALUES (?, ?)")?;
+    let mut add_key = connection.prepare_cached("INSERT INTO segment_keys VALUES (?, ?, ?)")?;
     keys.into_iter().try_for_each(|key| add_key.execute(key).map(drop))
 }
 
@@ -41,14 +70,37 @@ fn remove(connection: &Connection, first: u64, end: u64) -> rusqlite::Result<boo
     let sql = "DELETE FROM segments WHERE number >= ? AND number < ? RETURNING number, postings";
     let removed: Vec<_> = connection
         .prepare_cached(sql)?
-        .query_map([first, end], segment)?
+        .query_map([first, end], |row| Ok((row.get::<_, u64>(0)?, segment(row).ok())))?
         .collect::<rusqlite::Result<_>>()?;
-    let mut remove_key =
-        connection.prepare_cached("DELETE FROM segment_keys WHERE key = ? AND segment = ?")?;
-    for segment in &removed {
-        segment.keys().try_for_each(|key| remove_key.execute((key, segment.number)).map(drop))?;
+    let sql = "DELETE FROM segment_keys WHERE shelf = ? AND key = ? AND segment = ?";
+    let mut remove_key = connection.prepare_cached(sql)?;
+    for (number, segment) in &removed {
+        let shelf = number / SEGMENTS_PER_SHELF;
+        match segment {
+            Some(segment) => segment
+                .keys()
+                .try_for_each(|key| remove_key.execute((shelf, key, number)).map(drop))?,
+            // The keys of a damaged segment are found by going through its shelf.
+            None => {
+                let sql = "DELETE FROM segment_keys WHERE shelf = ? AND segment = ?";
+                connection.execute(sql, (shelf, number))?;
+            }
+        }
     }
     Ok(!removed.is_empty())
+}
+
+/// The shelves of those of the segments `numbers` that may be stored.
+fn stored_shelves(
+    connection: &Connection,
+    numbers: &RangeInclusive<u64>,
+) -> rusqlite::Result<RangeInclusive<u64>> {
+    let sql = "SELECT (SELECT coalesce(min(shelf), 1) FROM segment_keys),
+                      (SELECT coalesce(max(shelf), 0) FROM segment_keys)";
+    let (first, last): (u64, u64) =
+        connection.prepare_cached(sql)?.query_row([], |row| row.try_into())?;
+    Ok(first.max(numbers.start() / SEGMENTS_PER_SHELF)
+        ..=last.min(numbers.end() / SEGMENTS_PER_SHELF))
 }
 
 #[async_trait]
@@ -87,17 +139,23 @@ impl IndexStore for SqliteStore {
         };
         let sql = format!(
             "SELECT DISTINCT segment FROM segment_keys
-             WHERE {condition} AND segment BETWEEN ?3 AND ?4 ORDER BY segment {} LIMIT ?5",
+             WHERE shelf = ?6 AND {condition} AND segment BETWEEN ?3 AND ?4 ORDER BY segment {} LIMIT ?5",
             direction(order)
         );
         let read = self.database.read(move |connection| {
             let mut statement = connection.prepare_cached(&sql)?;
             let mut found = std::collections::BTreeSet::<u64>::new();
-            for (low, high) in bounds {
-                let parameters = (low, high, numbers.start(), numbers.end(), limit);
-                for number in statement.query_map(parameters, |row| row.get(0))? {
-                    found.insert(number?);
+            let _snapshot = connection.unchecked_transaction()?;
+            let mut shelves = stored_shelves(connection, &numbers)?;
+            while found.len() < limit && !shelves.is_empty() {
+                let shelf = order.first(&shelves);
+                for (low, high) in &bounds {
+                    let parameters = (low, high, numbers.start(), numbers.end(), limit, shelf);
+                    for number in statement.query_map(parameters, |row| row.get(0))? {
+                        found.insert(number?);
+                    }
                 }
+                shelves = order.rest(&shelves, shelf);
             }
             Ok(found)
         });
@@ -125,7 +183,12 @@ impl IndexStore for SqliteStore {
                 let mut put = connection
                     .prepare_cached(&format!("REPLACE INTO {} VALUES (?, ?, ?)", part.table()))?;
                 for summary in &summaries {
-                    put.execute((summary.number, Summary::VERSION, summary.part(part)))?;
+                    // The filters of words would not compress.
+                    let bytes = match part {
+                        SummaryPart::Columns => compress(summary.number, summary.part(part))?,
+                        SummaryPart::Words => summary.part(part).into(),
+                    };
+                    put.execute((summary.number, Summary::VERSION, bytes))?;
                 }
             }
             Ok(())
@@ -149,7 +212,10 @@ impl IndexStore for SqliteStore {
                 connection,
                 query,
                 numbers.len(),
-                |row| row.try_into(),
+                |row| match part {
+                    SummaryPart::Columns => Ok((row.get(0)?, decompress(row)?)),
+                    SummaryPart::Words => row.try_into(),
+                },
                 |(_, bytes): &(u64, Vec<u8>)| bytes.len(),
             )
         });

@@ -1,29 +1,78 @@
 //! The store on the embedded database.
 
 mod archive;
+mod checksum;
+mod ids;
 mod index;
 mod lists;
 mod log;
+mod migrate;
 mod records;
-mod row;
+mod salvage;
 mod state;
+#[cfg(test)]
+mod tests;
 
-use std::sync::Arc;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize},
+    },
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use rusqlite::{Connection, Params, Row};
+use tokio::{sync::Notify, time::timeout};
 
-use super::{Order, PageLimit, Result, Store, StoreError};
+use super::{Order, PageLimit, Result, Store, StoreError, state::TRIMMED};
 use crate::database::{Database, DatabaseError, damaged};
+pub use migrate::copy_older_format;
+
+/// How often the store looks for what retention and other deletes have left to clean up.
+const COMPACTION_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Only tests change these, so that a few entries take the store through all of its steps.
+#[derive(Clone, Copy)]
+struct Sizes {
+    /// The text of a sealed block. A larger one compresses better, but is more to read for one entry.
+    block_bytes: usize,
+    /// How many ids wait in memory before they are written as a run.
+    recent_ids: usize,
+}
+
+impl Default for Sizes {
+    fn default() -> Self {
+        Self { block_bytes: 32 << 10, recent_ids: 100_000 }
+    }
+}
 
 pub struct SqliteStore {
     database: Arc<Database>,
+    sizes: Sizes,
+    ids: Arc<ids::IdIndex>,
     leases: state::Leases,
+    compaction_due: Notify,
+    /// The size of the small commits since blocks were last sealed. At first, sealing is due.
+    unsealed_bytes: AtomicUsize,
+    /// No block up to this seq is left to seal.
+    sealed_through: AtomicU64,
+    /// Whether a merge, of this process or of an earlier one, may have left buckets behind.
+    may_have_orphans: AtomicBool,
 }
 
 impl SqliteStore {
     pub fn new(database: Arc<Database>) -> Self {
-        Self { database, leases: state::Leases::default() }
+        Self {
+            database,
+            sizes: Sizes::default(),
+            ids: Arc::default(),
+            leases: state::Leases::default(),
+            compaction_due: Notify::new(),
+            unsealed_bytes: Sizes::default().block_bytes.into(),
+            sealed_through: 0.into(),
+            may_have_orphans: true.into(),
+        }
     }
 }
 
@@ -73,6 +122,9 @@ impl Store for SqliteStore {
     }
 
     async fn check_writable(&self) -> Result<()> {
+        if !self.ids.is_loaded() {
+            return Err(ids::being_rebuilt());
+        }
         Ok(self.database.writable().await?)
     }
 
@@ -88,7 +140,32 @@ impl Store for SqliteStore {
         Ok(self.database.restore_schema().await?)
     }
 
+    async fn recover(&self) -> Result<()> {
+        self.recover_ids().await?;
+        while self.has_too_many_runs()
+            && self.compact_ids(TRIMMED.load(self).await?.removed).await?
+        {}
+        Ok(())
+    }
+
+    async fn compact(&self) -> Result<()> {
+        loop {
+            self.seal_blocks().await?;
+            self.save_ids(self.sizes.recent_ids).await?;
+            let may_shrink_more = self.database.shrink().await?;
+            if !self.compact_ids(TRIMMED.load(self).await?.removed).await? && !may_shrink_more {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn wait_for_compaction(&self) {
+        let _ = timeout(COMPACTION_INTERVAL, self.compaction_due.notified()).await;
+    }
+
     async fn close(&self) {
+        // The next start then need not read them from the log, and knows them even if that is damaged.
+        let _ = self.save_ids(1).await;
         self.database.close().await;
     }
 }

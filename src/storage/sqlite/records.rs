@@ -1,4 +1,4 @@
-//! The records among the rows of `events`.
+//! The records among the rows of `record_entries`.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use rusqlite::OptionalExtension;
 
 use super::{
     SqliteStore,
-    row::{SELECT, entry},
+    log::{Line, ROW_COLUMNS},
 };
 use crate::{
     database::Growth,
@@ -39,9 +39,10 @@ impl RecordStore for SqliteStore {
         let parameters = (key.kind.clone(), key.id.clone(), through);
         let read = self.database.read(move |connection| {
             let sql = format!(
-                "{SELECT} WHERE record_kind = ? AND record_id = ? AND seq <= ?
+                "SELECT {ROW_COLUMNS} FROM record_entries WHERE record_kind = ? AND record_id = ? AND seq <= ?
                  ORDER BY seq DESC LIMIT 1"
             );
+            let entry = |row: &rusqlite::Row<'_>| Line::of_row(row)?.to_entry();
             connection.prepare_cached(&sql)?.query_row(parameters, entry).optional()
         });
         Ok(read.await?)
@@ -53,7 +54,7 @@ impl RecordStore for SqliteStore {
         through: Seq,
     ) -> Result<HashMap<RecordKey, Seq>> {
         let read = self.database.read(move |connection| {
-            let sql = "SELECT seq FROM events INDEXED BY events_by_record
+            let sql = "SELECT seq FROM record_entries INDEXED BY entries_by_record
                        WHERE record_kind = ? AND record_id = ? AND seq <= ? ORDER BY seq DESC LIMIT 1";
             let (mut newest, mut seqs) = (connection.prepare_cached(sql)?, HashMap::new());
             for key in keys {
@@ -74,11 +75,11 @@ impl RecordStore for SqliteStore {
         limit: usize,
     ) -> Result<Vec<(String, Seq)>> {
         let among = match versions {
-            Versions::All => "events_by_record WHERE",
-            Versions::Unmarked => "events_by_unmarked_record WHERE record_deleted IS NULL AND",
+            Versions::All => "entries_by_record WHERE",
+            Versions::Unmarked => "entries_by_unmarked_record WHERE record_deleted IS NULL AND",
         };
         let sql = format!(
-            "SELECT record_id, seq FROM events INDEXED BY {among}
+            "SELECT record_id, seq FROM record_entries INDEXED BY {among}
              record_kind = ? AND record_id > ? AND seq <= ? ORDER BY record_id, seq DESC LIMIT ?"
         );
         let parameters = (kind.to_owned(), after.to_owned(), through, limit);
@@ -89,13 +90,14 @@ impl RecordStore for SqliteStore {
     }
 
     async fn mark_deleted(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()> {
-        let sql = "UPDATE events INDEXED BY events_by_unmarked_record SET record_deleted = true
+        let sql =
+            "UPDATE record_entries INDEXED BY entries_by_unmarked_record SET record_deleted = true
                    WHERE record_deleted IS NULL AND record_kind = ? AND record_id = ? AND seq <= ?";
         self.change_versions(sql, versions).await
     }
 
     async fn remove_record_versions(&self, versions: Vec<(RecordKey, Seq)>) -> Result<()> {
-        let sql = "DELETE FROM events WHERE record_kind = ? AND record_id = ? AND seq <= ?";
+        let sql = "DELETE FROM record_entries WHERE record_kind = ? AND record_id = ? AND seq <= ?";
         self.change_versions(sql, versions).await
     }
 }

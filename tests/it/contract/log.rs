@@ -114,26 +114,29 @@ async fn only_a_clash_on_the_id_counts_as_a_duplicate(site: Site) {
         let index = IndexModel::builder().keys(doc! { "raw.source": 1 }).options(unique).build();
         site.mongo().await.collection::<Document>("events").create_index(index).await.unwrap();
     } else {
-        site.sqlite()
-            .execute_batch("CREATE UNIQUE INDEX mine ON events (entry ->> '$.raw.source')")
-            .unwrap();
+        let index =
+            "CREATE UNIQUE INDEX mine ON blocks ((instr(bytes, CAST('dup key' AS BLOB)) > 0))";
+        site.sqlite().execute_batch(index).unwrap();
     }
     // The text that names our own index in an error is, here, a user's.
     let from = |source| with(app("a"), "source", source);
     let lookalike = " index: raw_id dup key: events.id";
-    let outcomes = append(&backend, &[from(lookalike), from(lookalike), from("other")]).await;
+    let mut outcomes = append(&backend, &[from(lookalike)]).await;
+    outcomes.extend(append(&backend, &[from(lookalike), from("other")]).await);
     assert!(matches!(outcomes[..], [Stored(1), Refused(_), Stored(2)]), "{outcomes:?}");
 }
 
 async fn an_insert_stops_at_a_seq_that_is_taken(site: Site) {
     let backend = site.backend().await;
-    let entries = [2, 1, 2, 3].map(|seq| {
+    let entries = [1, 2, 2, 3].map(|seq| {
         let mut entry = draft(app("a")).entry;
         entry.renumber(seq);
         entry
     });
     let inserted = backend.store.insert(&entries.each_ref()).await.unwrap();
     assert_eq!(inserted, Inserted { count: 2, stopped_by: Some(Clash::Seq) });
+    let inserted = backend.store.insert(&[&entries[2], &entries[3]]).await.unwrap();
+    assert_eq!(inserted, Inserted { count: 0, stopped_by: Some(Clash::Seq) });
     assert_eq!(backend.store.head().await.unwrap(), 2);
 }
 

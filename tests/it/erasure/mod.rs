@@ -19,7 +19,7 @@ use crate::{
         until,
     },
 };
-use marker::{MARKER, assert_not_in_files, assert_nowhere, wait_until_planted};
+use marker::{MARKER, assert_not_in_files, assert_nowhere, files_in, wait_until_planted};
 
 crate::on_both_backends!(
     a_subject_leaves_every_copy_and_every_node,
@@ -32,6 +32,7 @@ crate::on_backend!(embedded:
     a_damaged_version_does_not_hold_it_up,
     a_value_that_is_put_again_after_the_request_stays,
     a_file_of_format_1_is_cleared_of_what_it_had_deleted,
+    nothing_is_left_of_a_compressed_block_and_a_resend_does_not_touch_the_disk,
 );
 crate::on_backend!(services: an_event_that_still_waits_in_the_queue_is_erased);
 
@@ -271,6 +272,45 @@ async fn a_file_of_format_1_is_cleared_of_what_it_had_deleted(site: Site) {
     }
 }
 
+async fn nothing_is_left_of_a_compressed_block_and_a_resend_does_not_touch_the_disk(
+    mut site: Site,
+) {
+    let node = site.configure("records.note = {}").node().await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut events = |count| -> Value {
+        let event = |n| {
+            let text: String = (0..40).map(|_| random.alphanumeric()).collect();
+            let subject = if n % 10 == 3 { MARKER } else { "kept" };
+            with(event("t", json!({ "text": text })), "subject", subject)
+        };
+        (0..count).map(event).collect()
+    };
+    // One large commit is compressed at once, and the small ones later.
+    let first = events(1000);
+    node.store(&first).await;
+    for _ in 0..60 {
+        node.store(events(10)).await;
+    }
+    let compressed =
+        || site.blocks().into_iter().filter(|(_, stored, text)| stored != text.as_bytes());
+    until("the sealing", async || compressed().any(|(seqs, ..)| seqs.contains(&1004))).await;
+    let planted: Vec<_> = compressed().filter(|(.., text)| text.contains(MARKER)).collect();
+    assert!(planted.len() > 4);
+
+    assert_eq!(erase(&node, json!({ "subject": MARKER })).await, 160);
+    assert_nowhere(&site, &[&node]).await;
+    // A search for the marker would not find it in a stale piece of a compressed block.
+    let files: Vec<u8> = files_in(&site.path("data")).concat();
+    let live: Vec<u8> = site.blocks().into_iter().flat_map(|(_, stored, _)| stored).collect();
+    for piece in planted.iter().flat_map(|(_, stored, _)| stored.chunks_exact(256)) {
+        let has_it = |bytes| memchr::memmem::find(bytes, piece).is_some();
+        assert!(!has_it(&files) || has_it(&live));
+    }
+
+    assert_eq!(node.store(&first[3]).await["seq"], 4);
+    assert_nowhere(&site, &[&node]).await;
+}
+
 async fn the_command_line_asks_first(mut site: Site) {
     let node = site.node().await;
     node.store(about(["a", "a", "b"])).await;
@@ -343,7 +383,7 @@ async fn a_damaged_version_does_not_hold_it_up(mut site: Site) {
     for value in ["oldest", "damaged", MARKER] {
         node.put("/records/note/theirs", json!(value)).await.expect(200);
     }
-    site.sqlite().execute("UPDATE events SET entry = '{' WHERE seq = 2", []).unwrap();
+    site.sqlite().execute("UPDATE record_entries SET entry = '{' WHERE seq = 2", []).unwrap();
     assert_eq!(erase(&node, json!({ "q": MARKER })).await, 2);
 }
 
@@ -355,7 +395,7 @@ async fn a_value_that_is_put_again_after_the_request_stays(mut site: Site) {
 
     // An open snapshot keeps both erasures from ending.
     let snapshot = site.sqlite();
-    snapshot.execute_batch("BEGIN; SELECT count(*) FROM events").unwrap();
+    snapshot.execute_batch("BEGIN; SELECT count(*) FROM blocks").unwrap();
     begin(&node, json!({ "subject": "nobody" })).await;
     let second = begin(&node, json!({ "q": MARKER })).await;
     let seq = put().await;

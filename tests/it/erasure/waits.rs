@@ -100,7 +100,7 @@ async fn one_that_an_export_holds_up_says_so_and_later_ones_still_erase(mut site
     let node = site.configure("records.note = {}").node().await;
     node.store(about(["first", MARKER])).await;
     let snapshot = site.sqlite();
-    snapshot.execute_batch("BEGIN; SELECT count(*) FROM events").unwrap();
+    snapshot.execute_batch("BEGIN; SELECT count(*) FROM blocks").unwrap();
     let paths = hold_up_two(&node, "an export").await;
     drop(snapshot);
     finish_two(&site, &node, paths).await;

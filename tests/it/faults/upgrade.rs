@@ -29,7 +29,7 @@ async fn upgrade_from_the_released_binary() {
 
 async fn stored_format(site: &Site) -> u64 {
     if site.kind == Kind::Embedded {
-        return site.sqlite().pragma_query_value(None, "user_version", |row| row.get(0)).unwrap();
+        return site.sqlite_format();
     }
     site.mongo().await.collection::<Document>("migrations").count_documents(doc! {}).await.unwrap()
 }

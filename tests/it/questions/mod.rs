@@ -36,7 +36,9 @@ async fn counts_go_by_any_key_and_are_whole_or_refused(site: Site) {
             { "time": "2026-01-01T00:00:00Z", "key": "5", "count": 1, "min": 1.5, "max": 1.5, "sum": 1.5 },
         ] })
     );
-    node.store(about(0..10_000)).await;
+    for part in [0..9995, 9995..9996, 9996..10_000] {
+        node.store(about(part)).await;
+    }
     let by_tag = node.get("/counts?by=tag").await.expect(200);
     assert_eq!(
         [column(items(&by_tag["data"]), "/key"), column(items(&by_tag["data"]), "/count")],

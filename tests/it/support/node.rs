@@ -67,8 +67,13 @@ impl Node {
 
     /// Starts an ended node again, on the same port.
     pub async fn revive(&mut self) {
-        self.process = Process::spawn(&mut self.command);
+        self.respawn();
         self.wait_until_ready().await;
+    }
+
+    /// Like [`Self::revive`], without waiting.
+    pub fn respawn(&mut self) {
+        self.process = Process::spawn(&mut self.command);
     }
 
     pub async fn restart(&mut self) {

@@ -180,6 +180,24 @@ impl Site {
         rusqlite::Connection::open(self.path("data/throughline.db")).unwrap()
     }
 
+    pub fn sqlite_format(&self) -> u64 {
+        self.sqlite().pragma_query_value(None, "user_version", |row| row.get(0)).unwrap()
+    }
+
+    /// Each row of `blocks`, as its seqs, its text as it is stored, and that text decompressed.
+    pub fn blocks(&self) -> Vec<(std::ops::RangeInclusive<u64>, Vec<u8>, String)> {
+        type Stored<'a> = (Vec<(u64, u64)>, &'a [u8], Option<usize>, &'a [u8]);
+        let block = |row: &rusqlite::Row<'_>| {
+            let (_, _, plain_bytes, stored): Stored<'_> =
+                postcard::from_bytes(&row.get_ref(2)?.as_blob()?[8..]).unwrap();
+            let text = plain_bytes.map_or(stored.into(), |_| zstd::decode_all(stored).unwrap());
+            Ok((row.get(0)?..=row.get(1)?, stored.into(), String::from_utf8(text).unwrap()))
+        };
+        let file = self.sqlite();
+        let mut select = file.prepare("SELECT first_seq, last_seq, bytes FROM blocks").unwrap();
+        select.query_map([], block).unwrap().map(Result::unwrap).collect()
+    }
+
     /// A channel in confirm mode, as another program on the same vhost would have.
     pub async fn amqp(&self) -> lapin::Channel {
         let connection =
@@ -195,20 +213,20 @@ impl Site {
     pub fn fail_appends(&self) -> impl Fn() + Send + use<> {
         let connection = self.sqlite();
         let fail =
-            "CREATE TRIGGER full BEFORE INSERT ON events BEGIN SELECT zeroblob(1 << 40); END";
+            "CREATE TRIGGER full BEFORE INSERT ON blocks BEGIN SELECT zeroblob(1 << 40); END";
         connection.execute_batch(fail).unwrap();
         move || connection.execute_batch("DROP TRIGGER full").unwrap()
     }
 
-    /// Removes these entries behind the node's back.
+    /// Removes these entries behind the node's back. They must have been commits of their own.
     pub async fn delete_entries(&self, seqs: std::ops::RangeInclusive<i64>) {
         use mongodb::bson::{Document, doc};
         if self.kind == Kind::Services {
             let filter = doc! { "_id": { "$gte": seqs.start(), "$lte": seqs.end() } };
             self.mongo().await.collection::<Document>("events").delete_many(filter).await.unwrap();
         } else {
-            let sql = "DELETE FROM events WHERE seq BETWEEN ? AND ?";
-            self.sqlite().execute(sql, seqs.into_inner()).unwrap();
+            let sql = "DELETE FROM blocks WHERE first_seq >= ? AND last_seq <= ?";
+            assert!(self.sqlite().execute(sql, seqs.into_inner()).unwrap() > 0);
         }
     }
 
@@ -240,7 +258,7 @@ impl Site {
             let marked = doc! { "record.kind": "order", "record.deleted": true };
             return events.count_documents(marked).await.unwrap();
         }
-        let sql = "SELECT count(record_deleted) FROM events";
+        let sql = "SELECT count(record_deleted) FROM record_entries";
         self.sqlite().query_row(sql, [], |row| row.get(0)).unwrap()
     }
 
@@ -257,9 +275,12 @@ impl Site {
                 .unwrap();
             return;
         }
+        // The trigger cannot look into a compressed commit, so it has that written entry by entry.
         let sql = source.map_or("DROP TRIGGER refuse".into(), |source| {
             format!(
-                "CREATE TRIGGER refuse BEFORE INSERT ON events WHEN NEW.entry ->> '$.raw.source' = '{source}'
+                "CREATE TRIGGER refuse BEFORE INSERT ON blocks
+                 WHEN instr(NEW.bytes, CAST('\"source\":\"{source}\"' AS BLOB))
+                   OR NEW.is_sealed AND NEW.last_seq > (SELECT coalesce(max(last_seq), 0) FROM blocks)
                  BEGIN SELECT RAISE(ABORT, 'failed validation'); END"
             )
         });

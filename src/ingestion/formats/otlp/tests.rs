@@ -16,6 +16,7 @@ fn take(format: Otlp, body: &[u8]) -> Result<ParsedBatch, Stop> {
         idempotency_key: None,
         fingerprint: None,
         keep: Keep::Drafts,
+        handover_bytes: 0,
         max_events: 1000,
         max_bytes: 1 << 24,
     };

@@ -27,12 +27,21 @@ pub struct Batch {
     /// The maximum number of events per insert. It shrinks after a failure, and grows again with
     /// each success.
     pub(super) window: usize,
+    /// Whether the events' senders have had no answer yet, and so can still be refused.
+    pub are_senders_waiting: bool,
 }
 
 impl Batch {
     pub fn new(drafts: impl IntoIterator<Item = Draft>) -> Self {
-        let pending: VecDeque<_> = drafts.into_iter().enumerate().collect();
-        Self { outcomes: Vec::with_capacity(pending.len()), pending, window: usize::MAX }
+        Self::with_capacity(0, drafts)
+    }
+
+    /// Drafts are large, so it saves time to know how many there are.
+    pub fn with_capacity(capacity: usize, drafts: impl IntoIterator<Item = Draft>) -> Self {
+        let mut pending = VecDeque::with_capacity(capacity);
+        pending.extend(drafts.into_iter().enumerate());
+        let outcomes = Vec::with_capacity(pending.len());
+        Self { outcomes, pending, window: usize::MAX, are_senders_waiting: false }
     }
 
     pub fn is_empty(&self) -> bool {

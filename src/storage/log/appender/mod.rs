@@ -107,7 +107,7 @@ impl AppendLock<'_> {
         head: Head,
         entries: &[Entry],
     ) -> Result<(Inserted, bool)> {
-        let inserted = self.store.insert(&Vec::from_iter(entries)).await?;
+        let inserted = self.store.insert_for_senders(&Vec::from_iter(entries)).await?;
         let is_visible = !self.is_below_retention(head).await?;
         if is_visible {
             self.tail.extend(entries[..inserted.count].iter().cloned());
@@ -118,9 +118,14 @@ impl AppendLock<'_> {
     /// Runs one insert, and records the outcomes that it determines.
     async fn append_window(&mut self, batch: &mut Batch) -> Result<()> {
         let head = self.likely_head().await?;
+        let are_senders_waiting = batch.are_senders_waiting;
         let entries = batch.number_after(head.seq);
         let attempted = entries.len();
-        let Inserted { count, stopped_by } = match self.store.insert(&entries).await {
+        let insert = match are_senders_waiting {
+            true => self.store.insert_for_senders(&entries),
+            false => self.store.insert(&entries),
+        };
+        let Inserted { count, stopped_by } = match insert.await {
             Ok(inserted) => inserted,
             // Insert one event at a time, to find out which one hits the damage.
             Err(StoreError::Damaged(cause)) => {

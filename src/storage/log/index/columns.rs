@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::hash::BuildHasher;
 
-use crate::event::{Classification, Entry, Filter, Labels, Seq};
+use crate::event::{Classification, Entry, Filter, Label, Labels, Seq};
 
 /// A segment whose distinct labels and subjects take more than this has no columns, and is read.
 const MAX_TEXT_BYTES: usize = 2 << 20;
@@ -16,7 +16,7 @@ struct StoredLabels {
     type_name: String,
     source: String,
     classification: Classification,
-    tags: Vec<String>,
+    tags: Vec<Label>,
 }
 
 impl StoredLabels {
@@ -82,7 +82,7 @@ impl ColumnsBuilder {
         known.copied().unwrap_or_else(|| {
             let Labels { type_name, source, classification, tags } = labels;
             self.text_bytes +=
-                type_name.len() + source.len() + tags.iter().map(String::len).sum::<usize>();
+                type_name.len() + source.len() + tags.iter().map(Label::len).sum::<usize>();
             list.push(StoredLabels {
                 type_name: type_name.into(),
                 source: source.into(),

@@ -217,7 +217,8 @@ impl Unstored {
     }
 
     fn seal(&mut self) {
-        self.postings.sort_unstable();
+        // The offsets rise already, and a stable sort keeps them so.
+        self.postings.sort_by_key(|(key, _)| *key);
         self.postings.dedup();
         let mut postings = Vec::new();
         for list in self.postings.chunk_by(|a, b| a.0 == b.0) {

@@ -22,6 +22,7 @@ const MAX_BYTES: usize = 4 << 20;
 struct Block<'a> {
     last: Seq,
     /// The filter's 64-bit words, little-endian. Empty if it has none.
+    #[serde(with = "serde_bytes")]
     bits: &'a [u8],
 }
 

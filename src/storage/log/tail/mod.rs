@@ -59,7 +59,8 @@ pub struct Tail {
 
 #[derive(Default)]
 struct Ring {
-    entries: BTreeMap<Seq, Arc<Entry>>,
+    /// Each has its size beside it, so that a page is measured without touching the entries.
+    entries: BTreeMap<Seq, (Arc<Entry>, usize)>,
     bytes: usize,
     /// Entries up to here may have been erased since they were read, and are not kept.
     erased_through: Seq,
@@ -69,11 +70,11 @@ struct Ring {
 impl Ring {
     fn after(&self, cursor: Seq, limit: usize) -> Vec<Arc<Entry>> {
         let (mut limit, mut entries) = (PageLimit::new(limit), Vec::new());
-        for ((seq, entry), wanted) in self.entries.range(cursor + 1..).zip(cursor + 1..) {
+        for ((seq, (entry, size)), wanted) in self.entries.range(cursor + 1..).zip(cursor + 1..) {
             if *seq != wanted || limit.is_full() {
                 break;
             }
-            limit.count(entry.size());
+            limit.count(*size);
             entries.push(entry.clone());
         }
         entries
@@ -83,7 +84,7 @@ impl Ring {
         while let Some(oldest) = self.entries.first_entry()
             && should_evict(*oldest.key(), self.bytes)
         {
-            self.bytes -= oldest.remove().size();
+            self.bytes -= oldest.remove().1;
         }
     }
 }
@@ -218,12 +219,13 @@ impl Tail {
 
     /// Adds committed entries to the ring, and wakes the readers if there is no gap before them.
     pub(super) fn extend(&self, entries: impl IntoIterator<Item = Entry>) {
-        let entries: Vec<_> = entries.into_iter().map(Arc::new).collect();
-        let Some(last) = entries.last().cloned() else { return };
+        let sized = |entry: Entry| (entry.seq(), entry.size(), Arc::new(entry));
+        let entries: Vec<_> = entries.into_iter().map(sized).collect();
+        let Some(last) = entries.last().map(|(seq, ..)| *seq) else { return };
         let mut ring = self.ring.write();
-        for entry in entries {
-            ring.bytes += entry.size();
-            ring.bytes -= ring.entries.insert(entry.seq(), entry).map_or(0, |same| same.size());
+        for (seq, size, entry) in entries {
+            ring.bytes += size;
+            ring.bytes -= ring.entries.insert(seq, (entry, size)).map_or(0, |(_, size)| size);
         }
         let head = self.head();
         let ahead = ring.entries.range(head + 1..).zip(head + 1..);
@@ -233,7 +235,7 @@ impl Tail {
         drop(ring);
 
         raise(&self.head, head);
-        self.record_committed(last.seq());
+        self.record_committed(last);
     }
 
     pub(super) fn forget_through(&self, trimmed: Seq) {
