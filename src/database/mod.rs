@@ -88,9 +88,9 @@ impl Database {
 
     /// Runs `work` on a connection that sees only committed data, and never waits for the writer.
     ///
-    /// If no reader slot is free, a task of its own waits for one. If the caller's future did, it could be granted
-    /// a slot while nobody polls it, as in a `select!` whose other arm is running. A few such
-    /// callers would hold every slot, and stop all reads for good.
+    /// If no reader slot is free, a task of its own waits for one. If the caller's future did, it
+    /// could be granted a slot while nobody polls it, as in a `select!` whose other arm is running.
+    /// A few such callers would hold every slot, and stop all reads for good.
     pub async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,

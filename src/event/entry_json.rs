@@ -1,10 +1,10 @@
-//! Writes an entry as JSON. The text is that of its derived `Serialize`, as a test checks, in a
-//! third of the time. Every entry is written once, on the path of its commit.
+//! Writes an entry as JSON. Every entry is written on the path of its commit, where serde's
+//! escaping of each member's name is costly. A test checks that the text is that of `Serialize`.
 
 use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
 use uuid::Uuid;
 
-use super::{Entry, Event, Processed, json};
+use super::{Entry, Event, Processed, Seq, json};
 
 struct Writer(String);
 
@@ -26,12 +26,22 @@ impl Writer {
     }
 }
 
+impl Entry {
+    /// Appends the start of an entry's JSON, up to and including the comma after its id.
+    pub fn write_json_start(json: &mut String, seq: Seq, id: Uuid) {
+        json.push_str(r#"{"seq":"#);
+        json.push_str(itoa::Buffer::new().format(seq));
+        json.push_str(r#","raw":{"id":""#);
+        json.push_str(id.hyphenated().encode_lower(&mut Uuid::encode_buffer()));
+        json.push_str(r#"","#);
+    }
+}
+
 pub(super) fn write(entry: &Entry) -> Box<str> {
     let mut out = Writer(String::with_capacity(entry.size() + 32));
     let Event { id, timestamp, source, type_name, payload, attributes } = &entry.raw;
-    out.raw(r#"{"seq":"#).raw(itoa::Buffer::new().format(entry.seq()));
-    out.raw(r#","raw":{"id":""#).raw(id.hyphenated().encode_lower(&mut Uuid::encode_buffer()));
-    out.raw(r#"","timestamp":"#).time(timestamp);
+    Entry::write_json_start(&mut out.0, entry.seq(), *id);
+    out.raw(r#""timestamp":"#).time(timestamp);
     out.raw(r#","source":"#).text(source).raw(r#","type":"#).text(type_name);
     out.raw(r#","payload":"#).raw(payload.view().get());
     if let Some(attributes) = attributes {

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     handover::Handover,
     queue::QueueState,
-    rows::{now_ms, read_page},
+    rows::{id_range, now_ms, read_page},
 };
 use crate::{
     broker::{BrokerError, Consumer, Delivery, QueuedMessage},
@@ -27,9 +27,6 @@ use crate::{
 
 /// The maximum delay before a due retry joins its queue.
 const RETRY_CHECK_INTERVAL: Duration = Duration::from_millis(200);
-
-/// The index holds the ids too, so a damaged row does not fail this query.
-const NEWEST_ID: &str = "SELECT coalesce(max(id), 0) FROM messages INDEXED BY messages_by_queue";
 
 struct Reader {
     database: Arc<Database>,
@@ -57,8 +54,7 @@ pub(super) async fn open(
     let consuming = queue.consuming.clone().lock_owned().await;
     // Wait until the previous consumer's acks are committed.
     database.flush().await?;
-    let newest = database.read(|connection| connection.query_row(NEWEST_ID, [], |row| row.get(0)));
-    let inherited_through = newest.await?;
+    let inherited_through = *database.read(id_range).await?.end();
     queue.newest_row.fetch_max(inherited_through, Relaxed);
     queue.stalled_at_ack.lock().take();
     let ended = CancellationToken::new();

@@ -226,13 +226,7 @@ impl Broker for EmbeddedBroker {
 #[async_trait]
 impl QueueContents for EmbeddedBroker {
     async fn message_ids(&self) -> Result<RangeInclusive<u64>, StoreError> {
-        let read = self.database.read(|connection| {
-            // The index holds the ids too, so a damaged row does not fail this query.
-            let sql = "SELECT coalesce(min(id), 1), coalesce(max(id), 0)
-                       FROM messages INDEXED BY messages_by_queue";
-            connection.query_row(sql, [], |row| Ok(row.get(0)?..=row.get(1)?))
-        });
-        Ok(read.await?)
+        Ok(self.database.read(rows::id_range).await?)
     }
 
     async fn messages(

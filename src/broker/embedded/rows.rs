@@ -1,5 +1,7 @@
 //! The `messages` table.
 
+use std::ops::RangeInclusive;
+
 use rusqlite::{Connection, Params};
 
 use crate::broker::QueuedMessage;
@@ -35,6 +37,13 @@ pub(super) fn read_page(
         });
     }
     Ok(page)
+}
+
+/// The ids of the rows of all queues. The index holds the ids too, so a damaged row does not fail this.
+pub(super) fn id_range(connection: &Connection) -> rusqlite::Result<RangeInclusive<u64>> {
+    let sql = "SELECT coalesce(min(id), 1), coalesce(max(id), 0)
+               FROM messages INDEXED BY messages_by_queue";
+    connection.query_row(sql, [], |row| Ok(row.get(0)?..=row.get(1)?))
 }
 
 pub(super) fn bytes_by_queue(connection: &Connection) -> rusqlite::Result<Vec<(String, usize)>> {

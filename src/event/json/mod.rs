@@ -222,7 +222,8 @@ impl ObjectWriter {
 
     /// Adds a member, keeping its name exactly as it was written in the source JSON.
     pub fn copy(&mut self, name: Text<'_>, value: JsonRef<'_>) -> &mut Self {
-        self.push(name.quoted(), value.0)
+        self.next_member().extend([name.quoted(), ":", value.0]);
+        self
     }
 
     /// Like [`Self::copy`], but omits the member whose value is `omitted`, at any depth. `omitted`
@@ -255,16 +256,17 @@ impl ObjectWriter {
     }
 
     fn open_member(&mut self, name: &str) -> &mut String {
-        self.0.push_str(if self.0.len() > 1 { "," } else { "" });
-        push_string(&mut self.0, name);
+        push_string(self.next_member(), name);
         self.0.push(':');
         &mut self.0
     }
 
-    fn push(&mut self, quoted_name: &str, value: &str) -> &mut Self {
-        let comma = if self.0.len() > 1 { "," } else { "" };
-        self.0.extend([comma, quoted_name, ":", value]);
-        self
+    /// Writes the comma that a further member needs.
+    fn next_member(&mut self) -> &mut String {
+        if self.0.len() > 1 {
+            self.0.push(',');
+        }
+        &mut self.0
     }
 
     pub fn finish(mut self) -> Compact<'static> {

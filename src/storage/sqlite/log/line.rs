@@ -53,11 +53,7 @@ impl<'a> Line<'a> {
     /// Appends the JSON that readers get.
     pub fn write_json(self, json: &mut String) {
         json.reserve(MAX_START_BYTES + self.rest.len());
-        json.push_str(r#"{"seq":"#);
-        json.push_str(itoa::Buffer::new().format(self.seq));
-        json.push_str(r#","raw":{"id":""#);
-        json.push_str(self.id.hyphenated().encode_lower(&mut Uuid::encode_buffer()));
-        json.push_str(r#"","#);
+        Entry::write_json_start(json, self.seq, self.id);
         json.push_str(self.rest);
     }
 
