@@ -22,6 +22,7 @@ crate::on_backend!(embedded:
     a_migration_survives_kills_and_an_open_export,
     damage_in_an_older_store_costs_what_it_did_before,
     a_damaged_head_and_a_lost_table_do_not_stop_a_migration,
+    damage_that_sqlite_does_not_notice_neither_stops_a_migration_nor_lists_a_deleted_record,
 );
 
 /// Of the fixtures' 4,205 events and four record changes.
@@ -168,4 +169,20 @@ async fn a_damaged_head_and_a_lost_table_do_not_stop_a_migration(site: Site) {
         column(&node.logged("left out"), "/table"),
         json!(["messages", "events", "segments"])
     );
+}
+
+async fn damage_that_sqlite_does_not_notice_neither_stops_a_migration_nor_lists_a_deleted_record(
+    site: Site,
+) {
+    restore(&site, 2);
+    let file = site.sqlite();
+    file.execute("UPDATE segments SET postings = zeroblob(length(postings))", []).unwrap();
+    let sql = "UPDATE events SET entry = '{', record_deleted = true WHERE record_id = '2'";
+    assert_eq!(file.execute(sql, []).unwrap(), 2);
+    drop(file);
+
+    let node = site.node().await;
+    assert_eq!(node.pages("/events?subject=user-7&after", "0").await.len(), 84);
+    let records = node.get("/records/order").await.expect(200);
+    assert_eq!(column(items(&records["data"]), "/id"), json!(["1"]));
 }

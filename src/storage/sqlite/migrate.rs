@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use rusqlite::{Connection, OptionalExtension, Row, params_from_iter, types::Value};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Row, params_from_iter, types::Value};
 use uuid::Uuid;
 
 use super::{
@@ -43,6 +43,11 @@ fn copy_row(new: &Connection, table: &str, row: &Row<'_>) -> rusqlite::Result<()
     new.prepare_cached(&sql)?.execute(params_from_iter(values)).map(drop)
 }
 
+/// Damage that SQLite did not notice in the old file shows when the new one refuses the row.
+fn is_bad_row(error: &rusqlite::Error) -> bool {
+    is_damage(error) || error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation)
+}
+
 /// Visits the rows in order, each as `columns` and then its rowid, and passes over those that are
 /// damaged. Returns whether any was. A table that does not exist has no rows.
 fn each_intact_row(
@@ -68,7 +73,7 @@ fn each_intact_row(
             Ok(())
         };
         match visit_all() {
-            Err(error) if is_damage(&error) => {
+            Err(error) if is_bad_row(&error) => {
                 tracing::error!(table, rowid = failed_at, %error, "damaged rows are left out");
                 drop(rows);
                 let read = |rowid| select.query_row([rowid], |_| Ok(())).optional().map(drop);
@@ -83,8 +88,7 @@ fn each_intact_row(
 fn copy_log(old: &Connection, new: &Connection) -> rusqlite::Result<()> {
     let sql = "SELECT coalesce(max(seq), 0) FROM events";
     let head: Seq = old.query_row(sql, [], |row| row.get(0))?;
-    let has_marks = old.column_exists(None, "events", "record_deleted")?;
-    let deleted = if has_marks { "record_deleted" } else { "NULL" };
+    let deleted = if has_deletion_marks(old)? { "record_deleted" } else { "NULL" };
     let columns = format!("{ROW_COLUMNS}, record_kind, record_id, {deleted}");
 
     let (mut events, mut reported_at) = (Block::default(), Instant::now());
@@ -110,6 +114,11 @@ fn copy_log(old: &Connection, new: &Connection) -> rusqlite::Result<()> {
     if has_damage { mark_lost_entries(old, new, head) } else { Ok(()) }
 }
 
+/// Format 1 has none.
+fn has_deletion_marks(old: &Connection) -> rusqlite::Result<bool> {
+    old.column_exists(None, "events", "record_deleted")
+}
+
 fn seal(new: &Connection, events: Block) -> rusqlite::Result<()> {
     let blocks = BlockRow::sealed(&Vec::from_iter(events.lines()), Sizes::default().block_bytes)?;
     blocks.iter().try_for_each(|block| block.insert(new))
@@ -118,19 +127,25 @@ fn seal(new: &Connection, events: Block) -> rusqlite::Result<()> {
 /// Two kinds of damaged entry get an empty row, which also reads as damaged. Without its entry, a
 /// record would silently have an older value. Without the head, its seq would be used again.
 fn mark_lost_entries(old: &Connection, new: &Connection, head: Seq) -> rusqlite::Result<()> {
-    let mark = |seq, key| {
-        RecordRow { seq, id: Uuid::nil(), key, is_deleted: false, text: String::new() }.insert(new)
+    let mark = |seq, key, is_deleted| {
+        RecordRow { seq, id: Uuid::nil(), key, is_deleted, text: String::new() }.insert(new)
     };
+    // The row cannot say whether its record was deleted, but the index of the others can.
+    let sql = "SELECT 1 FROM events INDEXED BY events_by_unmarked_record
+               WHERE record_deleted IS NULL AND record_kind = ? AND record_id = ? AND seq = ?";
+    let mut is_unmarked = has_deletion_marks(old)?.then(|| old.prepare(sql)).transpose()?;
     let sql = "SELECT seq, record_kind, record_id FROM events INDEXED BY events_by_record
                WHERE record_kind IS NOT NULL";
     let mut is_copied = new.prepare("SELECT 1 FROM record_entries WHERE seq = ?")?;
     for version in old.prepare(sql)?.query_map([], |row| row.try_into())? {
         let (seq, kind, id): (Seq, _, _) = version?;
         if !is_copied.exists([seq])? {
-            mark(seq, Some(RecordKey { kind, id }))?;
+            let is_live =
+                is_unmarked.as_mut().map_or(Ok(true), |sql| sql.exists((&kind, &id, seq)))?;
+            mark(seq, Some(RecordKey { kind, id }), !is_live)?;
         }
     }
-    if log::head(new)? < head { mark(head, None) } else { Ok(()) }
+    if log::head(new)? < head { mark(head, None, false) } else { Ok(()) }
 }
 
 fn copy_index(old: &Connection, new: &Connection) -> rusqlite::Result<()> {
@@ -142,13 +157,16 @@ fn copy_index(old: &Connection, new: &Connection) -> rusqlite::Result<()> {
         }
         Ok(())
     })?;
+    let has_damage = match index::add(new, &shelf) {
+        Err(error) if is_bad_row(&error) => true,
+        added => added.map(|()| has_damage)?,
+    };
     if has_damage {
         // A search would miss the entries of a lost segment. With no segment, all are built anew.
         return new.execute_batch(
             "DELETE FROM segments; DELETE FROM segment_keys; DELETE FROM segment_words",
         );
     }
-    index::add(new, &shelf)?;
     let has_damage = each_intact_row(old, "segment_columns", "number, version, bytes", |row| {
         let (number, version): (u64, i64) = (row.get(0)?, row.get(1)?);
         let columns = (number, version, index::compress(number, row.get_ref(2)?.as_blob()?)?);
