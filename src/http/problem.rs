@@ -167,7 +167,12 @@ impl From<StoreError> for Problem {
 impl From<BrokerError> for Problem {
     fn from(error: BrokerError) -> Self {
         tracing::debug!(cause = error.to_string(), "a request found the broker away");
-        Self::unavailable("the queue takes no messages at the moment; repeat the request")
+        Self::unavailable(match error {
+            BrokerError::NotStored(_) => {
+                "the log cannot be written at the moment, and /stats says why; repeat the request"
+            }
+            _ => "the queue takes no messages at the moment; repeat the request",
+        })
     }
 }
 

@@ -89,3 +89,30 @@ pub(super) fn check_moving(queue: &QueueState) -> Result<(), BrokerError> {
     let is_stalled = *queue.stalled_at_ack.lock() == Some(queue.acks.load(Relaxed));
     if is_stalled { Err(stalled()) } else { Ok(()) }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+    use crate::broker::{Destination, Message, Properties};
+
+    #[tokio::test(start_paused = true)]
+    async fn senders_wait_while_the_queue_moves_and_are_refused_once_it_stands_still() {
+        let (queue, started) = (QueueState::default(), Instant::now());
+        let (destination, properties) = (Destination::Work, Properties::pack());
+        let message = Message { destination, properties, body: "{}".into() };
+        let ack_another = async {
+            sleep(STALL_TIMEOUT / 2).await;
+            queue.acks.fetch_add(1, Relaxed);
+        };
+        let work = vec![NewWork { message, drafts: Vec::new() }];
+        let (outcome, ()) = tokio::join!(publish(&queue, work), ack_another);
+        assert!(matches!(outcome, Err(BrokerError::NotStored(_))));
+        assert_eq!(started.elapsed(), 2 * STALL_TIMEOUT);
+
+        assert!(check_moving(&queue).is_err());
+        queue.acks.fetch_add(1, Relaxed);
+        assert!(check_moving(&queue).is_ok());
+    }
+}
