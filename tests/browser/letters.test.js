@@ -32,7 +32,9 @@ test('a replay from an older page says how many it sends, and that they came bac
   await hasCount(page, '.letter', 10);
   await press(page, 'Replay all');
   await matches(page, '[role=alertdialog]', /60 letters with the reason invalid/);
-  await press(page, 'Replay');
+  // A pointer that rested on the list would hold it still while the letters come back.
+  await page.mouse.move(0, 0);
+  await page.getByRole('alertdialog').getByRole('button', { name: 'Replay' }).press('Enter');
   await hasText(
     page,
     '#letters-outcome',

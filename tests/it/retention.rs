@@ -2,7 +2,7 @@
 
 use std::{process::Stdio, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::join_all};
 use serde_json::{Value, json};
 use throughline::storage::log::{Appender, Batch};
 
@@ -190,29 +190,36 @@ async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
         // Random text is hardly compressed, so the disk fills.
         let noise =
             || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(padding));
-        let event = || with(without(app("a"), "id"), "padding", noise());
+        let event = || with(app("a"), "padding", noise());
         let count = 1_000_000 / event().to_string().len();
-        let (body, mut accepted) = (Value::from_iter((0..count).map(|_| event())).to_string(), 0);
+        let batch = || Value::from_iter((0..count).map(|_| event())).to_string();
+        let (mut bursts, mut accepted) = (0, 0);
         // More than the disk holds, in at least two bursts.
-        let mut bursts = 0;
         while bursts < 2 || accepted * (30 + padding * 3 / 4) < megabytes << 20 {
             bursts += 1;
+            let mut refused = Vec::new();
             until("a refusal", async || {
-                let posts = (0..8).map(|_| node.post("/events", &body));
-                let replies = futures_util::future::join_all(posts).await;
-                accepted += count * replies.iter().filter(|reply| reply.status == 202).count();
-                replies.iter().any(|reply| reply.status == 503)
+                let bodies = Vec::from_iter((0..8).map(|_| batch()));
+                let replies = join_all(bodies.iter().map(|body| node.post("/events", body))).await;
+                let sent = bodies.into_iter().zip(replies);
+                refused.extend(sent.filter(|(_, reply)| reply.status != 202).map(|(body, _)| body));
+                accepted += 8 * count;
+                !refused.is_empty()
             })
             .await;
             // Later, retention may have made room before anyone looks.
             if bursts == 1 {
                 node.wait_until_down("store", "nearly full").await;
             }
-            node.wait_for_stat("/head", accepted).await;
-            until("room", async || node.is_ready().await).await;
+            // A part of a refused request may be stored, so it is sent again, as a sender would.
+            for body in refused {
+                until("room", async || node.post("/events", &body).await.status == 202).await;
+            }
+            assert_eq!(node.stats().await["head"], accepted);
+            until("readiness", async || node.is_ready().await).await;
         }
         until("the trimming", async || !trimmed(&node).await.is_null()).await;
-        until("a batch", async || node.post("/events", &body).await.status == 202).await;
+        until("a batch", async || node.post("/events", &batch()).await.status == 202).await;
         assert!(!node.output().contains("disk is full"));
         println!("{megabytes} MB: {accepted} events were accepted and stored");
     }

@@ -61,8 +61,11 @@ async fn a_stuck_subject_holds_up_no_other_and_outlasts_retention_and_a_restart(
     let shown = node.get("/subscribers/a").await.expect(200);
     assert_eq!(json!([shown["cursor"], shown["backlog"]]), json!([0, 100]));
 
-    receiver.answer(|_| 200);
-    let settings = json!({ "handler": "webhook", "filter": {}, "ordered": "subject" });
+    // Only the PUT mends it. One that came amid deliveries could have some of them repeated.
+    receiver.answer(|call| if call.header("x-mended").is_empty() { 500 } else { 200 });
+    let settings = json!({
+        "handler": "webhook", "filter": {}, "ordered": "subject", "headers": { "x-mended": "yes" },
+    });
     node.put("/subscribers/a", settings).await.expect(200);
     receiver.wait_for_taken("a", 300).await;
     assert_whole_and_by_subject(&receiver.taken("a"), 300, 3);
