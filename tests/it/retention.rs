@@ -190,9 +190,11 @@ async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
         // Random text is hardly compressed, so the disk fills.
         let noise =
             || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(padding));
-        let event = || with(app("a"), "padding", noise());
-        let count = 1_000_000 / event().to_string().len();
-        let batch = || Value::from_iter((0..count).map(|_| event())).to_string();
+        let event = |n| with(with(app("a"), "id", format!("BATCH-{n}")), "padding", noise());
+        let count = 1_000_000 / event(0).to_string().len();
+        // The disk must be full before `min_age` has passed, so a batch has to be quick to make.
+        let template = Value::from_iter((0..count).map(event)).to_string();
+        let batch = || template.replace("BATCH-", &format!("{}-", fastrand::u64(..)));
         let (mut bursts, mut accepted) = (0, 0);
         // More than the disk holds, in at least two bursts.
         while bursts < 2 || accepted * (30 + padding * 3 / 4) < megabytes << 20 {
