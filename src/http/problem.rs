@@ -169,7 +169,7 @@ impl From<BrokerError> for Problem {
         tracing::debug!(cause = error.to_string(), "a request found the broker away");
         Self::unavailable(match error {
             BrokerError::NotStored(_) => {
-                "the log cannot be written at the moment, and /stats says why; repeat the request"
+                "the log cannot be written at the moment; repeat the request"
             }
             _ => "the queue takes no messages at the moment; repeat the request",
         })

@@ -152,6 +152,7 @@ async fn damage_in_an_older_store_costs_what_it_did_before(site: Site) {
     );
     // The record does not fall back to its earlier value.
     node.get("/records/order/1").await.problem(500, "damaged");
+    node.get("/records/order").await.problem(500, "damaged");
 }
 
 async fn a_damaged_head_and_a_lost_table_do_not_stop_a_migration(site: Site) {

@@ -203,6 +203,7 @@ async fn soak_retention_frees_a_disk_that_a_burst_has_filled() {
             until("a refusal", async || {
                 let bodies = Vec::from_iter((0..8).map(|_| batch()));
                 let replies = join_all(bodies.iter().map(|body| node.post("/events", body))).await;
+                assert!(replies.iter().all(|reply| [202, 503].contains(&reply.status)));
                 let sent = bodies.into_iter().zip(replies);
                 refused.extend(sent.filter(|(_, reply)| reply.status != 202).map(|(body, _)| body));
                 accepted += 8 * count;

@@ -26,7 +26,9 @@ pub fn copy_older_format(old: &Connection, new: &Connection) -> rusqlite::Result
     let mut state = old.prepare("SELECT *, rowid FROM state WHERE key <> 'needs-vacuum'")?;
     state.query_map([], |row| copy_row(new, "state", row))?.collect::<rusqlite::Result<()>>()?;
     for table in UNCHANGED_TABLES {
-        each_intact_row(old, table, "*", |row| copy_row(new, table, row))?;
+        each_intact_row(old, table, "*", |row| {
+            is_refused(table, copy_row(new, table, row)).map(drop)
+        })?;
     }
     copy_log(old, new)?;
     copy_index(old, new)
@@ -43,9 +45,16 @@ fn copy_row(new: &Connection, table: &str, row: &Row<'_>) -> rusqlite::Result<()
     new.prepare_cached(&sql)?.execute(params_from_iter(values)).map(drop)
 }
 
-/// Damage that SQLite did not notice in the old file shows when the new one refuses the row.
-fn is_bad_row(error: &rusqlite::Error) -> bool {
-    is_damage(error) || error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation)
+/// Returns whether the new file has refused a row, which shows damage that SQLite did not notice in
+/// the old one. In the log that stays an error, since one row there holds many entries.
+fn is_refused(table: &str, inserted: rusqlite::Result<()>) -> rusqlite::Result<bool> {
+    match inserted {
+        Err(error) if error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) => {
+            tracing::error!(table, %error, "a damaged row is left out");
+            Ok(true)
+        }
+        inserted => inserted.map(|()| false),
+    }
 }
 
 /// Visits the rows in order, each as `columns` and then its rowid, and passes over those that are
@@ -73,11 +82,13 @@ fn each_intact_row(
             Ok(())
         };
         match visit_all() {
-            Err(error) if is_bad_row(&error) => {
+            Err(error) if is_damage(&error) => {
                 tracing::error!(table, rowid = failed_at, %error, "damaged rows are left out");
                 drop(rows);
                 let read = |rowid| select.query_row([rowid], |_| Ok(())).optional().map(drop);
-                (next, has_damage) = (first_readable(failed_at, i64::MAX as u64, read)?, true);
+                // A damaged rowid must not send the scan back.
+                next = first_readable(failed_at.max(start), i64::MAX as u64, read)?;
+                has_damage = true;
             }
             visited => visited?,
         }
@@ -130,7 +141,7 @@ fn mark_lost_entries(old: &Connection, new: &Connection, head: Seq) -> rusqlite:
     let mark = |seq, key, is_deleted| {
         RecordRow { seq, id: Uuid::nil(), key, is_deleted, text: String::new() }.insert(new)
     };
-    // The row cannot say whether its record was deleted, but the index of the others can.
+    // The row cannot say whether its record was deleted, but the index of unmarked versions can.
     let sql = "SELECT 1 FROM events INDEXED BY events_by_unmarked_record
                WHERE record_deleted IS NULL AND record_kind = ? AND record_id = ? AND seq = ?";
     let mut is_unmarked = has_deletion_marks(old)?.then(|| old.prepare(sql)).transpose()?;
@@ -140,8 +151,10 @@ fn mark_lost_entries(old: &Connection, new: &Connection, head: Seq) -> rusqlite:
     for version in old.prepare(sql)?.query_map([], |row| row.try_into())? {
         let (seq, kind, id): (Seq, _, _) = version?;
         if !is_copied.exists([seq])? {
-            let is_live =
-                is_unmarked.as_mut().map_or(Ok(true), |sql| sql.exists((&kind, &id, seq)))?;
+            let is_live = match is_unmarked.as_mut().map(|sql| sql.exists((&kind, &id, seq))) {
+                Some(Err(error)) if is_damage(&error) => true,
+                found => found.unwrap_or(Ok(true))?,
+            };
             mark(seq, Some(RecordKey { kind, id }), !is_live)?;
         }
     }
@@ -149,19 +162,15 @@ fn mark_lost_entries(old: &Connection, new: &Connection, head: Seq) -> rusqlite:
 }
 
 fn copy_index(old: &Connection, new: &Connection) -> rusqlite::Result<()> {
-    let mut shelf = Vec::new();
+    let (mut shelf, mut has_refused) = (Vec::new(), false);
     let has_damage = each_intact_row(old, "segments", "number, postings", |row| {
         let segment = shelf.push_mut(Segment { number: row.get(0)?, postings: row.get(1)? });
         if (segment.number + 1).is_multiple_of(index::SEGMENTS_PER_SHELF) {
-            index::add(new, &std::mem::take(&mut shelf))?;
+            has_refused |= is_refused("segments", index::add(new, &std::mem::take(&mut shelf)))?;
         }
         Ok(())
     })?;
-    let has_damage = match index::add(new, &shelf) {
-        Err(error) if is_bad_row(&error) => true,
-        added => added.map(|()| has_damage)?,
-    };
-    if has_damage {
+    if has_damage || has_refused || is_refused("segments", index::add(new, &shelf))? {
         // A search would miss the entries of a lost segment. With no segment, all are built anew.
         return new.execute_batch(
             "DELETE FROM segments; DELETE FROM segment_keys; DELETE FROM segment_words",
