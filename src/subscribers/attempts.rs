@@ -99,6 +99,7 @@ pub struct AttemptLog {
     store: Arc<dyn ListStore>,
     pending: Mutex<HashMap<Uuid, Pending>>,
     /// The deliveries that this node has written for each subscriber since its log was trimmed.
+    /// A flush holds this lock until it has written what it took from `pending`.
     untrimmed: tokio::sync::Mutex<HashMap<Uuid, usize>>,
     positions: Positions,
 }
@@ -189,6 +190,9 @@ impl AttemptLog {
     ) -> Result<(Vec<Delivery>, Option<Place>)> {
         if self.pending.lock().contains_key(&subscriber) {
             self.flush().await?;
+        } else {
+            // A flush that is under way may have taken this subscriber's attempts.
+            drop(self.untrimmed.lock().await);
         }
         let mut found = Vec::new();
         self.visit(subscriber, before, |place, delivery| {

@@ -27,7 +27,11 @@ impl Sizes {
         self.keep_newest(MAX_REMEMBERED);
     }
 
+    /// An empty message is a probe or a roll call, which says nothing about the size of events.
     pub fn deliver(&mut self, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
         let (mean, bytes) = (self.delivered_mean.unwrap_or(bytes as u64), bytes as u64);
         self.delivered_mean = Some((mean * (SMOOTHING - 1) + bytes) / SMOOTHING);
     }
@@ -62,5 +66,12 @@ mod tests {
         sizes.deliver(5000);
         assert_eq!([sizes.estimate(3, 3), sizes.estimate(1, 2)], [321, 320]);
         assert_eq!([sizes.estimate(4, 3), sizes.estimate(0, 3)], [10_320, 0]);
+    }
+
+    #[test]
+    fn empty_messages_do_not_lower_the_mean() {
+        let mut sizes = Sizes::default();
+        [0, 5000, 0].into_iter().for_each(|bytes| sizes.deliver(bytes));
+        assert_eq!(sizes.estimate(2, 0), 10_000);
     }
 }
