@@ -295,8 +295,11 @@ mod tests {
         let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
         let keyring = Keyring::new(Arc::new(store), &[]);
         let status = || keyring.find("tlk_unknown").err().map(|problem| problem.status);
-        let mut refresh = std::pin::pin!(keyring.refresh());
-        assert!(futures_util::poll!(&mut refresh).is_pending());
+        // The store's thread may be so quick that a refresh ends within its first poll.
+        let mut refresh = Box::pin(keyring.refresh());
+        while futures_util::poll!(&mut refresh).is_ready() {
+            refresh = Box::pin(keyring.refresh());
+        }
         tokio::time::advance(2 * MAX_STALENESS).await;
         refresh.await.unwrap();
         assert_eq!(status(), Some(503));

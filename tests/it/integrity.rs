@@ -131,7 +131,9 @@ async fn a_dropped_index_is_restored(site: Site) {
     let drop_indexes = async || match site.kind {
         Kind::Embedded => site
             .sqlite()
-            .execute_batch("DROP INDEX entries_by_record; DROP TABLE id_buckets")
+            .execute_batch(
+                "BEGIN IMMEDIATE; DROP INDEX entries_by_record; DROP TABLE id_buckets; COMMIT",
+            )
             .unwrap(),
         Kind::Services => {
             site.mongo().await.collection::<Document>("events").drop_indexes().await.unwrap();

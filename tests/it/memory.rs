@@ -184,7 +184,10 @@ async fn large_dead_letters_are_archived_a_few_at_a_time(site: Site) {
 }
 
 async fn the_backlog_is_bounded_in_bytes(mut site: Site) {
-    let (node, restore) = unable_to_append(site.configure("limits.backlog_bytes = '10MB'")).await;
+    // A consumer that loses its lease hands its messages back, and a count in that moment misses
+    // them. A competing consumer has no lease, so the count is exact throughout.
+    site.configure("limits.backlog_bytes = '10MB'\nworker.competing = true");
+    let (node, restore) = unable_to_append(&mut site).await;
     // Until its next count, a node may count its latest messages twice. So the last two go together.
     for _ in 0..8 {
         node.post("/events", padded(1_000_000)).await.expect(202);

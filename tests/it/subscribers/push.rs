@@ -121,10 +121,13 @@ async fn webhooks_that_park_while_they_read_the_store_hold_up_no_reader(site: Si
     for number in 0..48 {
         add_webhook(&node, &receiver, &format!("w{number}"), settings.clone()).await;
     }
-    until("thousands to be parked", async || {
-        node.get("/dead-letters/count").await.expect(200)["count"].as_u64() > Some(10_000)
-    })
-    .await;
+    for thousands in 1..=10 {
+        until("another thousand to be parked", async || {
+            let parked = node.get("/dead-letters/count").await.expect(200)["count"].as_u64();
+            parked > Some(thousands * 1000)
+        })
+        .await;
+    }
     assert_eq!(items(&node.get("/events?after=0").await.expect(200)["data"]).len(), 100);
     node.delete("/subscribers/w0").await.expect(204);
 }
