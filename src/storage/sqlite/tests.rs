@@ -151,6 +151,21 @@ async fn filled(folder: &Path) -> (SqliteStore, Model) {
 }
 
 #[tokio::test]
+async fn an_insert_stops_before_an_old_id_wherever_that_lies_in_it() {
+    let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(2));
+    let (store, mut model) = filled(folder.path()).await;
+    for place in [0, 1, 17, 39] {
+        let seqs = model.len() as Seq + 1..;
+        let mut batch = Vec::from_iter(seqs.take(40).map(|seq| entry(seq, &mut random)));
+        batch[place].raw.id = model[&7].raw.id;
+        let inserted = store.insert(&Vec::from_iter(&batch)).await.unwrap();
+        assert_eq!((inserted.count, inserted.stopped_by), (place, Some(Clash::Id)));
+        model.extend(batch.into_iter().take(place).map(|entry| (entry.seq(), entry)));
+    }
+    assert_between(&store, &model, &model).await;
+}
+
+#[tokio::test]
 async fn a_damaged_run_of_ids_is_rebuilt_from_the_log() {
     for damage in [
         "UPDATE id_buckets SET bytes = zeroblob(length(bytes)) WHERE length(bytes) > 8",
