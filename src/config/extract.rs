@@ -51,9 +51,9 @@ fn remove(value: &mut Value, path: &[&str]) -> Option<Value> {
     let (key, rest) = path.split_first()?;
     match value {
         Value::Dict(_, table) => {
-            let child = table.get_mut(*key)?;
+            let child = table.get_mut(key)?;
             match (rest, &*child) {
-                ([], _) | ([_], Value::Array(..)) => table.remove(*key),
+                ([], _) | ([_], Value::Array(..)) => table.remove(key),
                 _ => remove(child, rest),
             }
         }

@@ -95,13 +95,7 @@ pub(super) fn merge(sources: &[Source]) -> Figment {
 
 /// The file or variable that set the value at `path`, or `None` if the user has not set it.
 pub(super) fn source_of<'f>(merged: &'f Figment, path: &[&str]) -> Option<&'f str> {
-    // A name may hold dots, as a type's does, so figment's own dotted paths cannot be used.
-    let root = merged.find_value("").ok()?;
-    let value = path.iter().try_fold(&root, |value, key| match value {
-        Value::Array(_, items) => items.get(key.parse::<usize>().ok()?),
-        table => table.as_dict()?.get(*key),
-    })?;
-    Some(&*merged.get_metadata(value.tag())?.name).filter(|name| *name != DEFAULTS_NAME)
+    Some(&*merged.find_metadata(path)?.name).filter(|name| *name != DEFAULTS_NAME)
 }
 
 /// A setting's name, with the source of its value or, failing that, of its table.

@@ -1,5 +1,4 @@
 //! The one integration-test binary. `docs/testing.md` says where its services come from.
-#![expect(clippy::unwrap_used, clippy::expect_used, reason = "a test fails by panicking")]
 
 mod access;
 mod alerts;

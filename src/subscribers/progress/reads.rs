@@ -169,7 +169,7 @@ impl Progress {
     ) {
         let mut bytes = self.bytes_in_memory();
         let mut owed = |lane, content: &Content| {
-            let fact = Some(content).filter(|_| bytes < MAX_BYTES).and_then(&make);
+            let fact = if bytes < MAX_BYTES { make(content) } else { None };
             bytes += fact.as_ref().map_or(0, |fact| fact.json.len());
             Owed { lane, fact, ..Owed::default() }
         };

@@ -62,7 +62,7 @@ async fn nothing_is_left_of_a_compressed_block_and_a_resend_does_not_touch_the_d
     // A search for the marker would not find it in a stale piece of a compressed block.
     let files: Vec<u8> = files_in(&site.path("data")).concat();
     let live: Vec<u8> = site.blocks().into_iter().flat_map(|(_, stored, _)| stored).collect();
-    for piece in planted.iter().flat_map(|(_, stored, _)| stored.chunks_exact(256)) {
+    for piece in planted.iter().flat_map(|(_, stored, _)| stored.as_chunks::<256>().0) {
         let has_it = |bytes| memchr::memmem::find(bytes, piece).is_some();
         assert!(!has_it(&files) || has_it(&live));
     }

@@ -23,7 +23,7 @@ async fn it_finishes_while_the_queues_are_never_empty(mut site: Site) {
     node.store(about([MARKER])).await;
     let backlog = async || node.stats().await["subscribers"]["audit"]["backlog"].as_u64();
     let writing = async {
-        for quantity in 1.. {
+        for quantity in 1..u64::MAX {
             node.put("/records/order/1", order(quantity)).await.expect(200);
             node.store(json!([app("a"), "no event"])).await;
             if backlog().await < Some(300) {

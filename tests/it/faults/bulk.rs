@@ -248,7 +248,7 @@ async fn send(
     mut wanted: watch::Receiver<u64>,
     accepted: watch::Sender<u64>,
 ) {
-    for number in 0.. {
+    for number in 0..u64::MAX {
         wanted.wait_for(|wanted| *wanted > number).await.unwrap();
         let started = Instant::now();
         insist(&nodes, "/events", &batch(number)).await;

@@ -56,7 +56,7 @@ impl Summary {
 
 #[expect(clippy::expect_used, reason = "writing plain data to memory cannot fail")]
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_allocvec(value).expect("plain data")
+    postcard::to_vec(value).expect("plain data")
 }
 
 #[derive(Default)]

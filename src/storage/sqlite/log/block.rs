@@ -173,7 +173,7 @@ impl BlockRow {
             text = compressor.compress(&text).map_err(not_encoded)?;
         }
         let stored = Stored { seqs, ids: &ids, plain_bytes, text: &text };
-        let encoded = postcard::to_allocvec(&stored).map_err(not_encoded)?;
+        let encoded = postcard::to_vec(&stored).map_err(not_encoded)?;
         let bytes = checksum::prepend(*range.end(), &encoded);
         Ok(Self { seqs: range, entries: lines.len(), is_sealed: plain_bytes.is_some(), bytes })
     }
