@@ -128,7 +128,11 @@ async fn a_backup_moves_subscribers_with_what_they_are_owed(mut site: Site) {
 /// Its subscriber has done seq 1, has failed at 2, and was told to send 1 again. Retention has
 /// taken the entries up to 5, of 6.
 async fn a_backup_of_format_2_is_imported_whole(mut site: Site) {
-    import(&site, &fs::read_to_string(fixture(2, "backup.jsonl")).unwrap(), &[])
+    // Attempts are kept for a week, by their position, which is a time in 1,024ths of a
+    // microsecond. The fixture's one item of attempts is therefore moved to the present.
+    let now = jiff::Timestamp::now().as_microsecond() * 1024;
+    let backup = fs::read_to_string(fixture(2, "backup.jsonl")).unwrap();
+    import(&site, &backup.replace("1841943022862539068", &now.to_string()), &[])
         .await
         .expect(0, &[]);
     let node = site.node().await;
