@@ -12,9 +12,9 @@ use mongodb::{
     bson::{RawDocumentBuf, doc, rawdoc, serialize_to_raw_document_buf},
     options::{CollectionOptions, IndexOptions, ReadConcern, WriteConcern},
 };
-use throughline::{
-    database::Database,
-    storage::{LogStore, sqlite::SqliteStore},
+use throughline::storage::{
+    LogStore,
+    sqlite::{SqliteStore, database::Database},
 };
 use tokio::time::Instant;
 

@@ -5,9 +5,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
-use super::{Setup, backend_choice::BackendChoice, stored_streams};
+use super::{Setup, backend_choice::BackendChoice};
 use crate::{
-    alerts::Alerts,
     broker::{
         Broker,
         embedded::EmbeddedBroker,
@@ -15,17 +14,16 @@ use crate::{
         topology::{Bindings, Queue, Topology},
     },
     config::{Config, DeliveryOrder},
-    database::Database,
     event::Fact,
-    outage::{OpenError, Outage, TaskError},
+    features::{alerts::Alerts, subscribers::Subscribers},
+    runtime::outage::{OpenError, Outage, TaskError},
     storage::{
         Store, StoreError,
         log::{Tail, Watchdog},
         mongodb::MongoStore,
-        sqlite::SqliteStore,
+        sqlite::{SqliteStore, database::Database},
         state,
     },
-    subscribers::Subscribers,
 };
 
 /// How long the store, and then the broker, are given to close.
@@ -116,10 +114,8 @@ impl Backend {
             })
             .await?;
         }
-        retry_while_starting(config, || async {
-            Ok(stored_streams::record(setup, &*store).await?)
-        })
-        .await?;
+        retry_while_starting(config, || async { Ok(record_streams(setup, &*store).await?) })
+            .await?;
         retry_while_starting(config, || async { Ok(Subscribers::declare(&store, config).await?) })
             .await?;
         retry_while_starting(config, || async { Ok(Alerts::declare(&*store, config).await?) })
@@ -146,6 +142,15 @@ impl Backend {
             tokio::time::sleep(INTERVAL).await;
         }
     }
+}
+
+/// Notes the node's other streams in the store of `main`, since one may lie on services of its own.
+async fn record_streams(setup: &Setup, store: &dyn Store) -> Result<(), StoreError> {
+    let names: Vec<String> = setup.others.iter().map(|other| other.config.stream.clone()).collect();
+    if state::STREAMS.load(store).await.unwrap_or_default() != names {
+        state::STREAMS.save(store, state::latest(), &names).await?;
+    }
+    Ok(())
 }
 
 /// The identity under which this store, holding the log `log`, claims a vhost.

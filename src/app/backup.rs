@@ -15,16 +15,15 @@ use super::{
     backend::{self, Purpose, Queues},
 };
 use crate::{
-    backup::{self, BackupError, Contents, Exported, Header, Spool},
     broker::{
         QueueContents,
         embedded::EmbeddedBroker,
         rabbitmq::{self, Addresses, QueueCount},
         topology::{Bindings, Topology, WORK_QUEUE},
     },
-    database::Database,
-    outage::OpenError,
-    storage::Store,
+    features::backup::{self, BackupError, Contents, Exported, Header, Spool},
+    runtime::outage::OpenError,
+    storage::{Store, sqlite::database::Database},
 };
 
 /// For asking RabbitMQ what the backup lacks. The backup itself needs no broker.

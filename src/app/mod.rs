@@ -18,12 +18,13 @@ use std::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    features::keys::Keyring,
     http::{Api, Routes, Server},
-    ingestion,
-    keys::Keyring,
-    observation,
-    outage::OpenError,
-    supervisor::{Aborted, Phase, Supervisor},
+    ingestion, observation,
+    runtime::{
+        outage::OpenError,
+        supervisor::{Aborted, Phase, Supervisor},
+    },
 };
 pub use backend::Backend;
 pub use backup::{TransferError, export, import};

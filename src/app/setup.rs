@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use super::backend_choice::BackendChoice;
 use crate::{
     config::{Config, ConfigError, Environment, MAIN_STREAM},
-    outage::OpenError,
+    runtime::outage::OpenError,
 };
 
 /// It is that of the stream `main`, and holds those of the others.

@@ -9,19 +9,9 @@ use super::{
     backend_choice::{BackendChoice, DATABASE_SEPARATOR, STREAMS_FOLDER},
 };
 use crate::{
-    database::Database,
-    outage::OpenError,
-    storage::{Result, Store, state},
+    runtime::outage::OpenError,
+    storage::{sqlite::database::Database, state},
 };
-
-/// Notes the node's other streams in the store of `main`, since one may lie on services of its own.
-pub(super) async fn record(setup: &Setup, store: &dyn Store) -> Result<()> {
-    let names: Vec<String> = setup.others.iter().map(|other| other.config.stream.clone()).collect();
-    if state::STREAMS.load(store).await.unwrap_or_default() != names {
-        state::STREAMS.save(store, state::latest(), &names).await?;
-    }
-    Ok(())
-}
 
 impl Setup {
     /// The streams that the store knows of, and the configuration does not.

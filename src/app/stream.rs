@@ -7,30 +7,36 @@ use actix_web::{dev::Extensions, web::Data};
 
 use super::Backend;
 use crate::{
-    alerts::{self, Alerts},
-    broker::topology::subscriber_queue,
+    broker::{
+        roll_call::{BeforeAnswer, RollCall},
+        topology::subscriber_queue,
+    },
     config::{Config, HandlerSpec, Settings},
-    dead_letters::{DeadLetters, LetterRetention},
-    erasure::{Erasures, NodeMemory},
-    health::Health,
+    features::{
+        alerts::{self, Alerts},
+        dead_letters::{DeadLetters, LetterRetention},
+        erasure::{Erasures, NodeMemory},
+        outbox::{
+            Handler, LogHandler, QueueContext, QueueSubscriber, Relay,
+            audit::{Audit, AuditRetention},
+        },
+        records::{Deletions, RecordWriter, Records},
+        subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
+    },
     http::{RequestBudget, ResponseBudget, Routes},
     ingestion::{Ingestion, Packer},
-    metrics::Metrics,
-    neighbours::{Neighbour, Neighbours},
     observation::{Observation, Shared},
-    outbox::{
-        Handler, LogHandler, Relay, Subscriber, SubscriberContext,
-        audit::{Audit, AuditRetention},
-    },
     processing::Worker,
-    records::{Deletions, RecordWriter, Records},
-    roll_call::{BeforeAnswer, RollCall},
+    runtime::{
+        health::Health,
+        metrics::Metrics,
+        neighbours::{Neighbour, Neighbours},
+        supervisor::{Phase, Spawner},
+    },
     storage::{
         log::{Appender, Lease, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
         state,
     },
-    subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
-    supervisor::{Phase, Spawner},
 };
 
 /// Handlers that replace those of `log` and `audit` subscribers, by subscriber name.
@@ -209,7 +215,7 @@ impl StreamContext<'_> {
     }
 
     fn start_queue_subscribers(&self, mut handlers: Handlers, audit: &Arc<Audit>) {
-        let context = SubscriberContext {
+        let context = QueueContext {
             broker: self.backend.broker.clone(),
             store: self.backend.store.clone(),
             metrics: self.metrics.clone(),
@@ -221,9 +227,9 @@ impl StreamContext<'_> {
                 HandlerSpec::Audit => audit.clone(),
                 _ => Arc::new(LogHandler { subscriber: spec.name.clone() }),
             });
-            let subscriber = Arc::new(Subscriber::new(spec.clone(), handler, context.clone()));
+            let subscriber = Arc::new(QueueSubscriber::new(spec.clone(), handler, context.clone()));
             let name = format!("subscriber {}", spec.name);
-            self.tasks.spawn_draining(Phase::Consumers, &name, subscriber, Subscriber::run);
+            self.tasks.spawn_draining(Phase::Consumers, &name, subscriber, QueueSubscriber::run);
         }
     }
 

@@ -16,13 +16,15 @@ use super::{
 };
 use crate::{
     config::MAIN_STREAM,
-    health::Health,
+    features::subscribers::{Clients, FactBudget},
     http::{Problem, RequestBudget, StreamDirectory},
-    metrics::Metrics,
     observation::{Observation, Overview},
-    outage::{OpenError, TaskError},
-    subscribers::{Clients, FactBudget},
-    supervisor::{Phase, Spawner, Supervisor},
+    runtime::{
+        health::Health,
+        metrics::Metrics,
+        outage::{OpenError, TaskError},
+        supervisor::{Phase, Spawner, Supervisor},
+    },
 };
 
 pub(super) struct Streams {

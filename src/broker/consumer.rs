@@ -12,7 +12,7 @@ use futures_util::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{BrokerError, Confirmation, Properties};
-use crate::{event::Draft, outage::TaskError};
+use crate::{event::Draft, runtime::outage::TaskError};
 
 /// A batch ends with the delivery that brings its size up to this limit.
 const BATCH_BYTES: usize = 2 << 20;

@@ -1,6 +1,6 @@
 //! How a broker fails, by whether trying again can help.
 
-use crate::outage::TaskError;
+use crate::runtime::outage::TaskError;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum BrokerError {

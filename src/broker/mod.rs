@@ -8,11 +8,12 @@ pub mod embedded;
 mod error;
 mod message;
 pub mod rabbitmq;
+pub mod roll_call;
 pub mod topology;
 
 use async_trait::async_trait;
 
-use crate::outage::TaskError;
+use crate::runtime::outage::TaskError;
 pub use confirmation::Confirmation;
 pub use consumer::{Consumer, Delivery, Keeper};
 pub use contents::{QueueContents, QueuedMessage};

@@ -7,8 +7,8 @@ use uuid::Uuid;
 use super::{Failure, input, output};
 use crate::{
     app::{self, Setup},
-    backup::{self, Contents, Exported},
     config::MAIN_STREAM,
+    features::backup::{self, Contents, Exported},
 };
 
 #[derive(clap::Args)]

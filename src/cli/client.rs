@@ -10,7 +10,7 @@ use url::Url;
 use super::{Failure, output::printable};
 use crate::{
     event::Violation,
-    outage::{exponential_backoff, root_cause},
+    runtime::outage::{exponential_backoff, root_cause},
 };
 
 /// How long a sender keeps retrying while the node is unavailable or overloaded.

@@ -1,6 +1,6 @@
 //! `throughline dead-letters`.
 
-use std::time::Duration;
+use std::{ops::ControlFlow, time::Duration};
 
 use reqwest::Method;
 use serde::Deserialize;
@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::{
     Failure, Remote,
     client::{Client, fetch, parse},
+    listing::each_page,
     output::{self, printable},
 };
 use crate::event::excerpt;
@@ -60,12 +61,6 @@ impl Choice {
         let given = [("queue", self.queue), ("reason", self.reason)];
         given.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
-}
-
-#[derive(Deserialize)]
-struct Page {
-    data: Vec<Box<RawValue>>,
-    next: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -135,14 +130,13 @@ impl Selection {
 }
 
 async fn list(client: &Client, choice: Vec<(&str, String)>) -> Result<(), Failure> {
-    let (mut query, readable) = (choice.clone(), output::is_terminal());
-    loop {
-        let page: Page = parse(&fetch(client.request(Method::GET, &[PATH], &query)).await?)?;
-        if readable && page.data.is_empty() && query == choice {
-            return output::line("No dead letters.");
+    let (is_readable, mut is_first_page) = (output::is_terminal(), true);
+    let print_page = |letters: &[Box<RawValue>]| {
+        if std::mem::take(&mut is_first_page) && is_readable && letters.is_empty() {
+            output::line("No dead letters.")?;
         }
-        for letter in page.data {
-            if !readable {
+        for letter in letters {
+            if !is_readable {
                 output::line(letter)?;
                 continue;
             }
@@ -153,7 +147,7 @@ async fn list(client: &Client, choice: Vec<(&str, String)>) -> Result<(), Failur
             );
             output::line(printable(&row))?;
         }
-        let Some(next) = page.next else { return Ok(()) };
-        query = [choice.as_slice(), &[("before", next)]].concat();
-    }
+        Ok(ControlFlow::Continue(()))
+    };
+    each_page(client, &[PATH], choice, "before", print_page).await
 }

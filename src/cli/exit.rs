@@ -5,8 +5,7 @@ use std::{fmt::Display, io, process::ExitCode};
 use crate::{
     app::{StartError, TransferError},
     config::ConfigError,
-    outage::OpenError,
-    supervisor::Aborted,
+    runtime::{outage::OpenError, supervisor::Aborted},
 };
 
 /// Retrying may help: a service is unreachable, or a port or a folder is in use.

@@ -1,5 +1,7 @@
 //! Prints answers: readable on a terminal, and as JSON in a pipe.
 
+use std::ops::ControlFlow;
+
 use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
@@ -13,7 +15,29 @@ use super::{
 #[derive(Deserialize)]
 struct Page {
     data: Vec<Box<RawValue>>,
-    next: Option<String>,
+    next: Option<Value>,
+    gap: Option<Value>,
+}
+
+/// Visits each page of a listing. `cursor` is the parameter that takes a page's `next`.
+pub(super) async fn each_page(
+    client: &Client,
+    path: &[&str],
+    mut query: Vec<(&str, String)>,
+    cursor: &'static str,
+    mut visit: impl FnMut(&[Box<RawValue>]) -> Result<ControlFlow<()>, Failure>,
+) -> Result<(), Failure> {
+    loop {
+        let page: Page = parse(&fetch(client.request(Method::GET, path, &query)).await?)?;
+        if let Some(gap) = page.gap.filter(|gap| gap["reason"] != "trimmed") {
+            eprintln!("throughline: a gap in the log: {gap}");
+        }
+        let (ControlFlow::Continue(()), Some(next)) = (visit(&page.data)?, page.next) else {
+            return Ok(());
+        };
+        query.retain(|(name, _)| *name != cursor);
+        query.push((cursor, cell(&next)));
+    }
 }
 
 pub(super) async fn print(request: RequestBuilder) -> Result<(), Failure> {
@@ -25,27 +49,26 @@ pub(super) async fn print(request: RequestBuilder) -> Result<(), Failure> {
     }
 }
 
-/// Goes through every page. `cursor` is the parameter that takes a page's `next`.
+/// Prints every item of a listing: as a `row` on a terminal, and as a JSON line in a pipe.
 pub(super) async fn list(
     client: &Client,
     path: &[&str],
-    choice: Vec<(&str, String)>,
-    cursor: &str,
+    query: Vec<(&str, String)>,
+    cursor: &'static str,
     row: fn(&Value) -> String,
 ) -> Result<(), Failure> {
-    let (mut query, readable) = (choice.clone(), output::is_terminal());
-    loop {
-        let page: Page = parse(&fetch(client.request(Method::GET, path, &query)).await?)?;
-        for item in page.data {
-            if readable {
+    let is_readable = output::is_terminal();
+    let print_page = |items: &[Box<RawValue>]| {
+        for item in items {
+            if is_readable {
                 output::line(printable(row(&parse(item.get().as_bytes())?).trim_end()))?;
             } else {
                 output::line(item)?;
             }
         }
-        let Some(next) = page.next else { return Ok(()) };
-        query = [choice.as_slice(), &[(cursor, next)]].concat();
-    }
+        Ok(ControlFlow::Continue(()))
+    };
+    each_page(client, path, query, cursor, print_page).await
 }
 
 pub(super) fn cell(value: &Value) -> String {

@@ -4,7 +4,11 @@ use std::{ops::ControlFlow, time::Duration};
 
 use serde_json::Value;
 
-use super::{Failure, Remote, entries, filter::FilterArgs, listing};
+use super::{
+    Failure, Remote, entries,
+    filter::FilterArgs,
+    listing::{self, each_page},
+};
 
 /// A question that the index cannot help with reads the whole log.
 const ANSWER_TIMEOUT: Duration = Duration::from_hours(1);
@@ -31,7 +35,7 @@ impl Search {
         let terms: Vec<_> = self.words.into_iter().map(quoted).collect();
         query.extend((!terms.is_empty()).then(|| ("q", terms.join(" "))));
         query.push(("limit", left.min(1000).to_string()));
-        entries::each_page(&self.remote.connect()?, "events", query, "before", |page| {
+        each_page(&self.remote.connect()?, &["events"], query, "before", |page| {
             for entry in page {
                 entries::print(entry)?;
                 left -= 1;
@@ -58,7 +62,7 @@ impl Latest {
         let (client, mut query) =
             (self.remote.connect_with_timeout(ANSWER_TIMEOUT)?, self.filter.into_query());
         query.push(("limit", "1000".into()));
-        entries::each_page(&client, "latest", query, "after", |page| {
+        each_page(&client, &["latest"], query, "after", |page| {
             page.iter().try_for_each(|entry| entries::print(entry)).map(ControlFlow::Continue)
         })
         .await

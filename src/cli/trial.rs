@@ -12,17 +12,17 @@ use super::{
     client::{Client, fetch, parse},
     entries,
     filter::FilterArgs,
-    listing::cell,
+    listing::{self, cell},
     output::{self, printable},
 };
 use crate::{
-    alerts::{Change, Tracker},
     app::Setup,
     config::{AlertSettings, AlertSpec, Environment},
     event::{
         Classification, Classifier, Entry, Expression, RECORD_TYPE, Refusal, Rule, Variable, json,
         time,
     },
+    features::alerts::{Change, Tracker},
 };
 
 #[derive(clap::Args)]
@@ -100,7 +100,7 @@ async fn each_page(
     mut visit: impl FnMut(Vec<(Entry, &RawValue)>) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     query.extend([("after", "0".into()), ("limit", "1000".into())]);
-    entries::each_page(client, "events", query, "after", |page| {
+    listing::each_page(client, &["events"], query, "after", |page| {
         let parsed = page.iter().map(|text| Ok((parse(text.get().as_bytes())?, &**text)));
         visit(parsed.collect::<Result<_, Failure>>()?).map(ControlFlow::Continue)
     })

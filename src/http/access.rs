@@ -10,7 +10,7 @@ use actix_web::{
 use super::{Problem, credentials::offered_key};
 use crate::{
     config::Scope,
-    keys::{Access, Keyring},
+    features::keys::{Access, Keyring},
 };
 
 /// Proxies and browsers keep URLs, so a key in one must expire within a day. The extra minute

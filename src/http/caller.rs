@@ -14,7 +14,7 @@ use actix_web::{
 };
 
 use super::{NamedStream, Problem, Shutdown, access::AccessRules};
-use crate::{config::Scope, keys::Access};
+use crate::{config::Scope, features::keys::Access};
 
 /// The scopes as types, for [`Caller`].
 pub mod scope {

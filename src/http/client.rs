@@ -2,7 +2,7 @@
 
 use reqwest::{Client, ClientBuilder};
 
-use crate::outage::root_cause;
+use crate::runtime::outage::root_cause;
 
 /// A host with no CA bundle gets a client that trusts no certificate, so plain HTTP works there.
 pub fn build_client(builder: impl Fn() -> ClientBuilder) -> reqwest::Result<Client> {

@@ -13,7 +13,7 @@ use socket2::SockRef;
 use tokio::sync::Semaphore;
 
 use super::{Departure, Problem};
-use crate::outage::LogThrottle;
+use crate::runtime::outage::LogThrottle;
 
 /// Linux's default ceiling, used when the hard limit is "unlimited".
 const MAX_FILES: u64 = 1 << 20;

@@ -73,7 +73,8 @@ impl Description {
     fn operations(&self, request: &HttpRequest) -> impl Iterator<Item = (Method, &Operation)> {
         // The path as the router sees it, which is partly decoded.
         let pattern = request.resource_map().match_pattern(request.match_info().as_str());
-        let path = pattern.and_then(|pattern| self.0.paths.paths.get(&pattern));
+        // The description leaves out the expression that lets a parameter hold slashes.
+        let path = pattern.and_then(|pattern| self.0.paths.paths.get(&pattern.replace(":.*", "")));
         let by_method = path.into_iter().flat_map(|path| {
             [
                 (Method::POST, &path.post),

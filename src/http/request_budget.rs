@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::Problem;
 use crate::{
     config::Limits,
-    health::{Check, Health},
+    runtime::health::{Check, Health},
 };
 
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -21,7 +21,11 @@ use super::{
     openapi::{self, Description},
     streams::{StreamData, StreamDirectory},
 };
-use crate::{config::Config, keys::Keyring, metrics::Metrics, outage::TaskError};
+use crate::{
+    config::Config,
+    features::keys::Keyring,
+    runtime::{metrics::Metrics, outage::TaskError},
+};
 
 /// Longer than proxies keep an idle connection, which is 900 s for Cloudflare. If we closed it first,
 /// a request that was on its way just then would fail.

@@ -19,8 +19,8 @@ use crate::{
         json::{Compact, JsonRef, SyntaxError},
         pack,
     },
+    features::keys::Access,
     http::{Problem, upload},
-    keys::Access,
 };
 
 /// A rejected event is parked as one message, and RabbitMQ rejects messages above 16 MiB.

@@ -22,12 +22,16 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::{
     broker::{Broker, Message, Properties, topology::WORK_QUEUE},
     config::{InboundSpec, Limits},
-    dead_letters::{Parking, Reason},
     event::{Arrival, Catalog},
+    features::{
+        dead_letters::{Parking, Reason},
+        keys::Access,
+    },
     http::{MemoryPermit, Problem, RequestBudget, Routes, upload::IncomingBody},
-    keys::Access,
-    metrics::{Metrics, Stage},
-    neighbours::Neighbour,
+    runtime::{
+        metrics::{Metrics, Stage},
+        neighbours::Neighbour,
+    },
     storage::{LogStore, log::Tail},
 };
 use batch::ParsedBatch;

@@ -12,9 +12,11 @@ use tokio::{
 use crate::{
     broker::{BacklogLimit, Broker, BrokerError, Depth, Destination, Message, NewWork, Properties},
     event::pack::Part,
-    health::{Check, Health},
     http::Problem,
-    outage::TaskError,
+    runtime::{
+        health::{Check, Health},
+        outage::TaskError,
+    },
 };
 
 /// The maximum number of queued jobs. Their size is bounded by the requests' memory permits.

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     event::{Arrival, Catalog, Entry},
-    keys::Access,
+    features::keys::Access,
 };
 
 pub struct Preview {

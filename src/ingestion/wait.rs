@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::Ingestion;
 use crate::{
     event::{Draft, Seq, Violation},
-    keys::Access,
+    features::keys::Access,
     storage::{Result, StoreError},
 };
 

@@ -11,8 +11,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{Observation, Overview};
 use crate::{
-    health::{Component, Fault},
     http::{self, Answer, NamedStream, Problem, Query, Shutdown},
+    runtime::health::{Component, Fault},
 };
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);

@@ -28,14 +28,13 @@ use tokio::{
 
 use crate::{
     broker::{BacklogLimit, Broker},
-    health::Health,
+    features::subscribers::Subscribers,
     http::{ResponseBudget, Routes},
-    metrics::Metrics,
+    runtime::{health::Health, metrics::Metrics},
     storage::{
         Store,
         log::{Tail, index::Index},
     },
-    subscribers::Subscribers,
 };
 pub use sse::write_error;
 

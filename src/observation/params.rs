@@ -7,8 +7,8 @@ use uuid::Uuid;
 
 use crate::{
     event::{AnyOf, Filter, FilterSpec, MAX_SEQ, Seq, Violation, time},
+    features::keys::Access,
     http::Problem,
-    keys::Access,
 };
 
 /// The position that a reader asks to resume from.

@@ -17,9 +17,11 @@ use super::{Observation, Overview, stats::Stats};
 use crate::{
     broker::BacklogLimit,
     config::MAIN_STREAM,
-    health::Component,
     http::{Answer, Caller, NamedStream, Problem, scope},
-    metrics::{Labels, new_registry},
+    runtime::{
+        health::Component,
+        metrics::{Labels, new_registry},
+    },
 };
 
 const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

@@ -14,13 +14,13 @@ use utoipa::ToSchema;
 use super::{Observation, feed::frame_text, health::Work};
 use crate::{
     broker::Depth,
-    dead_letters::LetterQuery,
-    erasure,
-    health::Fault,
+    features::{erasure, subscribers},
     http::{self, Answer, Caller, scope},
-    outage::TaskError,
-    storage::state::{self, LastError},
-    subscribers,
+    runtime::{health::Fault, outage::TaskError},
+    storage::{
+        LetterQuery,
+        state::{self, LastError},
+    },
 };
 
 /// A statistic that takes longer to read is reported as null.

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     event::{Filter, Seq},
     http::CHUNK_BYTES,
-    metrics::Stage,
+    runtime::metrics::Stage,
     storage::{Result, log::index::TimeSlice},
 };
 

@@ -26,8 +26,8 @@ use super::{
     transport::Transport,
 };
 use crate::{
+    features::keys::Access,
     http::{Answer, Caller, Problem, Query, Shutdown, WEBSOCKET_PROTOCOL, scope},
-    keys::Access,
 };
 
 /// A client that has sent nothing for this many heartbeats is disconnected.

@@ -12,10 +12,12 @@ use super::{
 };
 use crate::{
     broker::{BrokerError, Delivery, Destination, Message, Properties, topology::WORK_QUEUE},
-    dead_letters::{Parking, Reason},
-    health::Check,
-    metrics::Stage,
-    outage::{Outage, TaskError},
+    features::dead_letters::{Parking, Reason},
+    runtime::{
+        health::Check,
+        metrics::Stage,
+        outage::{Outage, TaskError},
+    },
     storage::{
         LogStore, StoreError,
         log::{Batch, Outcome},

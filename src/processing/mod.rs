@@ -15,14 +15,19 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    broker::{Broker, topology::WORK_QUEUE},
+    broker::{
+        Broker,
+        roll_call::{self, Respondent},
+        topology::WORK_QUEUE,
+    },
     config::RetryPolicy,
     event::{Catalog, Classifier},
-    health::Health,
-    metrics::Metrics,
-    neighbours::{FinishedBatch, Neighbour},
-    outage::{LogThrottle, TaskError},
-    roll_call::{self, Respondent},
+    runtime::{
+        health::Health,
+        metrics::Metrics,
+        neighbours::{FinishedBatch, Neighbour},
+        outage::{LogThrottle, TaskError},
+    },
     storage::{
         Store,
         log::{Appender, Lease},

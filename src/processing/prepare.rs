@@ -9,9 +9,9 @@ use uuid::Uuid;
 use super::Worker;
 use crate::{
     broker::{Delivery, Message, Properties, topology::WORK_QUEUE},
-    dead_letters::{Parking, Reason},
     event::{Arrival, Draft, Entry, Refusal, excerpt, json, pack, time},
-    metrics::Stage,
+    features::dead_letters::{Parking, Reason},
+    runtime::metrics::Stage,
 };
 
 pub(super) struct Prepared {

@@ -17,8 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::Worker;
 use crate::{
     broker::{Depth, topology::WORK_QUEUE},
-    health::Check,
-    outage::TaskError,
+    runtime::{health::Check, outage::TaskError},
     storage::log::LeaseUser,
 };
 

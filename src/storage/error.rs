@@ -1,6 +1,6 @@
 //! Store errors, classified by whether a retry can help.
 
-use crate::outage::TaskError;
+use crate::runtime::outage::TaskError;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {

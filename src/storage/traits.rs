@@ -14,15 +14,11 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Order, PageLimit, Result, StoreError,
+    DeadLetterStore, Order, PageLimit, RecordStore, Result, StoreError,
+    lists::ListStore,
     log::index::{Keys, Segment, Summary, SummaryPart},
 };
-use crate::{
-    dead_letters::DeadLetterStore,
-    event::{Entry, EntryJson, Seq, WordQuery, json::Json},
-    records::RecordStore,
-    subscribers::ListStore,
-};
+use crate::event::{Entry, EntryJson, Seq, WordQuery, json::Json};
 
 #[async_trait]
 pub trait Store:

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Result, StoreError};
-use crate::outage::LogThrottle;
+use crate::runtime::outage::LogThrottle;
 
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 

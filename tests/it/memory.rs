@@ -168,7 +168,7 @@ async fn unable_to_append(site: &mut Site) -> (Node, impl Fn() + use<>) {
 async fn large_dead_letters_are_archived_a_few_at_a_time(site: Site) {
     use throughline::{
         broker::Properties,
-        dead_letters::{Parking, Reason},
+        features::dead_letters::{Parking, Reason},
     };
     let backend = site.backend().await;
     let parking = Parking { reason: Reason::Invalid, error: "too large".into(), attempts: 1 };

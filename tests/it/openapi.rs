@@ -157,7 +157,7 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
             check("get", path, node.get(path).await);
         }
     }
-    for name in ["main.js", "base.css", "logo.svg"] {
+    for name in ["main.js", "styles/base.css", "logo.svg"] {
         check("get", "/assets/{name}", node.get(&format!("/assets/{name}")).await);
     }
     let letter = |index: usize| format!("/dead-letters/{}", letters[index]["id"].as_str().unwrap());

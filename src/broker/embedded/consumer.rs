@@ -16,13 +16,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    handover::Handover,
-    queue::QueueState,
+    queue::{Handover, QueueState},
     rows::{id_range, now_ms, read_page},
 };
 use crate::{
     broker::{BrokerError, Consumer, Delivery, QueuedMessage},
-    database::{Database, DatabaseError, Growth},
+    storage::sqlite::database::{Database, DatabaseError, Growth},
 };
 
 /// The maximum delay before a due retry joins its queue.

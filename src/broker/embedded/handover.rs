@@ -11,18 +11,11 @@ use futures_util::{FutureExt, future};
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::queue::QueueState;
+use super::queue::{Handover, QueueState};
 use crate::broker::{BrokerError, Confirmation, Delivery, NewWork};
 
 /// Senders are refused once the consumer has acked nothing for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
-
-pub(super) struct Handover {
-    /// The queue's newest row when this arrived. It is delivered after that row, and before the next.
-    pub after_row: u64,
-    work: NewWork,
-    confirmation: Arc<Confirmation>,
-}
 
 /// Fails the confirmation when it is dropped, unless the delivery was acked.
 struct FailOnDrop(Option<Arc<Confirmation>>);

@@ -21,10 +21,12 @@ use super::{
     topology::{Bindings, FACTS_EXCHANGE, Queue, Topology, WORK_QUEUE},
 };
 use crate::{
-    database::{Database, DatabaseError, Growth},
     event::json,
-    outage::TaskError,
-    storage::StoreError,
+    runtime::outage::TaskError,
+    storage::{
+        StoreError,
+        sqlite::database::{Database, DatabaseError, Growth},
+    },
 };
 use queue::QueueState;
 

@@ -10,7 +10,15 @@ use std::{
 
 use tokio::sync::{Mutex, Notify};
 
-use super::handover::Handover;
+use crate::broker::{Confirmation, NewWork};
+
+/// Senders' events that wait in memory for the consumer: see `handover.rs`.
+pub(super) struct Handover {
+    /// The queue's newest row when this arrived. It is delivered after that row, and before the next.
+    pub after_row: u64,
+    pub work: NewWork,
+    pub confirmation: Arc<Confirmation>,
+}
 
 #[derive(Default)]
 pub(super) struct QueueState {

@@ -3,8 +3,8 @@
 use super::rows::read_page;
 use crate::{
     broker::{BrokerError, Keeper},
-    database::{Database, Growth},
-    outage::TaskError,
+    runtime::outage::TaskError,
+    storage::sqlite::database::{Database, Growth},
 };
 
 const PAGE_MESSAGES: usize = 1000;

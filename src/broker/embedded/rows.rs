@@ -32,7 +32,8 @@ pub(super) fn read_page(
         page.push(QueuedMessage {
             id: row.get("id")?,
             queue: row.get("queue")?,
-            properties: serde_json::from_str(properties).map_err(crate::database::damaged)?,
+            properties: serde_json::from_str(properties)
+                .map_err(crate::storage::sqlite::database::damaged)?,
             body: body.into(),
         });
     }

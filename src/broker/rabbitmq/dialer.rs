@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     broker::topology::{Topology, WORK_QUEUE},
-    outage::OpenError,
+    runtime::outage::OpenError,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

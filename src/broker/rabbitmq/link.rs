@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{Dialer, NOT_FOUND, Namespace, reply_code};
-use crate::{broker::BrokerError, outage::OpenError};
+use crate::{broker::BrokerError, runtime::outage::OpenError};
 
 const MAX_CHANNELS: usize = 32;
 

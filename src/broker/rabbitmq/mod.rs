@@ -38,7 +38,7 @@ use super::{
     Broker, BrokerError, Consumer, Depth, Keeper, Message, Unconfirmed,
     topology::{Bindings, Queue, Topology},
 };
-use crate::outage::{OpenError, TaskError};
+use crate::runtime::outage::{OpenError, TaskError};
 pub use addresses::Addresses;
 pub use census::{QueueCount, census};
 use dialer::Dialer;

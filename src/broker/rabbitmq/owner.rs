@@ -11,7 +11,7 @@ use lapin::{
 use uuid::Uuid;
 
 use super::{Addresses, NOT_FOUND, Namespace, PRECONDITION_FAILED, is_over_limit, reply_code};
-use crate::outage::OpenError;
+use crate::runtime::outage::OpenError;
 
 pub(super) const STORE_MARKER: &str = "throughline.store";
 pub(super) const LOG_MARKER: &str = "throughline.log";

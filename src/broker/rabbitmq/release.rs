@@ -4,7 +4,7 @@ use super::{
     Addresses, Dialer, Link, Owner, declare,
     owner::{Claim, LOG_MARKER, STORE_MARKER, mark},
 };
-use crate::{broker::topology::WORK_QUEUE, outage::OpenError};
+use crate::{broker::topology::WORK_QUEUE, runtime::outage::OpenError};
 
 /// Clears the owner of a vhost before a backup is restored. This is refused if a node is using the
 /// vhost, or if it belongs to an owner that matches neither the target store nor the backup's log.

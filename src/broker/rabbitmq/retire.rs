@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use super::{RabbitBroker, declare, with_timeout};
 use crate::{
     broker::{BrokerError, Delivery, Keeper, topology::Queue},
-    outage::TaskError,
+    runtime::outage::TaskError,
 };
 
 const PREFETCH: u16 = 32;

@@ -26,100 +26,86 @@ pub fn read(bytes: &[u8]) -> Result<&RawValue, SyntaxError> {
             _ => error_at(at, format!("the byte 0x{:02X} is not valid UTF-8", bytes[at])),
         }
     })?;
-    serde_json::from_str(text).map_err(|_| {
-        let (at, cause) = first_error(text);
+    serde_json::from_str(text).map_err(|error| {
+        let (at, cause) = explain(text, &error);
         error_at(at, cause)
     })
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Next {
-    Value,
-    Name,
-    Colon,
-    Comma,
-}
-
-/// Finds the offset and cause of the first syntax error. serde_json reports only what it expected,
-/// sometimes well past the actual mistake.
-fn first_error(text: &str) -> (usize, String) {
-    let (mut rest, mut next, mut previous) = (text, Next::Value, ' ');
-    let mut closers = Vec::new();
-    loop {
-        rest = rest.trim_start_matches([' ', '\t', '\r', '\n']);
-        let at = text.len() - rest.len();
-        let Some(first) = rest.chars().next() else {
-            let cause = if previous == ' ' { "an empty text is not JSON" } else { TRUNCATED };
-            return (text.trim_end().len(), cause.into());
-        };
-        let (mut length, closes) = (1, closers.last() == Some(&first));
-        let not_json = |what: &str| (at, format!("{what} is not JSON"));
-        next = match (next, first) {
-            (_, '\'') => return not_json("a string in single quotes"),
-            _ if rest.starts_with("//") || rest.starts_with("/*") => return not_json("a comment"),
-            _ if closes && previous == ',' => return not_json(&format!("a comma before {first}")),
-            _ if closes && (next == Next::Comma || matches!(previous, '{' | '[')) => {
-                closers.pop();
-                Next::Comma
-            }
-            (Next::Value, '{' | '[') => {
-                closers.push(if first == '{' { '}' } else { ']' });
-                if first == '{' { Next::Name } else { Next::Value }
-            }
-            (Next::Value | Next::Name, '"') => {
-                length = match string_length(rest) {
-                    Ok(length) => length,
-                    Err((offset, cause)) => return (at + offset, cause),
-                };
-                if next == Next::Name { Next::Colon } else { Next::Comma }
-            }
-            (Next::Colon, ':') => Next::Value,
-            (Next::Comma, ',') if closers.last() == Some(&'}') => Next::Name,
-            (Next::Comma, ',') if !closers.is_empty() => Next::Value,
-            (Next::Comma, _) if closers.is_empty() => {
-                return not_json(if text.trim_start().starts_with(['{', '[']) {
-                    "text after the value"
-                } else {
-                    "plain text"
-                });
-            }
-            (Next::Value, ',' | '}') if previous == ':' => {
-                return not_json("a name without a value");
-            }
-            (Next::Colon, ',' | '}') => return not_json("a name without a value"),
-            (_, ',' | ':' | '}' | ']') => return not_json(&format!("a {first} in this place")),
-            (Next::Name, '{' | '[') => return not_json("a value without a name"),
-            (Next::Name, _) => {
-                return not_json(&format!("the name {} without quotes", printable(word(rest))));
-            }
-            (Next::Colon | Next::Comma, _) => {
-                let missing = if next == Next::Colon { "colon" } else { "comma" };
-                let or_quote = if previous == '"' { ", or a quote is not escaped," } else { "" };
-                return (
-                    at,
-                    format!("a {missing} is missing{or_quote} before {}", printable(rest)),
-                );
-            }
-            (Next::Value, _) => {
-                length = word(rest).len();
-                match serde_json::from_str::<&RawValue>(word(rest)) {
-                    Ok(_) => Next::Comma,
-                    Err(error) if error.is_eof() && length == rest.len() => {
-                        return (at, TRUNCATED.into());
-                    }
-                    Err(_) if closers.is_empty() => {
-                        return not_json(&format!("the text {}", printable(rest)));
-                    }
-                    Err(_) => return not_json(&printable(word(rest))),
-                }
-            }
-        };
-        (rest, previous) = (&rest[length..], first);
+/// Returns the offset and the cause of the mistake at which serde_json stopped. serde_json says
+/// only what it expected, so the cause is worked out from the text around that position.
+fn explain(text: &str, error: &serde_json::Error) -> (usize, String) {
+    if error.is_eof() {
+        let cause = if text.trim().is_empty() { "an empty text is not JSON" } else { TRUNCATED };
+        return (text.trim_end().len(), cause.into());
     }
+    let line_start: usize = text.split_inclusive('\n').take(error.line() - 1).map(str::len).sum();
+    let at = text.floor_char_boundary((line_start + error.column()).saturating_sub(1));
+    // serde_json has no public type for the kinds of error, so its messages tell them apart.
+    let message = error.to_string();
+    if message.starts_with("control character") {
+        let at = text[at..].find(|c| c < ' ').map_or(at, |offset| at + offset);
+        let what = match text.as_bytes().get(at).copied().unwrap_or_default() {
+            b'\n' | b'\r' => "a raw line break".into(),
+            b'\t' => "a raw tab".into(),
+            other => format!("the raw control character U+{other:04X}"),
+        };
+        return (at, format!("{what} in a string is not JSON"));
+    }
+    if message.starts_with("invalid escape") {
+        let at = text[..at].rfind('\\').unwrap_or(at);
+        let what = match text[at..].chars().nth(1).unwrap_or_default() {
+            'u' => "u without four hex digits".into(),
+            other => printable(&other.to_string()),
+        };
+        return (at, format!("the escape \\{what} is not JSON"));
+    }
+    explain_token(text, at, &message)
 }
 
-fn word(text: &str) -> &str {
-    text.split([',', ':', '}', ']', ' ', '\t', '\r', '\n']).next().unwrap_or_default()
+/// Explains a mistake that lies outside any string.
+fn explain_token(text: &str, stopped_at: usize, message: &str) -> (usize, String) {
+    // serde_json may have stopped in the middle of a word, such as `nan`, or just after it.
+    let is_bad_word =
+        message.starts_with("expected ident") || message.starts_with("invalid number");
+    let at = if is_bad_word || text[stopped_at..].starts_with(is_in_word) {
+        text[..stopped_at].trim_end_matches(is_in_word).len()
+    } else {
+        stopped_at
+    };
+    let (rest, previous) = (&text[at..], text[..at].trim_end().chars().next_back());
+    let word = rest.split(|c| c != '"' && !is_in_word(c)).next().unwrap_or_default();
+    let first = rest.chars().next().unwrap_or_default();
+    let wants_value = at < stopped_at || is_bad_word || message.starts_with("expected value");
+    let wants_name = message.starts_with("key must be a string");
+    let wants_colon = message.starts_with("expected `:`");
+    let is_after_the_value = message.starts_with("trailing characters");
+
+    let what = match (previous, first) {
+        (_, '\'') => "a string in single quotes".into(),
+        _ if rest.starts_with("//") || rest.starts_with("/*") => "a comment".into(),
+        (None, _) if is_in_word(first) => format!("the text {}", printable(rest)),
+        _ if is_after_the_value && text.trim_start().starts_with(['{', '[']) => {
+            "text after the value".into()
+        }
+        _ if is_after_the_value => "plain text".into(),
+        (Some(','), '}' | ']') => format!("a comma before {first}"),
+        (_, ',' | '}') if wants_colon || previous == Some(':') => "a name without a value".into(),
+        (_, ',' | ':' | '}' | ']') => format!("a {first} in this place"),
+        (_, '{' | '[') if wants_name => "a value without a name".into(),
+        _ if wants_name => format!("the name {} without quotes", printable(word)),
+        _ if wants_value => printable(word),
+        _ => {
+            let missing = if wants_colon { "colon" } else { "comma" };
+            let or_quote = if previous == Some('"') { ", or a quote is not escaped," } else { "" };
+            return (at, format!("a {missing} is missing{or_quote} before {}", printable(rest)));
+        }
+    };
+    (at, format!("{what} is not JSON"))
+}
+
+fn is_in_word(character: char) -> bool {
+    !",:{}[]\" \t\r\n".contains(character)
 }
 
 fn printable(text: &str) -> String {
@@ -129,32 +115,6 @@ fn printable(text: &str) -> String {
         _ => c.escape_debug().to_string(),
     };
     excerpt(line, 30).chars().map(visible).collect()
-}
-
-fn string_length(text: &str) -> Result<usize, (usize, String)> {
-    let mut characters = text.char_indices().skip(1);
-    while let Some((at, character)) = characters.next() {
-        let what = match character {
-            '"' => return Ok(at + 1),
-            '\\' => match characters.next() {
-                None => break,
-                Some((_, '"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't')) => continue,
-                Some((_, 'u'))
-                    if characters.by_ref().take(4).all(|(_, c)| c.is_ascii_hexdigit()) =>
-                {
-                    continue;
-                }
-                Some((_, 'u')) => "the escape \\u without four hex digits".into(),
-                Some((_, other)) => format!("the escape \\{}", printable(&other.to_string())),
-            },
-            '\n' | '\r' => "a raw line break in a string".into(),
-            '\t' => "a raw tab in a string".into(),
-            ..' ' => format!("the raw control character U+{:04X} in a string", character as u32),
-            _ => continue,
-        };
-        return Err((at, format!("{what} is not JSON")));
-    }
-    Err((text.len(), TRUNCATED.into()))
 }
 
 #[cfg(test)]

@@ -16,8 +16,8 @@ use uuid::Uuid;
 use super::{Ingestion, request::Idempotency};
 use crate::{
     event::{Sender, excerpt},
+    features::keys::Access,
     http::{self, Answer, Problem, TraceContext, upload::IncomingBody},
-    keys::Access,
 };
 use delivery::Delivery;
 

@@ -34,7 +34,7 @@ pub(super) async fn get_dashboard() -> Answer {
         content((String = "text/javascript"), (String = "text/css"), (String = "image/svg+xml")),
     )),
 )]
-#[get("/assets/{name}")]
+#[get("/assets/{name:.*}")]
 pub(super) async fn get_dashboard_asset(name: Path<String>) -> Answer {
     serve(&name)
 }

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     event::{Entry, Seq},
-    outage::TaskError,
+    runtime::outage::TaskError,
     storage::{
         Order, Result, Select, Store, StoreError,
         state::{self, Trimmed},

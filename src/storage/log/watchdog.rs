@@ -7,8 +7,10 @@ use tokio::time::{sleep, timeout};
 use super::{Appender, Tail, head::head_at_least};
 use crate::{
     event::Seq,
-    health::{Check, Health},
-    outage::{Outage, TaskError},
+    runtime::{
+        health::{Check, Health},
+        outage::{Outage, TaskError},
+    },
     storage::{Order, Result, Select, Store, StoreError, state},
 };
 

@@ -15,12 +15,11 @@ use super::{
     values::{between, binary, by_id, damaged, date, id_of, instant},
 };
 use crate::{
-    dead_letters::{DeadLetter, DeadLetterStore, LetterQuery},
     event::{
         Seq,
         json::{self, Json},
     },
-    storage::{AuditLine, AuditStore, Order, Result},
+    storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
 };
 
 const AUDIT: &str = "audit";

@@ -15,7 +15,7 @@ use mongodb::{
 use super::{EVENTS, MongoStore, values::id_of};
 use crate::{
     event::Seq,
-    outage::exponential_backoff,
+    runtime::outage::exponential_backoff,
     storage::{Result, StoreError},
 };
 

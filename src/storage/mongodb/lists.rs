@@ -11,9 +11,9 @@ use super::{
     state::with_prefix,
     values::{by_id, damaged},
 };
-use crate::{
-    storage::{Order, Result},
-    subscribers::{ALL_POSITIONS, Admission, List, ListItem, ListKind, ListStore},
+use crate::storage::{
+    Order, Result,
+    lists::{ALL_POSITIONS, Admission, List, ListItem, ListKind, ListStore},
 };
 
 const LISTS: &str = "subscriber_lists";

@@ -12,7 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::{runtime::Handle, sync::OnceCell};
 
 use super::{MongoStore, UNAUTHORIZED, schema};
-use crate::outage::OpenError;
+use crate::runtime::outage::OpenError;
 
 const MONGODB_7_WIRE_VERSION: i32 = 21;
 const REPLICA_SET_FIX: &str = "Start mongod with `--replSet rs0`, then run `rs.initiate()` once \

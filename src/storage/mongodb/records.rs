@@ -10,9 +10,8 @@ use mongodb::{
 
 use super::{EVENTS, MongoStore, document, values::id_of};
 use crate::{
-    event::{Entry, Seq},
-    records::{RecordKey, RecordStore, Versions},
-    storage::Result,
+    event::{Entry, RecordKey, Seq},
+    storage::{RecordStore, Result, Versions},
 };
 
 /// The records that one delete or update names.

@@ -8,7 +8,7 @@ use mongodb::{
 
 use super::{DUPLICATE_KEY, values::damaged};
 use crate::{
-    outage::OpenError,
+    runtime::outage::OpenError,
     storage::{Result, StoreError},
 };
 

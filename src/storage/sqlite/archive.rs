@@ -9,13 +9,14 @@ use uuid::Uuid;
 
 use super::{SqliteStore, damaged, direction, page};
 use crate::{
-    database::Growth,
-    dead_letters::{DeadLetter, DeadLetterStore, LetterQuery},
     event::{
         Seq,
         json::{self, Json},
     },
-    storage::{AuditLine, AuditStore, Order, Result},
+    storage::{
+        AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result,
+        sqlite::database::Growth,
+    },
 };
 
 #[async_trait]

@@ -3,7 +3,7 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::database::damaged;
+use crate::storage::sqlite::database::damaged;
 
 pub(super) fn prepend(key: u64, content: &[u8]) -> Vec<u8> {
     [&xxh3_64_with_seed(content, key).to_le_bytes(), content].concat()

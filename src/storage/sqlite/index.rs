@@ -7,11 +7,11 @@ use rusqlite::{Connection, Row};
 
 use super::{SqliteStore, checksum, direction, page};
 use crate::{
-    database::{Growth, damaged, not_encoded},
     event::json,
     storage::{
         IndexStore, Order, Result,
         log::index::{Keys, Segment, Summary, SummaryPart},
+        sqlite::database::{Growth, damaged, not_encoded},
     },
 };
 

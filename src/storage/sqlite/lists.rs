@@ -7,10 +7,10 @@ use rusqlite::Row;
 use uuid::Uuid;
 
 use super::{SqliteStore, direction, page};
-use crate::{
-    database::Growth,
-    storage::{Order, Result},
-    subscribers::{Admission, List, ListItem, ListKind, ListStore},
+use crate::storage::{
+    Order, Result,
+    lists::{Admission, List, ListItem, ListKind, ListStore},
+    sqlite::database::Growth,
 };
 
 const IN_LIST: &str = "FROM subscriber_lists WHERE list = ?1 AND subscriber = ?2";

@@ -13,7 +13,10 @@ use super::{
     log::{self, Block, BlockRow, Line, ROW_COLUMNS, RecordRow},
     salvage::first_readable,
 };
-use crate::{database::is_damage, event::Seq, records::RecordKey, storage::log::index::Segment};
+use crate::{
+    event::{RecordKey, Seq},
+    storage::{log::index::Segment, sqlite::database::is_damage},
+};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// Format 1 lacks some of these tables, and a column of `audit`.

@@ -2,6 +2,7 @@
 
 mod archive;
 mod checksum;
+pub mod database;
 mod ids;
 mod index;
 mod lists;
@@ -26,8 +27,7 @@ use rusqlite::{Connection, Params, Row};
 use tokio::{sync::Notify, time::timeout};
 
 use super::{Order, PageLimit, Result, Store, StoreError, state::TRIMMED};
-use crate::database::{Database, DatabaseError, damaged};
-pub use migrate::copy_older_format;
+use database::{Database, DatabaseError, damaged};
 
 /// How often the store looks for what retention and other deletes have left to clean up.
 const COMPACTION_INTERVAL: Duration = Duration::from_secs(2);

@@ -10,10 +10,8 @@ use super::{
     log::{Line, ROW_COLUMNS},
 };
 use crate::{
-    database::Growth,
-    event::{Entry, Seq},
-    records::{RecordKey, RecordStore, Versions},
-    storage::Result,
+    event::{Entry, RecordKey, Seq},
+    storage::{RecordStore, Result, Versions, sqlite::database::Growth},
 };
 
 impl SqliteStore {

@@ -1,6 +1,6 @@
 //! Finds the end of a stretch of keys whose rows cannot be read.
 
-use crate::database::is_damage;
+use crate::storage::sqlite::database::is_damage;
 
 /// So many keys are tried one by one, which passes over no intact row between two damaged ones.
 const SINGLE_STEPS: u64 = 10_000;
@@ -46,7 +46,11 @@ mod tests {
             let mut reads = 0;
             let found = first_readable(5, 1 << 50, |key| {
                 reads += 1;
-                if key < end { Err(crate::database::damaged(std::fmt::Error)) } else { Ok(()) }
+                if key < end {
+                    Err(crate::storage::sqlite::database::damaged(std::fmt::Error))
+                } else {
+                    Ok(())
+                }
             });
             assert_eq!(found.unwrap(), Some(end).filter(|end| *end <= 1 << 50));
             assert!(reads < SINGLE_STEPS + 100);

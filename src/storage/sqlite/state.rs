@@ -11,10 +11,7 @@ use rusqlite::{OptionalExtension, Row};
 use uuid::Uuid;
 
 use super::SqliteStore;
-use crate::{
-    database::Growth,
-    storage::{LeaseStore, Result, StateStore, StateValue},
-};
+use crate::storage::{LeaseStore, Result, StateStore, StateValue, sqlite::database::Growth};
 
 fn state_value(row: &Row<'_>) -> rusqlite::Result<StateValue> {
     Ok(StateValue { key: row.get("key")?, version: row.get("version")?, value: row.get("value")? })

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use throughline::{
-    outage::TaskError,
+    runtime::outage::TaskError,
     storage::{
         StateValue, Store,
         log::{Follower, FollowerJob, Lease},

@@ -285,7 +285,7 @@ async fn the_command_line_asks_first(mut site: Site) {
 async fn a_late_fact_leaves_no_line_and_a_letter_keeps_its_other_events(mut site: Site) {
     use throughline::{
         broker::{Destination, Message, Properties},
-        dead_letters::{Parking, Reason},
+        features::dead_letters::{Parking, Reason},
     };
     let mut node = site.configure("subscribers.audit.bindings = ['#']").node().await;
     node.store(about([MARKER])).await;

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use throughline::{
     app::{App, Handlers},
-    outbox::{Failure, Handler, HandlerOptions, Received, audit::Audit},
+    features::outbox::{Failure, Handler, HandlerOptions, Received, audit::Audit},
 };
 use tokio_util::sync::CancellationToken;
 

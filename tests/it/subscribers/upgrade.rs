@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 use throughline::{
     broker::{Destination, Message, Properties},
-    dead_letters::{Parking, Reason},
+    features::dead_letters::{Parking, Reason},
 };
 
 use super::add_webhook;

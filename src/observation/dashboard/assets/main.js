@@ -1,27 +1,27 @@
 // The composition root: the only module that knows all the others.
 
-/** @import { ScreenName } from './address.js' */
-/** @import { Stats } from './samples.js' */
-import { Address, SCREENS } from './address.js';
-import { AlertsScreen } from './alerts.js';
-import { Api } from './api.js';
-import { DeadLetters } from './dead-letters.js';
-import { closeDialogs } from './dialogs.js';
-import { byId } from './dom.js';
-import { EventsScreen } from './events.js';
-import { Feed } from './feed.js';
-import { FilterBar } from './filter-bar.js';
-import { Filter } from './filter.js';
-import { KeyPrompt } from './key-prompt.js';
-import { KeysScreen } from './keys.js';
-import { LatestScreen } from './latest.js';
-import { Overview } from './overview.js';
-import { Panel } from './panel.js';
-import { Status } from './status.js';
-import { offerStreams } from './streams.js';
-import { SubscribersScreen } from './subscribers.js';
-import { offerThemes } from './theme.js';
-import { Timeline } from './timeline.js';
+/** @import { ScreenName } from './data/address.js' */
+/** @import { Stats } from './data/samples.js' */
+import { Address, SCREENS } from './data/address.js';
+import { AlertsScreen } from './alerts/alerts.js';
+import { Api } from './data/api.js';
+import { DeadLetters } from './dead-letters/dead-letters.js';
+import { closeDialogs } from './widgets/dialogs.js';
+import { byId } from './widgets/dom.js';
+import { EventsScreen } from './events/events.js';
+import { Feed } from './data/feed.js';
+import { FilterBar } from './page/filter-bar.js';
+import { Filter } from './data/filter.js';
+import { KeyPrompt } from './page/key-prompt.js';
+import { KeysScreen } from './keys/keys.js';
+import { LatestScreen } from './latest/latest.js';
+import { Overview } from './overview/overview.js';
+import { Panel } from './widgets/panel.js';
+import { Status } from './page/status.js';
+import { offerStreams } from './page/streams.js';
+import { SubscribersScreen } from './subscribers/subscribers.js';
+import { offerThemes } from './page/theme.js';
+import { Timeline } from './events/timeline.js';
 
 const address = new Address();
 const api = new Api(sessionStorage, address.params.get('stream'));

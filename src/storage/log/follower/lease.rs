@@ -15,7 +15,7 @@ use tokio::{
 use uuid::Uuid;
 
 use crate::{
-    outage::TaskError,
+    runtime::outage::TaskError,
     storage::{LeaseStore, Result},
 };
 

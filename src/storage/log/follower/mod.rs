@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     event::{Seq, json},
-    outage::TaskError,
+    runtime::outage::TaskError,
     storage::{Result, StateStore},
 };
 pub use checkpoint::Checkpoint;

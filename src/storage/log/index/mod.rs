@@ -31,7 +31,7 @@ use tokio::{
 use super::{Tail, TailRead};
 use crate::{
     event::{Filter, Seq},
-    outage::TaskError,
+    runtime::outage::TaskError,
     storage::{
         Result, Store, StoreError,
         state::{self, Totals},

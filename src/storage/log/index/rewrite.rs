@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{Index, Segment, Summary, SummaryBuilder, Unstored};
 use crate::{
-    outage::TaskError,
+    runtime::outage::TaskError,
     storage::{
         Order, Result,
         log::damage::{Salvaged, read_consecutive},

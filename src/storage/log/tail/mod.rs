@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     event::{Entry, EntryJson, Seq},
-    outage::TaskError,
+    runtime::outage::TaskError,
     storage::{Order, PageLimit, Result, Select, Store, StoreError, state},
 };
 

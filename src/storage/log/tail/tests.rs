@@ -7,7 +7,10 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::{database::Database, event::example, storage::sqlite::SqliteStore};
+use crate::{
+    event::example,
+    storage::sqlite::{SqliteStore, database::Database},
+};
 
 async fn empty_log() -> (Arc<Tail>, TempDir) {
     let folder = tempfile::tempdir().unwrap();

@@ -16,9 +16,14 @@ use super::{
     run::{self, Run},
 };
 use crate::{
-    database::{DatabaseError, Growth, is_damage},
     event::Seq,
-    storage::{Result, sqlite::SqliteStore},
+    storage::{
+        Result,
+        sqlite::{
+            SqliteStore,
+            database::{DatabaseError, Growth, is_damage},
+        },
+    },
 };
 
 /// Runs are merged only if the result is this many times as large as each, so that an id is

@@ -22,9 +22,11 @@ use uuid::Uuid;
 
 use super::{SqliteStore, log};
 use crate::{
-    database::{DatabaseError, Growth},
     event::Seq,
-    storage::{Result, StoreError},
+    storage::{
+        Result, StoreError,
+        sqlite::database::{DatabaseError, Growth},
+    },
 };
 use filter::{Filter, Probe};
 use run::Run;

@@ -12,12 +12,12 @@ use super::{
     run::{self, Run},
 };
 use crate::{
-    database::{DatabaseError, Growth, damaged, is_damage},
     event::Seq,
     storage::{
         Order, Result, StoreError,
         sqlite::{
             SqliteStore,
+            database::{DatabaseError, Growth, damaged, is_damage},
             log::{self, Content, LogReader},
             salvage::first_readable,
         },

@@ -11,7 +11,10 @@ use rusqlite::Connection;
 use uuid::Uuid;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::{database::damaged, event::Seq, storage::sqlite::checksum};
+use crate::{
+    event::Seq,
+    storage::sqlite::{checksum, database::damaged},
+};
 
 /// In a log of a billion entries, one new id in a thousand has a known hash, and costs a read.
 pub const HASH_BITS: u32 = 40;

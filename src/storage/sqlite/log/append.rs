@@ -12,9 +12,14 @@ use uuid::Uuid;
 
 use super::{BlockRow, Content, Line, LogReader, RecordRow, block::text_bytes};
 use crate::{
-    database::{DatabaseError, Growth, is_damage},
     event::{Entry, Seq},
-    storage::{Clash, Inserted, Order, Result, sqlite::SqliteStore},
+    storage::{
+        Clash, Inserted, Order, Result,
+        sqlite::{
+            SqliteStore,
+            database::{DatabaseError, Growth, is_damage},
+        },
+    },
 };
 
 enum NewRow {

@@ -11,9 +11,11 @@ use uuid::Uuid;
 
 use super::Line;
 use crate::{
-    database::{damaged, not_encoded},
     event::Seq,
-    storage::sqlite::checksum,
+    storage::sqlite::{
+        checksum,
+        database::{damaged, not_encoded},
+    },
 };
 
 const ZSTD_LEVEL: i32 = 1;

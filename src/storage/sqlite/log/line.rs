@@ -4,9 +4,8 @@ use rusqlite::{Connection, Row};
 use uuid::Uuid;
 
 use crate::{
-    database::damaged,
-    event::{Entry, Seq},
-    records::RecordKey,
+    event::{Entry, RecordKey, Seq},
+    storage::sqlite::database::damaged,
 };
 
 /// The columns that [`Line::of_row`] reads.

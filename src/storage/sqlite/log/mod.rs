@@ -17,9 +17,10 @@ use uuid::Uuid;
 
 use super::SqliteStore;
 use crate::{
-    database::Growth,
     event::{Entry, EntryJson, Seq, WordQuery},
-    storage::{Inserted, LogStore, Order, PageLimit, Result, Select, Sifted},
+    storage::{
+        Inserted, LogStore, Order, PageLimit, Result, Select, Sifted, sqlite::database::Growth,
+    },
 };
 pub(super) use block::{Block, BlockRow, Content};
 pub(super) use line::{Line, ROW_COLUMNS, RecordRow};

@@ -7,8 +7,8 @@ use rusqlite::Connection;
 
 use super::{Block, BlockRow, Content, Line};
 use crate::{
-    database::is_damage,
     event::{Entry, Seq},
+    storage::sqlite::database::is_damage,
 };
 
 /// Bounds the time for which an erasure's transaction holds the writer.

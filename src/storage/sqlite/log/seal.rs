@@ -7,9 +7,14 @@ use rusqlite::Connection;
 
 use super::{Block, BlockRow, Content};
 use crate::{
-    database::{DatabaseError, Growth, damaged, is_damage},
     event::Seq,
-    storage::{Result, sqlite::SqliteStore},
+    storage::{
+        Result,
+        sqlite::{
+            SqliteStore,
+            database::{DatabaseError, Growth, damaged, is_damage},
+        },
+    },
 };
 
 /// One transaction seals up to this many blocks. Under load, it waits for them, which saves syncs.
@@ -135,9 +140,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        database::Database,
         event::example,
-        storage::{LogStore, Order, Select},
+        storage::{LogStore, Order, Select, sqlite::database::Database},
     };
 
     #[tokio::test]

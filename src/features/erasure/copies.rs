@@ -1,0 +1,194 @@
+//! Removes the copies of erased entries: audit lines, subscribers' facts and dead letters. A copy may
+//! have outlived its entry, or never had one, so the filter is tried on each.
+
+use std::collections::BTreeSet;
+
+use uuid::Uuid;
+
+use super::{
+    Erasures,
+    target::{PAGE_ENTRIES, Target, hash},
+};
+use crate::{
+    broker::{Properties, topology::WORK_QUEUE},
+    event::{
+        Arrival, Entry, Filter,
+        json::{self, Compact, JsonRef},
+        pack,
+    },
+    features::{
+        dead_letters::Reason,
+        subscribers::{self, erasure::without_quote},
+    },
+    storage::{
+        DeadLetter, LetterQuery, Order, Result,
+        lists::{ALL_POSITIONS, ListKind},
+        state,
+    },
+};
+
+/// Above any depth that the limits let in. Deeper JSON is taken as text.
+const MAX_DEPTH: usize = 120;
+
+pub(super) struct Copies<'a> {
+    pub erasures: &'a Erasures,
+    pub target: &'a Target,
+    pub erased_records: BTreeSet<u64>,
+}
+
+impl Copies<'_> {
+    /// Returns how many it has removed.
+    pub async fn remove(&self) -> Result<usize> {
+        Ok(self.remove_audit_lines().await?
+            + self.remove_kept_facts().await?
+            + self.remove_letters().await?)
+    }
+
+    fn matches(&self, entry: &Entry) -> bool {
+        let is_erased_record = entry
+            .record_change()
+            .is_some_and(|change| self.erased_records.contains(&hash(&change.key)));
+        self.target.covers(entry) && (is_erased_record || self.target.filter.matches(entry))
+    }
+
+    async fn is_of_erased(&self, entry: &Entry) -> Result<bool> {
+        Ok(self.matches(entry)
+            || (entry.raw.source != "erased" && self.erasures.is_erased(entry.seq()).await?))
+    }
+
+    /// The lines of the entries that are still in the log have gone with those.
+    async fn remove_audit_lines(&self) -> Result<usize> {
+        let store = &self.erasures.store;
+        let (mut range, mut removed) = (1..=state::TRIMMED.load(&**store).await?.through, 0);
+        while !range.is_empty() {
+            let lines = store.audit(range.clone(), Order::OldestFirst, PAGE_ENTRIES).await?;
+            range =
+                Order::OldestFirst.rest(&range, lines.last().map_or(*range.end(), |last| last.seq));
+            let matching =
+                lines.iter().filter(|line| self.matches(&Entry::of_fact(line.fact.view())));
+            if let seqs @ [_, ..] = &*matching.map(|line| line.seq).collect::<Vec<_>>() {
+                removed += seqs.len();
+                store.remove_audit_lines(seqs.into()).await?;
+            }
+        }
+        Ok(removed)
+    }
+
+    async fn remove_kept_facts(&self) -> Result<usize> {
+        let (store, mut removed) = (&self.erasures.store, 0);
+        for kind in [ListKind::Kept, ListKind::Again] {
+            for owner in store.list_owners(kind).await? {
+                let (list, mut range) = (kind.of(owner), ALL_POSITIONS);
+                while !range.is_empty() {
+                    let items = store
+                        .items(list, range.clone(), None, Order::OldestFirst, PAGE_ENTRIES)
+                        .await?;
+                    range = Order::OldestFirst
+                        .rest(&range, items.last().map_or(*range.end(), |last| last.position));
+                    let mut positions = Vec::new();
+                    for item in &items {
+                        let entry = subscribers::erasure::entry_of(item)?;
+                        // The log no longer has the entry of a kept fact, so it need not be asked.
+                        if self.matches(&entry)
+                            || (kind == ListKind::Again && self.is_of_erased(&entry).await?)
+                        {
+                            positions.push(item.position);
+                        }
+                    }
+                    removed += positions.len();
+                    if !positions.is_empty() {
+                        store.remove_items(list, positions).await?;
+                    }
+                }
+            }
+        }
+        Ok(removed)
+    }
+
+    async fn remove_letters(&self) -> Result<usize> {
+        let (store, mut query, mut removed) = (&self.erasures.store, LetterQuery::default(), 0);
+        loop {
+            let letters = store.letters(&query, Order::OldestFirst, PAGE_ENTRIES).await?;
+            let Some(last) = letters.last() else { return Ok(removed) };
+            query.after = Some(last.id);
+            let mut ids = Vec::new();
+            for letter in &letters {
+                let matches = if letter.is_pack() {
+                    self.split_pack(letter).await?
+                } else {
+                    self.letter_matches(letter).await? || self.cut_quoting_error(letter).await?
+                };
+                ids.extend(matches.then_some(letter.id));
+            }
+            removed += ids.len();
+            if !ids.is_empty() {
+                store.remove_letters(ids).await?;
+            }
+        }
+    }
+
+    async fn letter_matches(&self, letter: &DeadLetter) -> Result<bool> {
+        if let Some(fact) = parse(&letter.body).filter(|_| letter.queue != WORK_QUEUE) {
+            return self.is_of_erased(&Entry::of_fact(fact.view())).await;
+        }
+        Ok(self.event_matches(&letter.body, &arrival_of(letter)))
+    }
+
+    /// The broker may have dead-lettered a whole message of many events. If any matches, this keeps
+    /// the others in a new letter, and returns true.
+    async fn split_pack(&self, letter: &DeadLetter) -> Result<bool> {
+        let (mut others, mut has_match) = (Vec::new(), false);
+        for line in pack::read(&letter.body, arrival_of(letter)) {
+            if self.event_matches(line.text, &line.arrival) {
+                has_match = true;
+            } else if !line.append_to(&mut others) {
+                others.extend([line.text, b"\n"].concat());
+            }
+        }
+        if has_match && !others.is_empty() {
+            self.add_successor(DeadLetter { body: others.into(), ..letter.clone() }).await?;
+        }
+        Ok(has_match)
+    }
+
+    /// The error of a skipped letter may quote another fact than its own. If so, this keeps the
+    /// letter without the quote, and returns true.
+    async fn cut_quoting_error(&self, letter: &DeadLetter) -> Result<bool> {
+        let is_skipped = letter.reason == Reason::Skipped.as_str();
+        let Some(error) = without_quote(&letter.error).filter(|_| is_skipped) else {
+            return Ok(false);
+        };
+        self.add_successor(DeadLetter { error, ..letter.clone() }).await.map(|()| true)
+    }
+
+    /// Adds a changed letter, under an id that is the same at every try, and next to the old one.
+    async fn add_successor(&self, changed: DeadLetter) -> Result<()> {
+        let id = Uuid::from_u128(changed.id.as_u128() ^ 1);
+        self.erasures.store.add_letters(vec![DeadLetter { id, ..changed }]).await
+    }
+
+    /// It may be no valid event, so `q` looks at all of it, both as it is and with its escapes decoded.
+    fn event_matches(&self, body: &[u8], arrival: &Arrival) -> bool {
+        let (json, Erasures { catalog, classifier, .. }) = (parse(body), self.erasures);
+        let json = json.as_ref().map_or(JsonRef::EMPTY_OBJECT, Compact::view);
+        let mut entry = catalog.read_leniently(json, arrival);
+        classifier.apply(&mut entry, |_, _| {});
+        let mut texts = vec![String::from_utf8_lossy(body).into_owned()];
+        json.each_scalar(|text| texts.push(text.into()));
+        texts.extend(entry.processed.subject.as_deref().map(String::from));
+        let mut rest: Filter = self.target.filter.clone();
+        self.target.covers(&entry)
+            && rest.words.take().is_none_or(|words| words.is_in(&texts))
+            && rest.matches(&entry)
+    }
+}
+
+fn arrival_of(letter: &DeadLetter) -> Arrival {
+    let mut arrival = Properties::arrival(&letter.headers);
+    arrival.at = arrival.at.min(letter.parked_at);
+    arrival
+}
+
+fn parse(body: &[u8]) -> Option<Compact<'_>> {
+    Compact::new(json::read(body).ok()?, MAX_DEPTH).ok()
+}

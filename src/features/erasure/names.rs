@@ -1,0 +1,122 @@
+//! Removes the names that only erased entries had: alerts' keys, and the subjects that subscribers
+//! are behind with. A name that other entries share, such as a service's, stays.
+
+use std::collections::HashMap;
+
+use super::{
+    Erasures,
+    target::{PAGE_ENTRIES, Target},
+};
+use crate::{
+    event::{ALERT_TYPE, Classification, Entry, Filter, MAX_SEQ, Seq, WordQuery},
+    features::alerts::erasure::{self as alerts, StoredKeys},
+    storage::{Order, Result, state},
+};
+
+pub(super) struct Names<'a> {
+    erasures: &'a Erasures,
+    target: &'a Target,
+    /// Whether an entry still has it.
+    remaining: HashMap<String, bool>,
+}
+
+impl<'a> Names<'a> {
+    pub fn new(erasures: &'a Erasures, target: &'a Target) -> Self {
+        Self { erasures, target, remaining: HashMap::new() }
+    }
+
+    /// Returns how many it has removed.
+    pub async fn forget(&mut self) -> Result<usize> {
+        let (Erasures { store, memory, .. }, mut count) = (self.erasures, 0);
+        for name in alerts::names(&**store).await? {
+            let (stored, mut gone) = (StoredKeys::load(store.clone(), &name).await?, Vec::new());
+            for (key, seq) in stored.keys() {
+                if self.is_gone(&key, seq).await? {
+                    gone.push(key);
+                }
+            }
+            count += gone.len();
+            stored.forget(&gone).await?;
+        }
+
+        let mut gone = Vec::new();
+        for subject in memory.subscribers.held_subjects().await? {
+            if !self.exists(Filter { subjects: vec![subject.clone()], ..Filter::default() }).await?
+            {
+                gone.push(subject);
+            }
+        }
+        memory.subscribers.forget_subjects(&gone).await?;
+        Ok(count + gone.len())
+    }
+
+    /// The next alert events after `after` whose keys are gone, and where to go on, unless that was all.
+    pub async fn alert_events(&mut self, after: Seq) -> Result<(Vec<Seq>, Option<Seq>)> {
+        let filter = Filter { types: vec![ALERT_TYPE.into()], ..Filter::default() };
+        let (found, next) = self.search(&filter, after, PAGE_ENTRIES).await?;
+        let mut seqs = Vec::new();
+        for event in found {
+            if let Some((key, cause)) = alerts::key_of(&event)
+                && self.is_gone(&key, cause).await?
+            {
+                seqs.push(event.seq());
+            }
+        }
+        Ok((seqs, next))
+    }
+
+    /// `seq` is of an entry that had the key. Retention may have taken that, so the filter is asked too.
+    async fn is_gone(&mut self, key: &str, seq: Seq) -> Result<bool> {
+        let (filter, one) = (&self.target.filter, vec![key.to_owned()]);
+        let is_subject = filter.subjects.contains(&one[0]);
+        let is_named = is_subject
+            || filter.sources.contains(&one[0])
+            || filter.words.as_ref().is_some_and(|words| words.is_in(&[key]));
+        if key.is_empty()
+            || key.parse::<Classification>().is_ok()
+            || !(is_named || self.erasures.is_erased(seq).await?)
+        {
+            return Ok(false);
+        }
+        if let Some(remains) = self.remaining.get(key) {
+            return Ok(!remains);
+        }
+        // Every entry has its type as a tag, and its subject and source among its words.
+        let remains = if is_subject {
+            self.exists(Filter { subjects: one, ..Filter::default() }).await?
+        } else {
+            self.exists(Filter { tags: one, ..Filter::default() }).await?
+                || self
+                    .exists(Filter { words: WordQuery::phrase(key), ..Filter::default() })
+                    .await?
+        };
+        self.remaining.insert(key.into(), remains);
+        Ok(!remains)
+    }
+
+    /// An alert's own events do not count.
+    async fn exists(&self, filter: Filter) -> Result<bool> {
+        let mut next = Some(0);
+        while let Some(after) = next {
+            let found;
+            (found, next) = self.search(&filter, after, 16).await?;
+            if found.iter().any(|entry| entry.raw.type_name != ALERT_TYPE) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn search(
+        &self,
+        filter: &Filter,
+        after: Seq,
+        limit: usize,
+    ) -> Result<(Vec<Entry>, Option<Seq>)> {
+        let Erasures { store, index, .. } = self.erasures;
+        let after = after.max(state::TRIMMED.load(&**store).await?.through);
+        let found = index.search(filter, after + 1..=MAX_SEQ, Order::OldestFirst, limit).await?;
+        let next = found.damaged.as_ref().map(|damaged| *damaged.end()).or(found.reached());
+        Ok((found.entries, next))
+    }
+}

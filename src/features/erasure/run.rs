@@ -1,0 +1,285 @@
+//! Carries erasures out, one at a time, on the node that holds the lease.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::{
+    Erasures,
+    copies::Copies,
+    job::Job,
+    names::Names,
+    target::{PAGE_ENTRIES, Target, hash},
+};
+use crate::{
+    event::{Draft, ERASED_TYPE, Entry, Seq, time},
+    runtime::outage::{Outage, TaskError},
+    storage::{
+        Order, Select, StoreError,
+        log::{Batch, Follower, FollowerJob, Lease, index::Segment},
+        state,
+    },
+};
+
+const LEASE: &str = "erasure";
+pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// An erasure that waits for longer than this reports that it is held up.
+pub(super) const HELD_UP_AFTER: Duration = Duration::from_secs(2);
+/// Bounds the job's size: with this many, their copies are looked for before it goes on.
+const MAX_ERASED_RECORDS: usize = 20_000;
+
+impl Erasures {
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
+        let lease = Lease::new(self.store.clone(), LEASE);
+        while !stop.is_cancelled() {
+            self.memory.obey().await?;
+            let Some(id) = Job::running(&*self.store).await?.pop_first() else {
+                stop.run_until_cancelled(timeout(POLL_INTERVAL, self.has_news.notified())).await;
+                continue;
+            };
+            let run = Run::new(&self, &lease, id, Goal::Finish, stop.child_token());
+            run.follower.run(&run, &run.ended).await?;
+        }
+        Ok(())
+    }
+}
+
+/// One erasure at work.
+pub(super) struct Run<'a> {
+    pub erasures: &'a Erasures,
+    pub lease: &'a Arc<Lease>,
+    pub id: Uuid,
+    pub follower: Follower<Job>,
+    pub ended: CancellationToken,
+    /// The later erasures that need nothing more while this one is held up.
+    pub erased_ahead: Mutex<HashSet<Uuid>>,
+    goal: Goal,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    Finish,
+    /// An earlier erasure is held up, and lets this one do what needs no waiting.
+    EraseAhead,
+}
+
+#[async_trait]
+impl FollowerJob<Job> for Run<'_> {
+    async fn check_ready(&self) -> Result<(), TaskError> {
+        self.erasures.memory.obey().await?;
+        // Another node may have finished it, and hold the lease for the next.
+        if self.erasures.store.state_value(&Job::key(self.id)).await?.is_none() {
+            return Err(TaskError::Restart);
+        }
+        Ok(())
+    }
+
+    async fn follow(&self, _: &Follower<Job>, stop: &CancellationToken) -> Result<(), TaskError> {
+        let work = async {
+            let Goal::Finish = self.goal else { return self.erase_ahead().await };
+            let outcome = self.carry_out().await;
+            // The error then gives the lease up, since another node may not have it.
+            if let Err(TaskError::Outage(cause) | TaskError::Blocked(cause)) = &outcome {
+                let _ = self.hold_up(cause).await;
+            }
+            outcome
+        };
+        stop.run_until_cancelled(work).await.transpose()?;
+        self.ended.cancel();
+        Ok(())
+    }
+}
+
+impl<'a> Run<'a> {
+    pub fn new(
+        erasures: &'a Erasures,
+        lease: &'a Arc<Lease>,
+        id: Uuid,
+        goal: Goal,
+        ended: CancellationToken,
+    ) -> Self {
+        let follower = Follower::new(erasures.store.clone(), lease.clone(), &Job::key(id));
+        Self { erasures, lease, id, follower, ended, erased_ahead: Mutex::default(), goal }
+    }
+
+    async fn carry_out(&self) -> Result<(), TaskError> {
+        let (exists, request) = self.follower.read(|job| (job.exists, job.request.clone()));
+        if !exists {
+            return Ok(());
+        }
+        if let Some(request) = request {
+            let target = Target::new(request)?;
+            self.erasures.memory.subscribers.cut_quoting_errors().await?;
+            // A replay, a retry or retention may move a copy past a round, so the last must find nothing.
+            self.round(&target).await?;
+            while self.round(&target).await? > 0 {}
+            self.save(|job| *job = Job { exists, erased: job.erased, ..Job::default() }).await?;
+        }
+        let (store, mut outage, started) =
+            (&self.erasures.store, Outage::new("erasure"), Instant::now());
+        while let Err(error) = store.scrub().await {
+            let StoreError::Unavailable(cause) = error else { return Err(error.into()) };
+            if started.elapsed() > HELD_UP_AFTER {
+                self.hold_up(&cause).await?;
+            }
+            outage.pause(&cause).await;
+        }
+        let erased = self.follower.read(|job| job.erased);
+        Job::finish(&**store, self.id, erased).await?;
+        tracing::info!(id = %self.id, erased, "an erasure is done");
+        Ok(())
+    }
+
+    pub async fn save(&self, change: impl FnOnce(&mut Job)) -> Result<(), TaskError> {
+        self.follower.update_quietly(change);
+        if self.follower.save_now().await? { Ok(()) } else { Err(TaskError::Restart) }
+    }
+
+    /// The steps of a round that wait for nothing. The rounds still follow, and find what was in the
+    /// queues, and what another node has written into the index before it forgot.
+    pub async fn erase_ahead(&self) -> Result<(), TaskError> {
+        let request =
+            self.follower.read(|job| job.request.clone().filter(|_| !job.has_erased_ahead));
+        let Some(request) = request else { return Ok(()) };
+        let (Erasures { tail, memory, index, .. }, target) = (self.erasures, Target::new(request)?);
+        self.erase_pending().await?;
+        self.erase_log(&target, tail.fresh_head().await?).await?;
+        let removed = self.remove_copies(&target).await;
+        memory.order_to_forget(tail.fresh_head().await?).await?;
+        memory.obey().await?;
+        for number in self.follower.read(|job| job.segments.clone()) {
+            index.rewrite(number).await?;
+        }
+        self.save(|job| job.has_erased_ahead = true).await?;
+        removed.map(drop)
+    }
+
+    /// Returns how much it has found.
+    async fn round(&self, target: &Target) -> Result<u64, TaskError> {
+        let (erasures, erased_before) = (self.erasures, self.follower.read(|job| job.erased));
+        self.erase_pending().await?;
+        let through = self.wait_for_queues().await?;
+        let mut removed = self.erase_log(target, through).await?;
+
+        let (mut names, mut next) = (Names::new(erasures, target), Some(0));
+        while let Some(after) = next {
+            let seqs;
+            (seqs, next) = names.alert_events(after).await?;
+            self.erase(seqs, |_| {}).await?;
+        }
+        removed += self.remove_copies(target).await?;
+        erasures.memory.order_to_forget(erasures.tail.fresh_head().await?).await?;
+        self.wait_for_all_nodes().await?;
+        self.rewrite_index().await?;
+        removed += names.forget().await?;
+        self.go_on_if(|_| true).await?;
+        Ok(self.follower.read(|job| job.erased) - erased_before + removed as u64)
+    }
+
+    /// Returns how many copies it has removed on the way.
+    async fn erase_log(&self, target: &Target, through: Seq) -> Result<usize, TaskError> {
+        let mut removed = 0;
+        loop {
+            self.erase_records(target).await?;
+            if self.follower.read(|job| job.erased_records.len()) >= MAX_ERASED_RECORDS {
+                removed += self.remove_copies(target).await?;
+                self.save(|job| job.erased_records.clear()).await?;
+            }
+            let after = self.follower.read(|job| job.searched_through);
+            if after >= through {
+                return Ok(removed);
+            }
+            let page = self.erasures.next_page(target, after, through).await?;
+            self.erase(page.events, |job| {
+                job.erased_records.extend(page.records.iter().map(hash));
+                (job.searched_through, job.records) = (page.through, page.records);
+            })
+            .await?;
+        }
+    }
+
+    async fn erase_records(&self, target: &Target) -> Result<(), TaskError> {
+        let mut seqs = Vec::new();
+        for record in self.follower.read(|job| job.records.clone()) {
+            seqs.extend(self.erasures.versions(target, &record).await?);
+        }
+        for part in seqs.chunks(PAGE_ENTRIES) {
+            self.erase(part.into(), |_| {}).await?;
+        }
+        self.follower.update_quietly(|job| job.records.clear());
+        Ok(())
+    }
+
+    /// `change` is saved together with the seqs, before any is erased.
+    async fn erase(&self, seqs: Vec<Seq>, change: impl FnOnce(&mut Job)) -> Result<(), TaskError> {
+        self.follower.update_quietly(change);
+        if seqs.is_empty() {
+            return Ok(());
+        }
+        let started = Instant::now();
+        self.save(|job| {
+            job.segments.extend(seqs.iter().copied().map(Segment::holding));
+            job.pending = seqs;
+            job.pending.sort_unstable();
+        })
+        .await?;
+        self.erase_pending().await?;
+        // That leaves half of the time to ingestion.
+        sleep(started.elapsed()).await;
+        Ok(())
+    }
+
+    async fn erase_pending(&self) -> Result<(), TaskError> {
+        let (Erasures { store, appender, .. }, seqs) =
+            (self.erasures, self.follower.read(|job| job.pending.clone()));
+        let Some(first) = seqs.first() else { return Ok(()) };
+        let mut rest = &seqs[..];
+        while !rest.is_empty() {
+            let entries =
+                store.read(Select::Seqs(rest.into()), Order::OldestFirst, rest.len()).await?;
+            let Some(last) = entries.last().map(Entry::seq) else { break };
+            store.replace(entries.iter().map(Entry::erased).collect()).await?;
+            rest = &rest[rest.partition_point(|seq| *seq <= last)..];
+        }
+        store.remove_audit_lines(seqs.clone()).await?;
+        // Retention has passed these, and kept them only because they were records' values.
+        let trimmed = state::TRIMMED.load(&**store).await?.through;
+        for seq in seqs.iter().filter(|seq| **seq <= trimmed) {
+            store.remove_events(*seq..=*seq).await?;
+        }
+
+        let (id, payload) = (
+            Uuid::new_v5(&self.id, &first.to_be_bytes()),
+            json!({ "erasure": self.id, "seqs": seqs }),
+        );
+        let notice =
+            Draft::own(id, time::now(), ERASED_TYPE, &payload).map_err(StoreError::from)?;
+        appender.append(&mut Batch::new([notice])).await?;
+        self.follower.update(|job| job.erased += std::mem::take(&mut job.pending).len() as u64);
+        Ok(())
+    }
+
+    async fn remove_copies(&self, target: &Target) -> Result<usize, TaskError> {
+        let erased_records = self.follower.read(|job| job.erased_records.clone());
+        Ok(Copies { erasures: self.erasures, target, erased_records }.remove().await?)
+    }
+
+    async fn rewrite_index(&self) -> Result<(), TaskError> {
+        let Erasures { store, index, .. } = self.erasures;
+        let mut numbers = self.follower.read(|job| job.segments.clone());
+        // The oldest segment still tells of the entries that retention has taken from it.
+        let trimmed = state::TRIMMED.load(&**store).await?.through;
+        numbers.extend((trimmed > 0).then(|| Segment::holding(trimmed + 1)));
+        for number in numbers {
+            if index.rewrite(number).await? {
+                self.follower.update(|job| job.segments.remove(&number));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! What an erasure needs of subscribers: the facts that they keep, the subjects that they name, and
+//! the errors that quote a fact.
+
+use std::sync::Arc;
+
+use super::{DeliveryProgress, Subscribers, definition::change_progress, fact::Content};
+use crate::{
+    event::Entry,
+    storage::{
+        Result,
+        lists::{ListItem, ListKind},
+        state::LastError,
+    },
+};
+
+/// In format 2, an error that has this goes on to quote values of a fact, and does not say of which.
+pub(super) const QUOTING_ERROR: &str = "its body expression failed: ";
+/// The same for the last error of a subscriber's queue, which in format 1 a webhook had too.
+const QUOTING_QUEUE_ERRORS: [&str; 3] = [QUOTING_ERROR, "panicked: ", "it is not a fact: "];
+
+/// The error up to where it quotes a fact. `None` if it does not.
+pub fn without_quote(error: &str) -> Option<String> {
+    let (before, _) = error.split_once(QUOTING_ERROR)?;
+    Some(format!("{before}its body expression failed"))
+}
+
+impl DeliveryProgress {
+    /// Returns whether there was anything to cut.
+    fn cut_quoting_error(&mut self) -> bool {
+        let Some((_, error)) = &mut self.last_error else { return false };
+        without_quote(error).map(|cut| *error = cut).is_some()
+    }
+}
+
+/// The entry of a fact that is kept, or is to be sent again.
+pub fn entry_of(item: &ListItem) -> Result<Arc<Entry>> {
+    Ok(serde_json::from_str::<Content>(&item.body)?.entry())
+}
+
+impl Subscribers {
+    /// Drops the facts in this node's memory. They are read again when they are needed.
+    pub async fn drop_facts(&self) {
+        for subscriber in self.all() {
+            *subscriber.pulling.lock().await = None;
+            subscriber.follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
+            let has_cut = subscriber.follower.touch_cache(DeliveryProgress::cut_quoting_error);
+            if has_cut || subscriber.follower.read(|progress| progress.subjects().next().is_some())
+            {
+                // What it has not saved is then there to be found, or gives way to what an erasure has saved.
+                subscriber.follower.update(|_| {});
+            }
+        }
+    }
+
+    /// Cuts the quotes out of the stored last errors and delivery logs.
+    pub async fn cut_quoting_errors(&self) -> Result<()> {
+        let store = &self.context.store;
+        for (id, mut progress) in self.stored_progress().await? {
+            if progress.cut_quoting_error() {
+                change_progress(store.clone(), id, DeliveryProgress::cut_quoting_error).await?;
+            }
+        }
+        for (name, mut last) in LastError::load_all(&**store).await? {
+            let quote =
+                QUOTING_QUEUE_ERRORS.into_iter().find(|start| last.message.starts_with(start));
+            if let Some(start) = quote {
+                last.message = start.trim_end_matches(": ").into();
+                last.save(&**store, &name).await?;
+            }
+        }
+        for id in store.list_owners(ListKind::Attempts).await? {
+            self.context.attempts.cut_quoting_errors(id).await?;
+        }
+        Ok(())
+    }
+
+    /// The subjects that any subscriber is behind with.
+    pub async fn held_subjects(&self) -> Result<Vec<String>> {
+        let stored = self.stored_progress().await?;
+        let subjects: std::collections::BTreeSet<_> =
+            stored.values().flat_map(DeliveryProgress::subjects).collect();
+        Ok(subjects.into_iter().cloned().collect())
+    }
+
+    pub async fn forget_subjects(&self, subjects: &[String]) -> Result<()> {
+        for (id, mut progress) in self.stored_progress().await? {
+            if progress.forget_subjects(subjects) {
+                change_progress(self.context.store.clone(), id, |progress| {
+                    progress.forget_subjects(subjects)
+                })
+                .await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! A fact between its source and its receiver.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use uuid::Uuid;
+
+use crate::{
+    config::Selection,
+    event::{
+        Entry, Fact, FactHeader, Seq,
+        json::{self, Json},
+    },
+    features::keys::Access,
+    storage::lists::{List, ListItem},
+};
+
+/// The facts that all of a node's subscribers hold in memory.
+const MAX_BYTES: usize = 64 << 20;
+/// A request is never held up for a fact of at most this size.
+const UNCOUNTED_BYTES: usize = 16 << 10;
+
+/// Stands for a subject. It is 63 bits wide, so that no two of a subscriber's subjects share one.
+pub type Lane = i64;
+
+pub(super) fn lane_of(subject: &str) -> Lane {
+    xxhash_rust::xxh3::xxh3_64(subject.as_bytes()).cast_signed() & Lane::MAX
+}
+
+/// What a fact is made from. Serialised, it is the body of an item in a subscriber's list.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Content {
+    Entry(Arc<Entry>),
+    /// One that came from a queue or a dead letter.
+    Fact(ReadyFact),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "Json", into = "Json")]
+pub(super) struct ReadyFact {
+    pub header: FactHeader,
+    json: Json,
+}
+
+impl ReadyFact {
+    pub fn parse(body: &[u8]) -> Result<Self, String> {
+        FactHeader::parse(body).map(|(header, json)| Self { header, json })
+    }
+}
+
+impl TryFrom<Json> for ReadyFact {
+    type Error = serde_json::Error;
+
+    fn try_from(json: Json) -> serde_json::Result<Self> {
+        Ok(Self { header: serde_json::from_str(json.view().get())?, json })
+    }
+}
+
+impl From<ReadyFact> for Json {
+    fn from(fact: ReadyFact) -> Self {
+        fact.json
+    }
+}
+
+impl Content {
+    pub fn seq(&self) -> Seq {
+        match self {
+            Self::Entry(entry) => entry.seq(),
+            Self::Fact(fact) => fact.header.seq,
+        }
+    }
+
+    /// Facts of format 1 do not name their subject, so they all share one, and keep their order.
+    pub fn subject(&self) -> Option<&str> {
+        match self {
+            Self::Entry(entry) => entry.processed.subject.as_deref(),
+            Self::Fact(fact) => fact.header.subject.as_deref().or(Some("")),
+        }
+    }
+
+    /// A ready fact gives as much of its entry as it tells of.
+    pub fn entry(&self) -> Arc<Entry> {
+        match self {
+            Self::Entry(entry) => entry.clone(),
+            Self::Fact(fact) => Arc::new(Entry::of_fact(fact.json.view())),
+        }
+    }
+
+    /// The one check before a fact leaves, against its subscriber's current selection and the key of
+    /// the worker that pulls it. A resend, a replay or a kept copy may be from when the filter was
+    /// another, and it must not reach the wrong customer.
+    pub fn clear_for(&self, selection: &Selection, recipient: &Access) -> Option<Cleared<'_>> {
+        let entry = self.entry();
+        (selection.wants(&entry) && recipient.may_see(&entry)).then_some(Cleared(self))
+    }
+
+    fn size(&self) -> usize {
+        match self {
+            Self::Entry(entry) => entry.size(),
+            Self::Fact(fact) => fact.json.view().get().len(),
+        }
+    }
+
+    pub fn to_item(&self, list: List, position: u64) -> ListItem {
+        ListItem { list, position, lane: self.subject().map(lane_of), body: json::to_string(self) }
+    }
+}
+
+/// Content that has passed [`Content::clear_for`]. Nothing else can become an [`Outgoing`].
+#[derive(Clone, Copy)]
+pub(super) struct Cleared<'a>(&'a Content);
+
+/// A fact as it is sent.
+pub(super) struct Outgoing {
+    pub log: Uuid,
+    pub seq: Seq,
+    pub subject: Option<String>,
+    pub traceparent: Option<Arc<str>>,
+    pub json: String,
+    _memory: Option<OwnedSemaphorePermit>,
+}
+
+/// The memory for facts, which all streams of a node share.
+#[derive(Clone)]
+pub struct FactBudget(Arc<Semaphore>);
+
+impl Default for FactBudget {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_BYTES)))
+    }
+}
+
+/// Makes the facts of one log, within the node's budget of memory.
+pub(super) struct FactMaker {
+    log: Uuid,
+    memory: Arc<Semaphore>,
+}
+
+impl FactMaker {
+    pub fn new(log: Uuid, FactBudget(memory): FactBudget) -> Self {
+        Self { log, memory }
+    }
+
+    /// `None` if there is no room now.
+    pub fn try_make(&self, Cleared(content): Cleared<'_>) -> Option<Arc<Outgoing>> {
+        let memory = self.memory.clone().try_acquire_many_owned(content.size() as u32).ok()?;
+        Some(self.make_with(content, Some(memory)))
+    }
+
+    /// Room is sure to come, since subscribers hold facts only while they have requests in flight.
+    pub async fn make(&self, Cleared(content): Cleared<'_>) -> Arc<Outgoing> {
+        let memory = match content.size() {
+            ..=UNCOUNTED_BYTES => None,
+            bytes => self.memory.clone().acquire_many_owned(bytes as u32).await.ok(),
+        };
+        self.make_with(content, memory)
+    }
+
+    /// The JSON of a fact that is parked, which sends it to nobody.
+    pub fn letter_body(&self, content: &Content) -> String {
+        self.make_with(content, None).json.clone()
+    }
+
+    fn make_with(&self, content: &Content, memory: Option<OwnedSemaphorePermit>) -> Arc<Outgoing> {
+        let (log, traceparent, json) = match content {
+            Content::Entry(entry) => (
+                self.log,
+                entry.processed.traceparent.clone(),
+                Fact::new(self.log, entry).to_json(),
+            ),
+            Content::Fact(ReadyFact { header, json }) => (
+                header.log,
+                header.traceparent.as_deref().map(Into::into),
+                json.view().get().into(),
+            ),
+        };
+        let (seq, subject) = (content.seq(), content.subject().map(Into::into));
+        Arc::new(Outgoing { log, seq, subject, traceparent, json, _memory: memory })
+    }
+}
+
+/// A JSON array of these JSON texts.
+pub(super) fn json_array(items: &[impl AsRef<str>]) -> String {
+    let mut array =
+        String::with_capacity(items.iter().map(|item| item.as_ref().len() + 1).sum::<usize>() + 2);
+    array.push('[');
+    for (index, item) in items.iter().enumerate() {
+        array.extend([if index > 0 { "," } else { "" }, item.as_ref()]);
+    }
+    array + "]"
+}

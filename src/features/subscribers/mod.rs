@@ -1,0 +1,34 @@
+//! Webhooks and pulling workers. Each subscriber follows the log from a cursor of its own.
+//!
+//! `progress/` decides what is owed and what may go next, with no I/O, and `source.rs` reads the
+//! facts. `push.rs` and `pull.rs` drive the two, and `registry.rs` keeps them in step with the
+//! definitions in the store.
+
+mod actions;
+mod addresses;
+mod attempts;
+pub mod definition;
+pub mod erasure;
+mod fact;
+mod maintenance;
+pub mod migration;
+mod progress;
+mod pull;
+mod push;
+mod registry;
+mod replay;
+mod routes;
+mod source;
+mod status;
+mod subscriber;
+mod summary;
+mod webhook;
+
+pub use addresses::Clients;
+pub use attempts::AttemptLog;
+pub use fact::FactBudget;
+pub use progress::DeliveryProgress;
+pub use registry::Subscribers;
+pub use status::Status;
+pub use subscriber::Context;
+pub use summary::{StateCounts, Summary};

@@ -1,0 +1,254 @@
+//! What has to be read next, and what becomes of it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::{Behind, DeliveryProgress, FactId, Lane, Outgoing, Owed};
+use crate::{config::DeliveryOrder, event::Seq, features::subscribers::fact::Content};
+
+/// Once this many facts are listed, nothing more is read. So this many that fail hold up the rest.
+const MAX_LISTED: usize = 4096;
+/// Of the facts that one subscriber keeps in memory.
+const MAX_BYTES: usize = 4 << 20;
+/// A lane lists at least this many before it falls behind.
+const MIN_LANE_FACTS: usize = 16;
+const MIN_PAGE_FACTS: usize = 64;
+const MAX_SUBJECT_BYTES: usize = 256;
+
+/// What the caller could send.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub batch: usize,
+    /// Whether it could start another request now.
+    pub has_room: bool,
+    /// Whether it will send what follows the facts on loan, so that it is worth reading now.
+    pub reads_ahead: bool,
+    /// Where to go on in the list of facts to send again, unless all of it has been seen.
+    pub again_from: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Read {
+    /// Listed facts that are not in memory.
+    Listed(Vec<FactId>),
+    Again {
+        from: u64,
+        limit: usize,
+        /// The facts to send again that are listed already. One may be done by the time that the
+        /// read is applied, and must not be listed a second time.
+        listed: Vec<FactId>,
+    },
+    /// The facts of a lane that is behind.
+    Lane {
+        lane: Lane,
+        subject: Option<String>,
+        after: Seq,
+        through: Seq,
+        limit: usize,
+    },
+    Forward {
+        after: Seq,
+        limit: usize,
+    },
+}
+
+/// Every wanted fact from the start of a read up to `through`.
+pub struct Page {
+    pub facts: Vec<Content>,
+    pub through: Seq,
+}
+
+pub enum Fetched {
+    /// The first of those asked for. `None` is a fact that is gone, or no longer wanted.
+    Listed(Vec<(FactId, Option<Arc<Outgoing>>)>),
+    Again {
+        /// Each with its position.
+        facts: Vec<(u64, Content)>,
+        listed: Vec<FactId>,
+    },
+    Lane {
+        lane: Lane,
+        after: Seq,
+        page: Page,
+    },
+    Forward {
+        after: Seq,
+        page: Page,
+    },
+}
+
+#[derive(Clone, Copy, Default)]
+struct LaneCount {
+    untried: usize,
+    is_on_loan: bool,
+    is_failing: bool,
+}
+
+pub(super) fn short_subject(subject: Option<&str>) -> Option<String> {
+    subject.filter(|subject| subject.len() <= MAX_SUBJECT_BYTES).map(Into::into)
+}
+
+impl DeliveryProgress {
+    /// The facts without a lane are counted under `None`.
+    fn count_lanes(&self) -> HashMap<Option<Lane>, LaneCount> {
+        let mut lanes = HashMap::<_, LaneCount>::new();
+        for owed in self.owed.values() {
+            let count = lanes.entry(owed.lane).or_default();
+            count.untried += usize::from(owed.loan.is_none() && owed.failures.is_none());
+            count.is_on_loan |= owed.lane.is_some() && owed.loan.is_some();
+            count.is_failing |= owed.lane.is_some() && owed.failures.is_some();
+        }
+        lanes
+    }
+
+    fn bytes_in_memory(&self) -> usize {
+        self.owed.values().filter_map(|owed| owed.fact.as_ref()).map(|fact| fact.json.len()).sum()
+    }
+
+    /// The read that brings `ids` into memory, unless the facts on loan take all the room.
+    pub(in crate::features::subscribers) fn read_for(&mut self, ids: &[FactId]) -> Option<Read> {
+        if self.bytes_in_memory() >= MAX_BYTES {
+            let waiting = self.owed.values_mut().filter(|owed| owed.loan.is_none());
+            waiting.for_each(|owed| owed.fact = None);
+        }
+        let missing = ids.iter().copied().filter(|id| !self.is_in_memory(*id));
+        (self.bytes_in_memory() < MAX_BYTES).then(|| Read::Listed(missing.collect()))
+    }
+
+    /// The read that lists more facts, if more are needed. It reads no further than it must, so a
+    /// subscriber whose receiver is down does no work.
+    pub(in crate::features::subscribers) fn next_read(&self, demand: Demand) -> Option<Read> {
+        if self.owed.len() >= MAX_LISTED {
+            return None;
+        }
+        let (lanes, limit) = (self.count_lanes(), demand.batch.max(MIN_PAGE_FACTS));
+        let again = self.owed.range(..FactId::of_seq(0));
+        let untried_again =
+            again.clone().filter(|(_, owed)| owed.loan.is_none() && owed.failures.is_none());
+        if let Some(from) = demand.again_from.filter(|_| untried_again.count() < demand.batch) {
+            return Some(Read::Again { from, limit, listed: again.map(|(id, _)| *id).collect() });
+        }
+
+        let untried: usize = lanes.values().map(|count| count.untried).sum();
+        let free_lanes = lanes.values().filter(|count| !count.is_on_loan && !count.is_failing);
+        let ready: usize = free_lanes.map(|count| count.untried).sum();
+        let needs_refill = |(lane, _): &(&Lane, &Behind)| {
+            let count = lanes.get(&Some(**lane)).copied().unwrap_or_default();
+            let may_go = if count.is_on_loan {
+                demand.reads_ahead
+            } else {
+                count.untried == 0 || ready < demand.batch
+            };
+            may_go && !count.is_failing && count.untried < demand.batch
+        };
+        if let Some((lane, behind)) =
+            self.behind.iter().filter(needs_refill).min_by_key(|(_, behind)| behind.after)
+        {
+            let (subject, limit) = (behind.subject.clone(), demand.batch.max(MIN_LANE_FACTS));
+            return Some(Read::Lane {
+                lane: *lane,
+                subject,
+                after: behind.after,
+                through: self.through,
+                limit,
+            });
+        }
+
+        let other_lanes_may_go = demand.has_room && self.order == DeliveryOrder::Subject;
+        let needs_more =
+            if other_lanes_may_go { ready < demand.batch } else { untried < demand.batch };
+        needs_more.then_some(Read::Forward { after: self.through, limit })
+    }
+
+    /// Takes what was read. `make` brings a fact into memory, if there is room and it may be sent. A page that no
+    /// longer follows on from the progress is dropped.
+    pub(in crate::features::subscribers) fn apply(
+        &mut self,
+        fetched: Fetched,
+        batch: usize,
+        make: impl Fn(&Content) -> Option<Arc<Outgoing>>,
+    ) {
+        let mut bytes = self.bytes_in_memory();
+        let mut owed = |lane, content: &Content| {
+            let fact = if bytes < MAX_BYTES { make(content) } else { None };
+            bytes += fact.as_ref().map_or(0, |fact| fact.json.len());
+            Owed { lane, fact, ..Owed::default() }
+        };
+        match fetched {
+            Fetched::Listed(facts) => {
+                for (id, fact) in facts {
+                    match (self.owed.get_mut(&id), fact) {
+                        (Some(listed), Some(fact)) => listed.fact = Some(fact),
+                        _ => self.remove(id),
+                    }
+                }
+            }
+            Fetched::Again { facts, listed } => {
+                for (position, content) in facts {
+                    let (id, lane) = (FactId::again(position), self.lane(content.subject()));
+                    if listed.binary_search(&id).is_err() {
+                        self.owed
+                            .insert(id, Owed { seq: Some(content.seq()), ..owed(lane, &content) });
+                    }
+                }
+            }
+            Fetched::Lane { lane, after, page } => self.refill(lane, after, page, owed),
+            Fetched::Forward { after, page } if after == self.through => {
+                self.extend(page, batch, owed)
+            }
+            Fetched::Forward { .. } => {}
+        }
+    }
+
+    fn refill(
+        &mut self,
+        lane: Lane,
+        after: Seq,
+        page: Page,
+        mut owed: impl FnMut(Option<Lane>, &Content) -> Owed,
+    ) {
+        let Some(behind) = self.behind.get_mut(&lane).filter(|behind| behind.after == after) else {
+            return;
+        };
+        behind.after = page.through;
+        if let Some(first) = page.facts.first() {
+            behind.subject = short_subject(first.subject());
+        }
+        for content in &page.facts {
+            self.owed.insert(FactId::of_seq(content.seq()), owed(Some(lane), content));
+        }
+        if page.through >= self.through {
+            self.behind.remove(&lane);
+        }
+    }
+
+    fn extend(
+        &mut self,
+        page: Page,
+        batch: usize,
+        mut owed: impl FnMut(Option<Lane>, &Content) -> Owed,
+    ) {
+        let mut lanes = self.count_lanes();
+        for content in &page.facts {
+            let lane = self.lane(content.subject());
+            if let Some(lane) = lane.filter(|_| self.order == DeliveryOrder::Subject) {
+                let count = lanes.entry(Some(lane)).or_default();
+                let room = match count {
+                    LaneCount { is_failing: true, .. } => 0,
+                    LaneCount { is_on_loan: true, .. } => MIN_LANE_FACTS,
+                    _ => batch.max(MIN_LANE_FACTS),
+                };
+                if count.untried >= room || self.behind.contains_key(&lane) {
+                    let behind = || Behind {
+                        after: content.seq() - 1,
+                        subject: short_subject(content.subject()),
+                    };
+                    self.behind.entry(lane).or_insert_with(behind);
+                    continue;
+                }
+                count.untried += 1;
+            }
+            self.owed.insert(FactId::of_seq(content.seq()), owed(lane, content));
+        }
+        self.through = page.through;
+    }
+}

@@ -1,0 +1,271 @@
+//! Lends facts to workers. Any node serves any of them: each pull and each ack is one
+//! compare-and-set of the subscriber's progress, and is done over if another node was first.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    DeliveryProgress,
+    definition::progress_key,
+    fact::Outgoing,
+    progress::{Blame, Choice, Demand, Failure, LoanId, Read},
+    subscriber::{PullState, Subscriber},
+};
+use crate::{
+    config::DeliveryOrder,
+    event::{Seq, json},
+    features::keys::Access,
+    storage::{Result, log::Checkpoint},
+};
+
+/// How soon a waiting worker sees an ack on another node, or a pause that has ended.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// A pull that has read for this long saves how far it has come, and lets acks in.
+const MAX_READ_TIME: Duration = Duration::from_millis(500);
+/// How long even a pull with no `wait` waits for its turn.
+const TURN_WAIT: Duration = Duration::from_secs(2);
+const REMEMBERED_ACKS: usize = 64;
+
+pub(super) struct Pulled {
+    pub loan: LoanId,
+    pub facts: Vec<Arc<Outgoing>>,
+}
+
+enum Pull {
+    Lent(Pulled),
+    /// There is more of the log to go through.
+    Unfinished,
+    /// Nothing can go now. The log has been read up to this seq, if more of it would help.
+    Nothing(Option<Seq>),
+}
+
+/// An attempt that has ended, and goes into the delivery log once that has been saved.
+struct Ended {
+    seqs: Vec<Seq>,
+    took: Duration,
+    failure: Option<Failure>,
+}
+
+/// One try at changing the progress.
+struct Change<'a> {
+    subscriber: &'a Subscriber,
+    state: PullState,
+    ended: Vec<Ended>,
+    must_save: bool,
+}
+
+impl Subscriber {
+    /// Gives up to `limit` facts, and waits for some until `deadline`. The wait also ends when the
+    /// node stops, or the subscriber is changed. A scan of the log ends in the same way, and the next
+    /// pull goes on from where it has come.
+    pub async fn pull(
+        &self,
+        limit: usize,
+        ack_timeout: Duration,
+        deadline: Instant,
+        stopping: &CancellationToken,
+        worker: &Access,
+    ) -> Result<Option<Pulled>> {
+        // What any node has answered for is there to be pulled.
+        let head = self.context.tail.fresh_head().await?;
+        if head > 0 {
+            self.context.tail.wait_past(head - 1).await;
+        }
+        loop {
+            let changed = self.changed.notified();
+            // Other workers may each be scanning in turn.
+            let turn = timeout_at(deadline.max(Instant::now() + TURN_WAIT), self.pulling.lock());
+            let Some(Ok(mut guard)) = stopping.run_until_cancelled(turn).await else {
+                return Ok(None);
+            };
+            let mut change = self.begin(guard.take()).await?;
+            change.expire_loans(ack_timeout).await?;
+            let pull = change.lend(limit, worker).await?;
+            // These facts were chosen by a filter that is no longer the subscriber's.
+            if self.replaced.is_cancelled() {
+                return Ok(None);
+            }
+            let is_saved;
+            (*guard, is_saved) = change.commit().await?;
+            drop(guard);
+            match pull {
+                _ if !is_saved => continue,
+                Pull::Lent(pulled) => return Ok(Some(pulled)),
+                _ if Instant::now() >= deadline || stopping.is_cancelled() => return Ok(None),
+                Pull::Unfinished => continue,
+                Pull::Nothing(read_through) => {
+                    let pause = POLL_INTERVAL.min(deadline - Instant::now());
+                    tokio::select! {
+                        () = changed => {}
+                        () = sleep(pause) => {}
+                        () = self.source.wait_past(read_through.unwrap_or(Seq::MAX)) => {}
+                    }
+                }
+            }
+        }
+    }
+
+    /// An ack, or with a failure a nack. Returns false if the facts are no longer this loan's.
+    pub async fn settle_loan(&self, loan: LoanId, failure: Option<Failure>) -> Result<bool> {
+        loop {
+            let mut guard = self.pulling.lock().await;
+            let mut change = self.begin(guard.take()).await?;
+            let progress = &change.state.progress;
+            let is_repeated_ack = failure.is_none() && progress.acked.contains(&loan);
+            let is_current = progress.pulled_at.contains_key(&loan);
+            if is_current {
+                change.end_loan(loan, failure.clone()).await?;
+            }
+            let is_saved;
+            (*guard, is_saved) = change.commit().await?;
+            if is_saved {
+                self.changed.notify_waiters();
+                return Ok(is_current || is_repeated_ack);
+            }
+        }
+    }
+
+    /// The state is taken from its place meanwhile, so that a change that fails or is dropped
+    /// halfway leaves nothing behind.
+    async fn begin(&self, known: Option<PullState>) -> Result<Change<'_>> {
+        let mut state = known.unwrap_or_else(|| PullState {
+            checkpoint: Checkpoint::new(self.context.store.clone(), &progress_key(self.id())),
+            progress: DeliveryProgress::default(),
+            again_from: Some(0),
+        });
+        if let Some(theirs) = state.checkpoint.refresh().await? {
+            (state.progress, state.again_from) = (theirs, Some(0));
+        }
+        if self.take_news() {
+            state.again_from = Some(0);
+        }
+        state.progress.set_order(self.spec.order());
+        Ok(Change { subscriber: self, state, ended: Vec::new(), must_save: false })
+    }
+}
+
+impl Change<'_> {
+    /// Returns the state to keep, and whether the change stands.
+    async fn commit(mut self) -> Result<(Option<PullState>, bool)> {
+        let PullState { checkpoint, progress, again_from } = &mut self.state;
+        progress.drop_facts_from_memory();
+        if self.must_save
+            && let Some(theirs) = checkpoint.save(json::to_string(progress)).await?
+        {
+            (*progress, *again_from) = (theirs, Some(0));
+            return Ok((Some(self.state), false));
+        }
+        for Ended { seqs, took, failure } in self.ended {
+            self.subscriber.record(seqs, took, None, failure.as_ref());
+        }
+        Ok((Some(self.state), true))
+    }
+
+    /// An ack that comes late is still taken, until a pull has got here.
+    async fn expire_loans(&mut self, ack_timeout: Duration) -> Result<()> {
+        let is_late = |at: &Timestamp| {
+            Duration::try_from(Timestamp::now().duration_since(*at))
+                .is_ok_and(|age| age >= ack_timeout)
+        };
+        let loans = self.state.progress.pulled_at.iter();
+        let late: Vec<LoanId> =
+            loans.filter(|(_, at)| is_late(at)).map(|(loan, _)| *loan).collect();
+        for loan in late {
+            let failure = Failure::new(Blame::AckTimeout, "no ack came within ack_timeout");
+            self.end_loan(loan, Some(failure)).await?;
+        }
+        Ok(())
+    }
+
+    async fn end_loan(&mut self, loan: LoanId, failure: Option<Failure>) -> Result<()> {
+        let (subscriber, progress, now) =
+            (self.subscriber, &mut self.state.progress, Timestamp::now());
+        let (ids, seqs): (Vec<_>, Vec<_>) = progress.lent(loan).into_iter().unzip();
+        let took = progress.pulled_at.remove(&loan).map(|at| now.duration_since(at).unsigned_abs());
+        match &failure {
+            None => {
+                subscriber.source.forget(ids).await?;
+                progress.finish(loan);
+                progress.acked.push_front(loan);
+                progress.acked.truncate(REMEMBERED_ACKS);
+            }
+            Some(failure) => {
+                if let Some(parking) = progress.fail(loan, failure, subscriber.spec.retry(), now) {
+                    for id in ids {
+                        subscriber.park(id, progress.queued_through, &parking).await?;
+                    }
+                    progress.finish(loan);
+                }
+            }
+        }
+        self.ended.push(Ended { seqs, took: took.unwrap_or_default(), failure });
+        self.must_save = true;
+        Ok(())
+    }
+
+    async fn lend(&mut self, limit: usize, worker: &Access) -> Result<Pull> {
+        let (subscriber, started) = (self.subscriber, Instant::now());
+        let PullState { progress, again_from, .. } = &mut self.state;
+        let max_loans = match subscriber.spec.order() {
+            DeliveryOrder::Log => 1,
+            _ => subscriber.spec.settings.concurrency.unwrap_or(usize::MAX),
+        };
+        if !progress.exists || progress.awaits_queue || progress.pulled_at.len() >= max_loans {
+            return Ok(Pull::Nothing(None));
+        }
+
+        let mut read_through = None;
+        while started.elapsed() < MAX_READ_TIME {
+            let demand = Demand {
+                batch: limit,
+                has_room: true,
+                reads_ahead: false,
+                again_from: *again_from,
+            };
+            match progress.next_read(demand) {
+                Some(Read::Forward { after, .. }) if after >= subscriber.context.tail.head() => {
+                    read_through = Some(after);
+                    break;
+                }
+                Some(read) => {
+                    let fetched =
+                        subscriber.source.fetch(read, progress.queued_through, worker).await?;
+                    subscriber.apply(progress, fetched, limit, again_from, worker);
+                }
+                None => break,
+            }
+        }
+
+        loop {
+            let ids = progress.next_batch(limit, Choice::Oldest, Timestamp::now());
+            if ids.is_empty() {
+                let is_unfinished = started.elapsed() >= MAX_READ_TIME;
+                self.must_save |= is_unfinished;
+                return Ok(if is_unfinished {
+                    Pull::Unfinished
+                } else {
+                    Pull::Nothing(read_through)
+                });
+            }
+            // Waiting for memory with some in hand could be for ever.
+            if !ids.iter().all(|id| progress.is_in_memory(*id)) {
+                progress.drop_facts_from_memory();
+                if let Some(read) = progress.read_for(&ids) {
+                    let fetched =
+                        subscriber.source.fetch(read, progress.queued_through, worker).await?;
+                    subscriber.apply(progress, fetched, limit, again_from, worker);
+                }
+            }
+            if let Some(batch) =
+                progress.lend(&progress.next_batch(limit, Choice::Oldest, Timestamp::now()))
+            {
+                progress.pulled_at.insert(batch.loan, Timestamp::now());
+                self.must_save = true;
+                return Ok(Pull::Lent(Pulled { loan: batch.loan, facts: batch.facts }));
+            }
+        }
+    }
+}

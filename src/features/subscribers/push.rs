@@ -1,0 +1,365 @@
+//! Sends a webhook its facts, on the node that holds its lease.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Fuse, FusedFuture, OptionFuture},
+    stream::FuturesUnordered,
+};
+use jiff::Timestamp;
+use secrecy::ExposeSecret;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::Instrument;
+
+use super::{
+    DeliveryProgress,
+    migration::Adoption,
+    progress::{Batch, Blame, Choice, Demand, FactId, Failure, Fetched, Read},
+    subscriber::{Origin, Subscriber},
+    webhook::{Reply, Webhook},
+};
+use crate::{
+    broker::topology::Queue,
+    config::{HandlerSpec, WebhookSpec, signing_key},
+    event::Seq,
+    features::keys::Access,
+    runtime::outage::{LogThrottle, TaskError},
+    storage::{
+        Result, StoreError,
+        log::{Follower, FollowerJob},
+        state,
+    },
+};
+
+/// A subscriber that nothing matches moves its cursor up this often.
+const IDLE_ADVANCE: Duration = Duration::from_secs(10);
+const MIN_PAUSE: Duration = Duration::from_millis(5);
+
+#[async_trait]
+impl FollowerJob<DeliveryProgress> for Subscriber {
+    async fn check_ready(&self) -> Result<(), TaskError> {
+        Ok(())
+    }
+
+    async fn follow(
+        &self,
+        follower: &Follower<DeliveryProgress>,
+        stop: &CancellationToken,
+    ) -> Result<(), TaskError> {
+        if follower.read(|progress| progress.awaits_queue) {
+            stop.run_until_cancelled(self.take_over_queue()).await.transpose()?;
+        }
+        match &self.spec.handler {
+            HandlerSpec::Webhook(webhook)
+                if self.is_active() && follower.read(|progress| progress.exists) =>
+            {
+                Ok(Pusher::new(self, &self.webhook(webhook)).run(stop).await?)
+            }
+            _ => {
+                stop.cancelled().await;
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Subscriber {
+    pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
+        self.follower.run(&*self, &stop).await
+    }
+
+    fn webhook<'a>(&'a self, spec: &'a WebhookSpec) -> Webhook<'a> {
+        let settings = &self.spec.settings;
+        let current =
+            settings.secret.as_ref().map(|secret| (secret.expose_secret(), Timestamp::MAX));
+        let previous = self
+            .definition
+            .previous_secret
+            .as_ref()
+            .map(|(secret, until)| (secret.as_str(), *until));
+        let keys = current.into_iter().chain(previous);
+        Webhook {
+            spec,
+            clients: &self.context.clients,
+            is_from_file: self.origin == Origin::File,
+            has_own_retry: settings.retry.is_some(),
+            signing_keys: keys
+                .filter_map(|(secret, until)| Some((signing_key(secret).ok()?, until)))
+                .collect(),
+        }
+    }
+
+    async fn take_over_queue(&self) -> Result<(), TaskError> {
+        let (store, name) = (&self.context.store, &self.spec.name);
+        let queued_through = Some(self.follower.read(|progress| progress.queued_through));
+        let log = self.context.tail.log();
+        let adoption = Adoption {
+            store: store.clone(),
+            name: name.clone(),
+            id: self.id(),
+            log,
+            queued_through,
+        };
+        let queue = Queue {
+            retry_delays: self.spec.retry().delays(),
+            ..Queue::subscriber(name, Vec::new())
+        };
+        self.context.broker.retire_queue(&queue, &adoption).await?;
+
+        let mut declared = state::BINDINGS.load(&**store).await?;
+        if declared.remove(name).is_some() {
+            state::BINDINGS.save(&**store, state::latest(), &declared).await?;
+            tracing::info!(subscriber = name, "took over the facts of its queue, and removed that");
+        }
+        self.follower.update(|progress| progress.awaits_queue = false);
+        Ok(())
+    }
+}
+
+struct Pusher<'a> {
+    subscriber: &'a Subscriber,
+    webhook: &'a Webhook<'a>,
+    requests: FuturesUnordered<BoxFuture<'a, Sent>>,
+    /// One read is in flight beside the requests. It is a task of its own, because it takes permits
+    /// that all readers share, and is not polled while a request is settled, which may need one too.
+    reading: Fuse<AbortOnDropHandle<Result<Fetched>>>,
+    /// As the tail counted them when that read began.
+    erasures: u64,
+    again_from: Option<u64>,
+    outage: Outage,
+    outage_log: LogThrottle,
+}
+
+/// What has failed since a request last got through.
+#[derive(Default)]
+struct Outage {
+    first: Option<FactId>,
+    /// More than one fact has, so it is probably the receiver. One request at a time probes it.
+    is_probing: bool,
+    /// The probes that failed with facts that had not been tried before. Only those say anything
+    /// new of the receiver, so only they lengthen the pause that all facts wait.
+    failed_probes: u32,
+}
+
+struct Sent {
+    batch: Batch,
+    was_probe: bool,
+    took: Duration,
+    reply: Reply,
+}
+
+impl<'a> Pusher<'a> {
+    fn new(subscriber: &'a Subscriber, webhook: &'a Webhook<'a>) -> Self {
+        subscriber.follower.update_quietly(|progress| {
+            progress.cancel_loans();
+            progress.set_order(subscriber.spec.order());
+        });
+        let (requests, outage, outage_log) = Default::default();
+        Self {
+            subscriber,
+            webhook,
+            requests,
+            reading: Fuse::terminated(),
+            erasures: 0,
+            again_from: Some(0),
+            outage,
+            outage_log,
+        }
+    }
+
+    /// At `stop`, the requests in flight are finished, until the drain deadline.
+    async fn run(&mut self, stop: &CancellationToken) -> Result<()> {
+        let Subscriber { follower, source, changed, context, .. } = self.subscriber;
+        while !stop.is_cancelled() {
+            let woken = changed.notified();
+            if self.reading.is_terminated() && self.subscriber.take_news() {
+                self.again_from = Some(0);
+            }
+            let unread = self.start_requests();
+            let forward = self.start_read(unread);
+            let next_attempt = self.pause_before_next_attempt();
+            if self.requests.is_empty() && self.reading.is_terminated() {
+                follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
+            }
+            let new_entries =
+                forward.as_ref().map(|(after, _)| timeout(IDLE_ADVANCE, source.wait_past(*after)));
+            tokio::select! {
+                Some(sent) = self.requests.next() => self.settle(sent).await?,
+                fetched = &mut self.reading, if !self.reading.is_terminated() => {
+                    self.apply(fetched.map_err(|error| StoreError::Unavailable(error.to_string()))??);
+                }
+                Some(_) = OptionFuture::from(new_entries) => forward.into_iter().for_each(|(_, read)| self.read(read)),
+                Some(()) = OptionFuture::from(next_attempt.map(sleep)) => {}
+                () = woken => {}
+                () = stop.cancelled() => {}
+            }
+        }
+        while let Some(Some(sent)) = context.overdue.run_until_cancelled(self.requests.next()).await
+        {
+            self.settle(sent).await?;
+        }
+        Ok(())
+    }
+
+    fn has_room(&self) -> bool {
+        let concurrency =
+            if self.outage.is_probing { 1 } else { self.subscriber.spec.concurrency() };
+        self.requests.len() < concurrency
+    }
+
+    /// Returns the facts that could go next, but are not in memory.
+    fn start_requests(&mut self) -> Vec<FactId> {
+        let (follower, webhook, was_probe) =
+            (&self.subscriber.follower, self.webhook, self.outage.is_probing);
+        let choice = if was_probe { Choice::TakingTurns } else { Choice::Oldest };
+        while self.has_room() {
+            let ids = follower
+                .read(|progress| progress.next_batch(webhook.spec.batch, choice, Timestamp::now()));
+            if ids.is_empty() {
+                break;
+            }
+            let Some(batch) = follower.update_quietly(|progress| progress.lend(&ids)) else {
+                return ids;
+            };
+            self.requests.push(Box::pin(async move {
+                let started = Instant::now();
+                let reply = webhook.post(&batch.facts).await;
+                Sent { batch, was_probe, took: started.elapsed(), reply }
+            }));
+        }
+        Vec::new()
+    }
+
+    /// A read further into the log is not started but returned, with the seq that it goes on from,
+    /// since it must wait for new entries.
+    fn start_read(&mut self, unread: Vec<FactId>) -> Option<(Seq, Read)> {
+        if !self.reading.is_terminated() {
+            return None;
+        }
+        let follower = &self.subscriber.follower;
+        let demand = Demand {
+            batch: self.webhook.spec.batch,
+            has_room: self.has_room(),
+            reads_ahead: true,
+            again_from: self.again_from,
+        };
+        let read = if unread.is_empty() {
+            follower.read(|progress| progress.next_read(demand))?
+        } else {
+            follower.touch_cache(|progress| progress.read_for(&unread))?
+        };
+        match read {
+            Read::Forward { after, .. } => return Some((after, read)),
+            _ => self.read(read),
+        }
+        None
+    }
+
+    fn read(&mut self, read: Read) {
+        let queued_through = self.subscriber.follower.read(|progress| progress.queued_through);
+        let source = self.subscriber.source.clone();
+        let fetch = async move { source.fetch(read, queued_through, &Access::default()).await };
+        self.erasures = self.subscriber.context.tail.erasures();
+        self.reading = AbortOnDropHandle::new(tokio::spawn(fetch.in_current_span())).fuse();
+    }
+
+    /// A read that began before an erasure may hold what that has erased, and is made again.
+    fn apply(&mut self, fetched: Fetched) {
+        let Self { subscriber, webhook, again_from, erasures, .. } = self;
+        subscriber.follower.update_quietly(|progress| {
+            if *erasures == subscriber.context.tail.erasures() {
+                subscriber.apply(
+                    progress,
+                    fetched,
+                    webhook.spec.batch,
+                    again_from,
+                    &Access::default(),
+                );
+            }
+        });
+    }
+
+    /// `None` if it is something else that the next request waits for.
+    fn pause_before_next_attempt(&self) -> Option<Duration> {
+        let at = self
+            .has_room()
+            .then(|| self.subscriber.follower.read(DeliveryProgress::next_attempt_at))??;
+        let pause = at.duration_since(Timestamp::now()).try_into().ok();
+        // It may have become due since the requests were started.
+        pause.or((self.reading.is_terminated()).then_some(MIN_PAUSE))
+    }
+
+    async fn settle(&mut self, Sent { batch, was_probe, took, reply }: Sent) -> Result<()> {
+        let (subscriber, now) = (self.subscriber, Timestamp::now());
+        let Subscriber { follower, spec, .. } = subscriber;
+        let Batch { loan, first, facts, is_first_attempt } = batch;
+        let seqs: Vec<_> = facts.into_iter().map(|fact| fact.seq).collect();
+        let seq = seqs.first().copied();
+        subscriber.record(seqs, took, reply.status, reply.failure.as_ref());
+        let Some(failure) = reply.failure else {
+            self.outage = Outage::default();
+            if first.position().is_some() {
+                let lent = follower.read(|progress| progress.lent(loan));
+                subscriber.source.forget(lent.into_iter().map(|(id, _)| id).collect()).await?;
+            }
+            follower.update(|progress| progress.finish(loan));
+            return Ok(());
+        };
+
+        if matches!(failure.blame, Blame::Receiver | Blame::Unclear) {
+            let pause = self.outage.count(first, was_probe && is_first_attempt);
+            follower.update(|progress| {
+                progress.paused_until = progress.paused_until.max(now.checked_add(pause).ok())
+            });
+        } else if reply.status.is_some() {
+            self.outage = Outage::default();
+        }
+        match follower.update(|progress| progress.fail(loan, &failure, spec.retry(), now)) {
+            Some(parking) => {
+                let queued_through = follower.read(|progress| progress.queued_through);
+                subscriber.park(first, queued_through, &parking).await?;
+                follower.update(|progress| progress.finish(loan));
+            }
+            None if failure.blame != Blame::Receiver => {
+                tracing::warn!(
+                    subscriber = spec.name,
+                    seq,
+                    error = failure.cause,
+                    "will be retried"
+                );
+            }
+            None if self.outage_log.is_due() || tracing::enabled!(tracing::Level::DEBUG) => {
+                tracing::warn!(
+                    subscriber = spec.name,
+                    cause = failure.cause,
+                    "a subscriber is waiting for its receiver"
+                );
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+/// The memory is the node's, and must not stay with a subscriber that another node has taken over.
+impl Drop for Pusher<'_> {
+    fn drop(&mut self) {
+        self.subscriber.follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
+    }
+}
+
+impl Outage {
+    /// Counts a failure, and returns for how long no request should be made.
+    fn count(&mut self, fact: FactId, is_new_probe: bool) -> Duration {
+        self.is_probing |= *self.first.get_or_insert(fact) != fact;
+        self.failed_probes += u32::from(is_new_probe);
+        if self.failed_probes == 0 {
+            Duration::ZERO
+        } else {
+            Failure::pause_after(self.failed_probes)
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! A subscriber as it is shown. It has no place for a URL or a header.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{
+    config::{DeliveryOrder, HandlerName, HandlerSpec, RetryPolicy, SubscriberSpec},
+    event::FilterSpec,
+    features::subscribers::{
+        Status,
+        subscriber::{Origin, Subscriber},
+    },
+};
+
+/// Its settings have the names that `PUT` takes.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Subscriber)]
+pub(super) struct View {
+    pub name: String,
+    /// It is in the configuration file, and cannot be changed over HTTP.
+    #[serde(rename = "readOnly")]
+    read_only: bool,
+    /// It has left the file. It gets nothing, and keeps its place until it is deleted.
+    orphaned: bool,
+    handler: Option<HandlerName>,
+    enabled: bool,
+    filter: Option<FilterSpec>,
+    bindings: Option<Vec<String>>,
+    ordered: DeliveryOrder,
+    concurrency: Option<usize>,
+    batch: Option<usize>,
+    retry: Option<RetryPolicy>,
+    body: Option<String>,
+    timeout: Option<String>,
+    ack_timeout: Option<String>,
+    /// Only in the answer that has made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+    #[serde(flatten)]
+    status: Status,
+}
+
+impl View {
+    pub fn of_file(spec: &SubscriberSpec, status: Status) -> Self {
+        let text = |duration: &Duration| humantime::format_duration(*duration).to_string();
+        let (webhook, ack_timeout) = match &spec.handler {
+            HandlerSpec::Webhook(webhook) => (Some(webhook), None),
+            HandlerSpec::Pull { ack_timeout } => (None, Some(ack_timeout)),
+            HandlerSpec::Log | HandlerSpec::Audit => (None, None),
+        };
+        let given = &spec.settings;
+        Self {
+            name: spec.name.clone(),
+            read_only: true,
+            orphaned: false,
+            handler: given.handler,
+            enabled: spec.is_enabled(),
+            filter: given.filter.clone(),
+            bindings: given.bindings.clone(),
+            ordered: spec.order(),
+            concurrency: given.concurrency,
+            batch: webhook.map(|webhook| webhook.batch),
+            retry: given.retry,
+            body: given.body.clone(),
+            timeout: webhook.map(|webhook| text(&webhook.timeout)),
+            ack_timeout: ack_timeout.map(text),
+            secret: None,
+            status,
+        }
+    }
+
+    pub fn new(subscriber: &Subscriber, status: Status) -> Self {
+        let view = Self::of_file(&subscriber.spec, status);
+        match subscriber.origin {
+            Origin::File => view,
+            Origin::Api => Self { read_only: false, ..view },
+            Origin::Orphaned => {
+                let handler = subscriber.definition.settings.get("handler").cloned();
+                let handler = handler.and_then(|handler| serde_json::from_value(handler).ok());
+                Self { read_only: false, orphaned: true, handler, ack_timeout: None, ..view }
+            }
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! How far each subscriber has come, for `/subscribers` and `/stats`.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::time::{Instant, timeout_at};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::{
+    DeliveryProgress, Subscribers,
+    definition::load_progress,
+    subscriber::{BacklogSample, Origin, Subscriber},
+};
+use crate::{
+    broker::topology::subscriber_queue,
+    event::Seq,
+    storage::{
+        Result, StoreError,
+        lists::ListKind,
+        state::{self, LastError, Trimmed},
+    },
+};
+
+/// A figure that takes longer is null.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
+/// Past this many facts a backlog is estimated from those that were counted.
+const MAX_COUNTED: u64 = 10_000;
+const PAGE_FACTS: usize = 1000;
+/// The time for counting, of all the subscribers in one answer together. Each reads a page at least.
+const COUNTING_TIME: Duration = Duration::from_millis(100);
+
+/// With a larger backlog, a subscriber counts as behind. The dashboard has the same number.
+const SMALL_BACKLOG: u64 = 1000;
+
+#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = SubscriberState)]
+pub enum State {
+    Healthy,
+    Failing,
+    Disabled,
+    Orphaned,
+}
+
+impl State {
+    fn of_active(is_failing: bool) -> Self {
+        if is_failing { Self::Failing } else { Self::Healthy }
+    }
+}
+
+/// The progress of subscribers that this node does not push, by their ids.
+pub(super) type StoredProgress = HashMap<Uuid, Result<DeliveryProgress>>;
+
+/// A figure that cannot be read is null, never 0.
+#[derive(Default, Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+#[schema(as = SubscriberStatus)]
+pub struct Status {
+    pub state: Option<State>,
+    /// Every fact up to this seq is done. Null for one that is fed by a queue.
+    pub cursor: Option<u64>,
+    /// The facts that it still owes. It may be an estimate when it is large.
+    pub backlog: Option<u64>,
+    /// Something that it still owes has failed, and it is neither disabled nor orphaned.
+    pub failing: Option<bool>,
+    pub last_error: Option<String>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub last_error_at: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub next_attempt_at: Option<Timestamp>,
+}
+
+impl Subscribers {
+    pub(super) async fn queue_status(&self, name: &str) -> Status {
+        let (queue, deadline) = (subscriber_queue(name), Instant::now() + TIMEOUT);
+        let (depth, errors) = tokio::join!(
+            timeout_at(deadline, self.context.broker.depth(&queue)),
+            timeout_at(deadline, LastError::load_all(&*self.context.store)),
+        );
+        let last = errors.ok().and_then(Result::ok).map(|mut errors| errors.remove(&queue));
+        let failing = last.as_ref().map(|last| last.as_ref().is_some_and(|last| last.ongoing));
+        Status {
+            state: failing.map(State::of_active),
+            backlog: depth.ok().and_then(Result::ok).map(|depth| depth.messages),
+            failing,
+            last_error_at: last.iter().flatten().next().map(|last| last.at),
+            last_error: last.flatten().map(|last| last.message),
+            ..Status::default()
+        }
+    }
+
+    /// In the order given.
+    pub(super) async fn statuses_of(&self, subscribers: &[Arc<Subscriber>]) -> Vec<Status> {
+        let deadline = Instant::now() + TIMEOUT;
+        let stored = self.progress_elsewhere(subscribers, deadline).await;
+        self.statuses_from(subscribers, stored, deadline).await
+    }
+
+    /// Reads the progress of many subscribers in one query. It is empty if that fails.
+    pub(super) async fn progress_elsewhere(
+        &self,
+        subscribers: &[Arc<Subscriber>],
+        deadline: Instant,
+    ) -> StoredProgress {
+        let elsewhere = subscribers.iter().filter(|subscriber| !subscriber.is_pushing());
+        let ids: Vec<Uuid> = elsewhere.map(|subscriber| subscriber.id()).collect();
+        let read = async {
+            if ids.len() > 4 {
+                return self.each_stored_progress().await.unwrap_or_default();
+            }
+            let mut stored = StoredProgress::new();
+            for id in ids {
+                stored.insert(id, load_progress(&*self.context.store, id).await);
+            }
+            stored
+        };
+        timeout_at(deadline, read).await.unwrap_or_default()
+    }
+
+    pub(super) async fn statuses_from(
+        &self,
+        subscribers: &[Arc<Subscriber>],
+        stored: StoredProgress,
+        deadline: Instant,
+    ) -> Vec<Status> {
+        let unread = |subscriber: &Arc<Subscriber>| {
+            let state = subscriber.state(&stored);
+            Status {
+                state,
+                failing: state.map(|state| state == State::Failing),
+                ..Status::default()
+            }
+        };
+        let mut statuses: Vec<Status> = subscribers.iter().map(unread).collect();
+        if !subscribers.is_empty() {
+            let _ = timeout_at(deadline, self.fill_in(subscribers, stored, &mut statuses)).await;
+        }
+        statuses
+    }
+
+    async fn fill_in(
+        &self,
+        subscribers: &[Arc<Subscriber>],
+        mut stored: StoredProgress,
+        statuses: &mut [Status],
+    ) -> Result<()> {
+        let (store, tail) = (&*self.context.store, &self.context.tail);
+        let (head, Trimmed { through: trimmed, .. }, with_again) = tokio::try_join!(
+            tail.fresh_head(),
+            state::TRIMMED.load(store),
+            store.list_owners(ListKind::Again)
+        )?;
+        if head > 0 {
+            tail.wait_past(head - 1).await;
+        }
+        let count_until = Instant::now() + COUNTING_TIME;
+        for (subscriber, place) in subscribers.iter().zip(statuses) {
+            let progress = match stored.remove(&subscriber.id()) {
+                _ if subscriber.is_pushing() => subscriber.follower.read(DeliveryProgress::clone),
+                Some(Err(StoreError::Damaged(_))) => continue,
+                Some(progress) => progress?,
+                None => load_progress(store, subscriber.id()).await?,
+            };
+            let mut status = subscriber.status(&progress, trimmed, count_until).await?;
+            if with_again.contains(&subscriber.id()) {
+                let again = store.count_items(ListKind::Again.of(subscriber.id())).await?;
+                status.backlog = status.backlog.map(|backlog| backlog + again);
+            }
+            *place = status;
+        }
+        Ok(())
+    }
+}
+
+impl Subscriber {
+    fn inactive_state(&self) -> Option<State> {
+        let state = if self.origin == Origin::Orphaned { State::Orphaned } else { State::Disabled };
+        (!self.is_active()).then_some(state)
+    }
+
+    /// It reads nothing more, so it is cheap enough to ask of every subscriber.
+    pub(super) fn state(&self, stored: &StoredProgress) -> Option<State> {
+        self.inactive_state().or_else(|| {
+            let is_failing = match stored.get(&self.id()) {
+                _ if self.is_pushing() => self.follower.read(DeliveryProgress::is_failing),
+                progress => progress?.as_ref().ok()?.is_failing(),
+            };
+            Some(State::of_active(is_failing))
+        })
+    }
+
+    async fn status(
+        &self,
+        progress: &DeliveryProgress,
+        trimmed: Seq,
+        count_until: Instant,
+    ) -> Result<Status> {
+        let head = self.context.tail.head();
+        let unlisted = if progress.awaits_queue {
+            None
+        } else {
+            Some(self.count_unlisted(progress, trimmed, head, count_until).await?)
+        };
+        let backlog = unlisted.map(|(count, _)| count + progress.listed_count() as u64);
+        // One that is idle moves its own cursor only now and then.
+        let is_caught_up = backlog == Some(0) && unlisted.is_some_and(|(_, is_exact)| is_exact);
+        let state =
+            self.inactive_state().unwrap_or_else(|| State::of_active(progress.is_failing()));
+        let is_failing = state == State::Failing;
+        self.was_behind.store(self.is_active() && backlog > Some(SMALL_BACKLOG), Relaxed);
+        let (last_error_at, last_error) = progress.last_error.clone().unzip();
+        Ok(Status {
+            state: Some(state),
+            cursor: Some(if is_caught_up {
+                head.max(progress.cursor())
+            } else {
+                progress.cursor()
+            }),
+            backlog,
+            failing: Some(is_failing),
+            last_error,
+            last_error_at,
+            next_attempt_at: progress.next_attempt_at().filter(|_| is_failing),
+        })
+    }
+
+    /// Also returns whether the count is exact.
+    async fn count_unlisted(
+        &self,
+        progress: &DeliveryProgress,
+        trimmed: Seq,
+        head: Seq,
+        until: Instant,
+    ) -> Result<(u64, bool)> {
+        let from = progress.listed_through();
+        let owes_all_after = from == progress.through() && from >= progress.queued_through;
+        if self.spec.selection.is_everything() && owes_all_after && from >= trimmed {
+            return Ok((head.saturating_sub(from), true));
+        }
+        let mut sample = self.backlog_sample.lock().await;
+        if sample.of != (from, progress.through()) {
+            *sample = BacklogSample { of: (from, progress.through()), reached: from, count: 0 };
+        }
+        while sample.reached < head && sample.count < MAX_COUNTED {
+            let page = self
+                .source
+                .read_forward(sample.reached, PAGE_FACTS, progress.queued_through)
+                .await?;
+            let owed =
+                page.facts.iter().filter(|fact| progress.owes_unlisted(fact.seq(), fact.subject()));
+            sample.count += owed.count() as u64;
+            sample.reached = page.through;
+            if Instant::now() > until {
+                break;
+            }
+        }
+        if sample.reached >= head {
+            return Ok((sample.count, true));
+        }
+        let share = (sample.reached - from).max(1) as f64 / (head - from) as f64;
+        Ok(((sample.count as f64 / share).round() as u64, false))
+    }
+}

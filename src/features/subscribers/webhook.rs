@@ -1,0 +1,169 @@
+//! One POST of a fact or a batch, signed as Standard Webhooks describes.
+
+use std::{
+    borrow::Cow,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use aws_lc_rs::hmac;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
+use reqwest::{Response, header};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{
+    Clients,
+    fact::{Outgoing, json_array},
+    progress::{Blame, Failure},
+};
+use crate::{config::WebhookSpec, event::json::Json, runtime::outage::root_cause};
+
+const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
+/// Reading an answer to its end lets the connection be used again.
+const MAX_DRAINED_BYTES: usize = 16 << 10;
+
+pub(super) struct Webhook<'a> {
+    pub spec: &'a WebhookSpec,
+    pub clients: &'a Clients,
+    pub is_from_file: bool,
+    /// Its `retry` then applies to every error that does not plainly say "later".
+    pub has_own_retry: bool,
+    /// Each with the time at which it stops signing.
+    pub signing_keys: Vec<(Vec<u8>, Timestamp)>,
+}
+
+/// How a request ended.
+pub(super) struct Reply {
+    pub status: Option<u16>,
+    pub failure: Option<Failure>,
+}
+
+impl Webhook<'_> {
+    pub async fn post(&self, facts: &[Arc<Outgoing>]) -> Reply {
+        let mut response = match self.send(facts).await {
+            Ok(response) => response,
+            Err(failure) => return Reply { status: None, failure: Some(failure) },
+        };
+        // The body is never shown, since it may well repeat the URL or a header.
+        let mut drained = 0;
+        while drained < MAX_DRAINED_BYTES
+            && response.content_length().is_some()
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            drained += chunk.len();
+        }
+        let status = response.status();
+        let failure = self.blame(status.as_u16()).map(|blame| Failure {
+            retry_after: retry_after(&response),
+            ..Failure::new(blame, format!("the receiver answered {status}"))
+        });
+        Reply { status: Some(status.as_u16()), failure }
+    }
+
+    fn blame(&self, status: u16) -> Option<Blame> {
+        Some(match status {
+            200..300 => return None,
+            429 | 502..=504 => Blame::Receiver,
+            _ if self.has_own_retry => Blame::Fact,
+            400 | 413 | 415 | 422 => Blame::Fact,
+            408 | 520..=530 => Blame::Receiver,
+            _ => Blame::Unclear,
+        })
+    }
+
+    async fn send(&self, facts: &[Arc<Outgoing>]) -> Result<Response, Failure> {
+        let (body, id, now) = (self.body(facts)?, self.id(facts), Timestamp::now());
+        let client = self.clients.client_for(&self.spec.url, self.is_from_file).await;
+        let mut request =
+            (client.map_err(|error| self.unreachable(&error))?.post(self.spec.url.clone()))
+                .timeout(self.spec.timeout)
+                .header(header::CONTENT_TYPE, "application/json")
+                .header("webhook-id", &id)
+                .header("webhook-timestamp", now.as_second());
+        let keys = self.signing_keys.iter().filter(|(_, until)| now < *until);
+        let signatures: Vec<_> =
+            keys.map(|(key, _)| signature(key, &id, now.as_second(), &body)).collect();
+        if !signatures.is_empty() {
+            request = request.header("webhook-signature", signatures.join(" "));
+        }
+        if let [only] = facts
+            && let Some(Ok(traceparent)) =
+                only.traceparent.as_deref().map(header::HeaderValue::from_str)
+        {
+            request = request.header("traceparent", traceparent);
+        }
+        let request = request.headers(self.spec.headers.clone()).body(body);
+        request.send().await.map_err(|error| self.unreachable(&error.without_url()))
+    }
+
+    fn body(&self, facts: &[Arc<Outgoing>]) -> Result<String, Failure> {
+        let mut bodies = Vec::with_capacity(facts.len());
+        for fact in facts {
+            let Some(expression) = &self.spec.body else {
+                bodies.push(Cow::Borrowed(fact.json.as_str()));
+                continue;
+            };
+            let json = Json::parse(fact.json.clone()).map_err(|error| error.to_string());
+            let rendered = json.and_then(|json| expression.render(json.view()));
+            let invalid = |cause| {
+                Failure::new(Blame::Invalid, format!("its body expression failed ({cause})"))
+            };
+            bodies.push(rendered.map_err(invalid)?.into());
+        }
+        Ok(if self.spec.batch > 1 { json_array(&bodies) } else { bodies.concat() })
+    }
+
+    /// The same for every attempt at the same facts, and for no others.
+    fn id(&self, facts: &[Arc<Outgoing>]) -> String {
+        let Some(first) = facts.first() else { return String::new() };
+        if facts.len() == 1 {
+            return format!("{}_{}", first.log, first.seq);
+        }
+        let mut seqs = Xxh3::new();
+        facts.iter().for_each(|fact| seqs.update(&fact.seq.to_le_bytes()));
+        format!("{}_{}_{:016x}", first.log, first.seq, seqs.digest())
+    }
+
+    /// Gives the root cause alone, and takes even the host out of that: the URL is a secret.
+    fn unreachable(&self, error: &dyn std::error::Error) -> Failure {
+        let cause =
+            root_cause(error).replace(self.spec.url.host_str().unwrap_or("<host>"), "<host>");
+        Failure::new(Blame::Receiver, format!("the receiver is unreachable: {cause}"))
+    }
+}
+
+fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, key);
+    let tag = hmac::sign(&key, format!("{id}.{timestamp}.{body}").as_bytes());
+    format!("v1,{}", BASE64_STANDARD.encode(tag))
+}
+
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?.trim();
+    let wait = match text.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?,
+    };
+    Some(wait.min(MAX_RETRY_AFTER))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The test vector of the Standard Webhooks reference libraries.
+    #[test]
+    fn the_signature_is_the_published_one() {
+        let key = BASE64_STANDARD.decode("MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw").unwrap();
+        assert_eq!(
+            signature(
+                &key,
+                "msg_p5jXN8AQM9LWM0D4loKWxJek",
+                1_614_265_330,
+                r#"{"test": 2432232314}"#
+            ),
+            "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="
+        );
+    }
+}
