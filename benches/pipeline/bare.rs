@@ -136,7 +136,10 @@ pub async fn publish_and_insert(kind: Kind) -> f64 {
 pub async fn range_read(site: &Site, count: u64) -> f64 {
     let (started, mut read) = (Instant::now(), 0);
     if site.kind == Kind::Embedded {
-        let store = SqliteStore::new(Arc::new(Database::snapshot(&site.path("data")).unwrap()));
+        let store = SqliteStore::new(
+            Arc::new(Database::snapshot(&site.path("data")).unwrap()),
+            &Default::default(),
+        );
         while read < count {
             read += store.read_json(read + 1..=count, 2048).await.unwrap().len() as u64;
         }

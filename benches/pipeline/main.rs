@@ -6,7 +6,9 @@
 
 mod bare;
 mod before;
+mod crowds;
 mod growth;
+mod idle;
 mod latency;
 mod long;
 mod peers;
@@ -31,7 +33,7 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 32] = [
+const MEASURES: [&str; 42] = [
     "batches",
     "singles",
     "peers",
@@ -64,6 +66,16 @@ const MEASURES: [&str; 32] = [
     "scaling",
     "retention",
     "long",
+    "watchers",
+    "scanners",
+    "cheap",
+    "hanging",
+    "busy",
+    "stalled",
+    "sleepers",
+    "dead",
+    "timers",
+    "workers",
 ];
 
 const EMBEDDED_ONLY: [&str; 6] = ["peers", "shapes", "reads", "migration", "disk", "long"];
@@ -133,6 +145,16 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "history" => growth::history(kind, report).await,
         "scaling" => growth::scaling(kind, report).await,
         "retention" => growth::retention(kind, report).await,
+        "watchers" => crowds::filtered_feeds(kind, report).await,
+        "scanners" => crowds::feeds_that_scan(kind, report).await,
+        "cheap" => crowds::cheap_question(kind, report).await,
+        "hanging" => crowds::webhooks_that_hang(kind, report).await,
+        "busy" => streams::all_busy(kind, report).await,
+        "stalled" => crowds::workers_that_do_not_read(kind, report).await,
+        "sleepers" => idle::webhooks(kind, report).await,
+        "dead" => idle::dead_webhooks(kind, report).await,
+        "timers" => idle::alerts(kind, report).await,
+        "workers" => idle::waiting_workers(kind, report).await,
         _ => long::beside_peers(report).await,
     }
 }

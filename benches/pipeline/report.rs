@@ -44,3 +44,10 @@ pub fn processor_time(group: u32) -> f64 {
     });
     ticks.sum::<u64>() as f64 / 100.0
 }
+
+/// The percentage of one core that a process group uses while `work` runs.
+pub async fn processor_share(group: u32, work: impl Future) -> f64 {
+    let (before, started) = (processor_time(group), std::time::Instant::now());
+    work.await;
+    (processor_time(group) - before) / started.elapsed().as_secs_f64() * 100.0
+}

@@ -76,3 +76,18 @@ pub async fn idle(kind: Kind, report: &mut Report) {
         );
     }
 }
+
+pub async fn all_busy(kind: Kind, report: &mut Report) {
+    const STREAMS: usize = 63;
+    const EACH: u64 = 100_000;
+    let ((node, _site), share) =
+        (node_with(kind, STREAMS).await, requests(Mix::BuiltIn, 0..EACH, 500));
+    let send = async |n| drive(&[node.stream(&format!("s{n}"))], &share, EACH, 1).await;
+    let started = Instant::now();
+    join_all((0..STREAMS).map(send)).await;
+    report.add(
+        "63 busy streams, events/s",
+        (STREAMS as u64 * EACH) as f64 / started.elapsed().as_secs_f64(),
+    );
+    report.add("their peak memory, MiB", node.process.memory("VmHWM"));
+}

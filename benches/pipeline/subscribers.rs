@@ -23,8 +23,8 @@ use crate::{
 const EVENTS: u64 = 200_000;
 
 /// A receiver that only counts, so that it takes little of the shared processor.
-struct Sink {
-    url: String,
+pub struct Sink {
+    pub url: String,
     seen: Arc<Mutex<Seen>>,
     server: ServerHandle,
 }
@@ -41,7 +41,7 @@ fn count_facts(body: &[u8]) -> u64 {
 }
 
 impl Sink {
-    fn start(delay: Duration) -> Self {
+    pub fn start(delay: Duration) -> Self {
         let (port, seen) = (free_port(), Arc::<Mutex<Seen>>::default());
         let shared = web::Data::from(seen.clone());
         let receive = move |seen: web::Data<Mutex<Seen>>, body: String| async move {
@@ -66,7 +66,7 @@ impl Sink {
         sink
     }
 
-    async fn wait_for(&self, facts: u64) {
+    pub async fn wait_for(&self, facts: u64) {
         while self.seen.lock().facts < facts {
             sleep(Duration::from_millis(2)).await;
         }
@@ -79,8 +79,15 @@ impl Drop for Sink {
     }
 }
 
-async fn add(node: &Client, name: impl std::fmt::Display, settings: Value) {
+pub async fn add(node: &Client, name: impl std::fmt::Display, settings: Value) {
     node.put(&format!("/subscribers/{name}"), settings).await.expect(201);
+}
+
+/// They are named `s0`, `s1` and so on.
+pub async fn add_all(node: &Client, all: impl IntoIterator<Item = Value>) {
+    let adding =
+        all.into_iter().enumerate().map(|(n, settings)| add(node, format!("s{n}"), settings));
+    stream::iter(adding).buffer_unordered(8).count().await;
 }
 
 fn per_second(count: u64, started: Instant) -> f64 {
@@ -96,11 +103,7 @@ struct Ingested {
 async fn ingest(kind: Kind, subscribers: Vec<Value>, then: impl AsyncFnOnce(Instant)) -> Ingested {
     let site = Site::new(kind).await;
     let mut node: Node = site.node().await;
-    let adding = subscribers
-        .into_iter()
-        .enumerate()
-        .map(|(n, settings)| add(&node, format!("s{n}"), settings));
-    stream::iter(adding).buffer_unordered(8).count().await;
+    add_all(&node, subscribers).await;
     let (requests, started) = (requests(Mix::BuiltIn, 0..EVENTS, 500), Instant::now());
     let rate = drive(std::slice::from_ref(&node), &requests, EVENTS, 4).await;
     then(started).await;
@@ -110,7 +113,7 @@ async fn ingest(kind: Kind, subscribers: Vec<Value>, then: impl AsyncFnOnce(Inst
 }
 
 /// Without free pages and logs, whose size depends on when they were last reused.
-async fn stored_bytes(site: &Site) -> f64 {
+pub async fn stored_bytes(site: &Site) -> f64 {
     if site.kind == Kind::Embedded {
         let sql = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
         return site.sqlite().query_row(sql, [], |row| row.get(0)).unwrap();

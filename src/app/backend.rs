@@ -15,7 +15,10 @@ use crate::{
     },
     config::{Config, DeliveryOrder},
     event::Fact,
-    features::{alerts::Alerts, subscribers::Subscribers},
+    features::{
+        alerts::Alerts,
+        subscribers::{Subscribers, migration},
+    },
     runtime::outage::{OpenError, Outage, TaskError},
     storage::{
         Store, StoreError,
@@ -46,6 +49,16 @@ impl From<StoreError> for OpenError {
     }
 }
 
+impl From<TaskError> for OpenError {
+    fn from(error: TaskError) -> Self {
+        match error {
+            TaskError::Outage(cause) => Self::Unreachable(cause),
+            TaskError::Restart => Self::Unreachable("a step was interrupted".into()),
+            TaskError::Blocked(cause) | TaskError::Fatal(cause) => Self::Refused(cause),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     Write,
@@ -67,7 +80,9 @@ pub(super) async fn open_store(
         BackendChoice::Embedded { data_dir } => {
             let open = if purpose == Purpose::Write { Database::open } else { Database::snapshot };
             let database = Arc::new(open(data_dir)?);
-            Ok((Arc::new(SqliteStore::new(database.clone())), Queues::Embedded(database)))
+            database.set_cache_bytes(setup.memory.page_cache_bytes());
+            let store = SqliteStore::new(database.clone(), &setup.memory);
+            Ok((Arc::new(store), Queues::Embedded(database)))
         }
         BackendChoice::Services { mongo, mongo_db_name, amqp } => {
             let is_read_only = purpose == Purpose::ReadOnly;
@@ -89,7 +104,7 @@ impl Backend {
                 ));
             }
             Watchdog::check_schema(&*store, state::reached(&*store).await?).await?;
-            let tail = Tail::open(store.clone()).await?;
+            let tail = Tail::open(store.clone(), setup.memory.tail()).await?;
             store.recover().await?;
             Ok((tail, state::BINDINGS.load(&*store).await?))
         })
@@ -116,9 +131,13 @@ impl Backend {
         }
         retry_while_starting(config, || async { Ok(record_streams(setup, &*store).await?) })
             .await?;
+        retry_while_starting(config, || async {
+            Ok(migration::run(&store, &*broker, config, tail.log()).await?)
+        })
+        .await?;
         retry_while_starting(config, || async { Ok(Subscribers::declare(&store, config).await?) })
             .await?;
-        retry_while_starting(config, || async { Ok(Alerts::declare(&*store, config).await?) })
+        retry_while_starting(config, || async { Ok(Alerts::declare(&store, config).await?) })
             .await?;
         Ok(Self { store, tail: Arc::new(tail), broker, topology })
     }

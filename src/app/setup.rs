@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use super::backend_choice::BackendChoice;
 use crate::{
     config::{Config, ConfigError, Environment, MAIN_STREAM},
-    runtime::outage::OpenError,
+    runtime::{memory::MemoryBudget, outage::OpenError},
 };
 
 /// It is that of the stream `main`, and holds those of the others.
@@ -13,6 +13,8 @@ pub struct Setup {
     pub config: Config,
     /// Warnings about settings that have no effect on this back end.
     pub warnings: Vec<String>,
+    /// All streams of a node share it.
+    pub memory: Arc<MemoryBudget>,
     pub(super) backend: BackendChoice,
     pub(super) others: Vec<Arc<Setup>>,
 }
@@ -28,10 +30,12 @@ impl Setup {
                 let others: Vec<_> = others.collect();
                 (backend.warnings(settings, check), backend, others)
             })?;
+        let memory = Arc::new(MemoryBudget::for_streams(others.len() + 1));
         let other = |(name, backend): (String, _)| {
             Arc::new(Self {
                 config: config.for_stream(&name),
                 warnings: Vec::new(),
+                memory: memory.clone(),
                 backend,
                 others: Vec::new(),
             })
@@ -40,6 +44,7 @@ impl Setup {
             others: others.into_iter().map(other).collect(),
             config: config.for_stream(MAIN_STREAM),
             warnings,
+            memory,
             backend,
         })
     }

@@ -36,7 +36,13 @@ impl Setup {
     /// The setup of one of [`Self::unconfigured_streams`], on the services of `main`.
     pub fn unconfigured_stream(&self, name: &str) -> Self {
         let (config, backend) = (self.config.for_stream(name), self.backend.beside_main(name));
-        Self { config, warnings: Vec::new(), backend, others: Vec::new() }
+        Self {
+            config,
+            warnings: Vec::new(),
+            memory: self.memory.clone(),
+            backend,
+            others: Vec::new(),
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
     },
     config::{Config, HandlerSpec, Settings},
     features::{
-        alerts::{self, Alerts},
+        alerts::{self, Alerts, Uptime},
         dead_letters::{DeadLetters, LetterRetention},
         erasure::{Erasures, NodeMemory},
         outbox::{
@@ -21,7 +21,7 @@ use crate::{
             audit::{Audit, AuditRetention},
         },
         records::{Deletions, RecordWriter, Records},
-        subscribers::{self, AttemptLog, Clients, FactBudget, Subscribers},
+        subscribers::{self, AttemptLog, Clients, Subscribers},
     },
     http::{RequestBudget, ResponseBudget, Routes},
     ingestion::{Ingestion, Packer},
@@ -29,12 +29,17 @@ use crate::{
     processing::Worker,
     runtime::{
         health::Health,
+        memory::MemoryBudget,
         metrics::Metrics,
         neighbours::{Neighbour, Neighbours},
+        read_scheduler::{ReadScheduler, ReadThreads},
         supervisor::{Phase, Spawner},
     },
     storage::{
-        log::{Appender, Lease, Retention, RetentionPolicy, Tail, Watchdog, index::Index},
+        log::{
+            Appender, Lease, Readers, Retention, RetentionPolicy, Tail, Watchdog, Watches,
+            index::Index, retention::Removal,
+        },
         state,
     },
 };
@@ -57,7 +62,8 @@ pub(super) struct StreamContext<'a> {
 pub(super) struct NodeParts {
     pub requests: Arc<RequestBudget>,
     pub responses: Arc<ResponseBudget>,
-    pub facts: FactBudget,
+    pub memory: Arc<MemoryBudget>,
+    pub read_threads: Arc<ReadThreads>,
     pub clients: Arc<Clients>,
     pub neighbours: Arc<Neighbours>,
 }
@@ -79,12 +85,13 @@ impl Stream {
         let Backend { store, tail, .. } = &context.backend;
         let appender = Arc::new(Appender::new(store.clone(), tail.clone()));
         let audit = Arc::new(Audit { store: store.clone(), log: tail.log() });
-        let index = context.start_log(appender.clone());
+        let readers = context.start_log(appender.clone());
+        let index = readers.index.clone();
         context.start_relay();
         context.start_queue_subscribers(handlers, &audit);
-        let subscribers = context.start_subscribers(index.clone()).await;
+        let subscribers = context.start_subscribers(readers.clone()).await;
         context.start_retention(subscribers.clone());
-        let alerts = context.start_alerts(index.clone(), appender.clone());
+        let alerts = context.start_alerts(readers.clone(), appender.clone());
         let memory = NodeMemory::new(
             store.clone(),
             tail.clone(),
@@ -98,8 +105,8 @@ impl Stream {
         Self {
             backend: context.backend.clone(),
             ingestion: context.start_ingestion(neighbour),
-            records: context.start_records(index.clone(), appender),
-            observation: context.start_observation(index, subscribers.clone()),
+            records: context.start_records(&readers, appender),
+            observation: context.start_observation(readers, subscribers.clone()),
             dead_letters: context.start_dead_letters(subscribers.clone(), erasures.memory.clone()),
             subscribers,
             alerts,
@@ -146,23 +153,30 @@ impl Stream {
 
 impl StreamContext<'_> {
     /// Starts the log's background tasks, which run on every node.
-    fn start_log(&self, appender: Arc<Appender>) -> Arc<Index> {
+    fn start_log(&self, appender: Arc<Appender>) -> Readers {
         let Backend { store, tail, .. } = self.backend.clone();
         self.tasks.spawn(Phase::Log, "change stream", tail.clone(), Tail::listen);
         self.tasks.spawn(Phase::Log, "tail", tail.clone(), Tail::follow);
-        let index = Arc::new(Index::new(store.clone(), tail.clone()));
+        let index =
+            Arc::new(Index::new(store.clone(), tail.clone(), self.shared.memory.unsaved_index()));
         self.tasks.spawn(Phase::Log, "index", index.clone(), Index::run);
         self.tasks.spawn(Phase::Intake, "index rebuild", index.clone(), Index::rebuild);
-        let watchdog = Watchdog { store, tail, appender, health: self.health.clone() };
+        let watches = Watches::new(tail.clone());
+        self.tasks.spawn(Phase::Log, "watches", watches.clone(), Watches::run);
+        let watchdog =
+            Watchdog { store, tail: tail.clone(), appender, health: self.health.clone() };
         self.tasks.spawn(Phase::Log, "watchdog", Arc::new(watchdog), Watchdog::run);
         let backend = Arc::new(self.backend.clone());
         self.tasks.spawn(Phase::Intake, "compaction", backend.clone(), Backend::compact_store);
         self.tasks.spawn(Phase::Log, "topology", backend, Backend::maintain_topology);
-        index
+        let scheduler = ReadScheduler::new(self.shared.read_threads.clone());
+        Readers { tail, index, watches, scheduler }
     }
 
     fn start_retention(&self, subscribers: Arc<Subscribers>) {
         let Backend { store, tail, broker, .. } = self.backend.clone();
+        let removal = Arc::new(Removal { store: store.clone(), claimants: subscribers });
+        self.tasks.spawn(Phase::Intake, "holds", removal.clone(), Removal::release_holds);
         let settings = &self.config.retention;
         if let Some(max_age) = settings.audit_max_age {
             let audit = Arc::new(AuditRetention { store: store.clone(), max_age });
@@ -179,8 +193,7 @@ impl StreamContext<'_> {
                 max_bytes,
                 min_age: settings.min_age.unwrap_or(Duration::MAX),
             };
-            let retention =
-                Retention::new(store.clone(), tail.clone(), policy).notifying(subscribers);
+            let retention = Retention::new(removal, tail.clone(), policy);
             self.tasks.spawn(Phase::Intake, "retention", Arc::new(retention), Retention::run);
             let roll_call = RollCall { store, tail, broker };
             self.tasks.spawn(Phase::Intake, "roll call", Arc::new(roll_call), RollCall::run);
@@ -233,7 +246,7 @@ impl StreamContext<'_> {
         }
     }
 
-    async fn start_subscribers(&self, index: Arc<Index>) -> Arc<Subscribers> {
+    async fn start_subscribers(&self, readers: Readers) -> Arc<Subscribers> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let attempts = Arc::new(AttemptLog::new(store.clone()));
         self.tasks.spawn_draining(Phase::Log, "delivery log", attempts.clone(), AttemptLog::run);
@@ -241,12 +254,12 @@ impl StreamContext<'_> {
         let context = subscribers::Context {
             store,
             tail,
-            index,
+            readers,
             broker,
             metrics,
             attempts,
             clients: self.shared.clients.clone(),
-            facts: self.shared.facts.clone(),
+            memory: self.shared.memory.clone(),
             overdue,
         };
         let subscribers = Arc::new(Subscribers::new(context, self.config, self.tasks.clone()));
@@ -262,12 +275,13 @@ impl StreamContext<'_> {
         subscribers
     }
 
-    fn start_alerts(&self, index: Arc<Index>, appender: Arc<Appender>) -> Arc<Alerts> {
+    fn start_alerts(&self, readers: Readers, appender: Arc<Appender>) -> Arc<Alerts> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
-        let (health, metrics, settled) =
-            (self.health.clone(), self.metrics.clone(), Default::default());
+        let uptime = Arc::new(Uptime::new(store.clone(), self.health.clone()));
+        self.tasks.spawn(Phase::Consumers, "uptime", uptime.clone(), Uptime::run);
+        let (metrics, settled) = (self.metrics.clone(), Default::default());
         let context =
-            alerts::Context { store, tail, index, appender, broker, health, metrics, settled };
+            alerts::Context { store, tail, readers, appender, broker, uptime, metrics, settled };
         let alerts = Arc::new(Alerts::start(context, self.config, self.tasks.clone()));
         self.tasks.spawn(Phase::Intake, "alerts", alerts.clone(), Alerts::run);
         alerts
@@ -326,11 +340,11 @@ impl StreamContext<'_> {
         })
     }
 
-    fn start_records(&self, index: Arc<Index>, appender: Arc<Appender>) -> Arc<Records> {
+    fn start_records(&self, readers: &Readers, appender: Arc<Appender>) -> Arc<Records> {
         let Backend { store, tail, .. } = self.backend.clone();
         let writer = Arc::new(RecordWriter::new(store.clone(), appender));
         self.tasks.spawn(Phase::Consumers, "record writer", writer.clone(), RecordWriter::run);
-        let deletions = Arc::new(Deletions::new(store.clone(), tail.clone(), index));
+        let deletions = Arc::new(Deletions::new(store.clone(), readers));
         self.tasks.spawn_draining(Phase::Intake, "deletions", deletions, Deletions::run);
         Arc::new(Records {
             writer,
@@ -344,14 +358,14 @@ impl StreamContext<'_> {
 
     fn start_observation(
         &self,
-        index: Arc<Index>,
+        readers: Readers,
         subscribers: Arc<Subscribers>,
     ) -> Arc<Observation> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let observation = Arc::new(Observation {
             store,
             tail,
-            index,
+            readers,
             broker,
             metrics: self.metrics.clone(),
             subscribers,

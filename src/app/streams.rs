@@ -16,13 +16,14 @@ use super::{
 };
 use crate::{
     config::MAIN_STREAM,
-    features::subscribers::{Clients, FactBudget},
+    features::subscribers::Clients,
     http::{Problem, RequestBudget, StreamDirectory},
     observation::{Observation, Overview},
     runtime::{
         health::Health,
         metrics::Metrics,
         outage::{OpenError, TaskError},
+        read_scheduler::ReadThreads,
         supervisor::{Phase, Spawner, Supervisor},
     },
 };
@@ -108,10 +109,13 @@ impl Streams {
         let clients = Clients::new(config).map_err(|error| {
             OpenError::Refused(format!("cannot make an HTTPS client: {error:?}"))
         })?;
+        let read_threads = ReadThreads::start()
+            .map_err(|error| OpenError::Refused(format!("cannot start threads: {error}")))?;
         let shared = Arc::new(NodeParts {
             requests: Arc::new(RequestBudget::new(&config.settings.limits, main.health.clone())),
             responses: Arc::default(),
-            facts: FactBudget::default(),
+            memory: setup.memory.clone(),
+            read_threads: Arc::new(read_threads),
             clients: Arc::new(clients),
             neighbours: Arc::default(),
         });

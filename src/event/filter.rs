@@ -53,7 +53,7 @@ impl Filter {
     }
 
     /// The key's filter comes first, so that a reader's `where` never runs on a hidden entry.
-    fn layers(&self) -> impl Iterator<Item = &Self> {
+    pub(super) fn layers(&self) -> impl Iterator<Item = &Self> {
         self.within.as_deref().into_iter().chain([self])
     }
 
@@ -83,13 +83,18 @@ impl Filter {
     }
 
     pub fn matches(&self, entry: &Entry) -> bool {
-        self.matches_subject(entry.processed.subject.as_deref())
-            && self.matches_labels(entry.labels())
-            && self.matches_time(entry.raw.timestamp)
+        self.matches_apart_from_content(entry)
             && self.layers().all(|filter| {
                 filter.words.as_ref().is_none_or(|words| words.matches(entry))
                     && filter.condition.as_ref().is_none_or(|condition| condition.holds(entry))
             })
+    }
+
+    /// Tries every condition except `where` and `q`, which are the costly ones.
+    pub fn matches_apart_from_content(&self, entry: &Entry) -> bool {
+        self.matches_subject(entry.processed.subject.as_deref())
+            && self.matches_labels(entry.labels())
+            && self.matches_time(entry.raw.timestamp)
     }
 
     pub fn matches_labels(&self, labels: Labels<'_>) -> bool {

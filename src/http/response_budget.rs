@@ -22,10 +22,11 @@ use tokio::{
 };
 
 use super::{Answer, Problem};
+use crate::runtime::memory::MemoryBudget;
 
 /// The amount that a connection is given at a time.
 pub const CHUNK_BYTES: usize = 32 << 10;
-const MAX_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = MemoryBudget::ANSWERS;
 /// A reader that has taken no chunk for this long counts as stalled.
 const STALL_TIMEOUT: Duration = Duration::from_millis(250);
 const ROOM_POLL: Duration = Duration::from_millis(10);
@@ -133,7 +134,7 @@ impl ResponseBudget {
     }
 
     /// Turns a large response into a stream of chunks from the budget.
-    pub(super) async fn send(self: &Arc<Self>, response: HttpResponse) -> Answer {
+    pub async fn send(self: &Arc<Self>, response: HttpResponse) -> Answer {
         let BodySize::Sized(size) = response.body().size() else { return Ok(response) };
         if size <= CHUNK_BYTES as u64 {
             return Ok(response);

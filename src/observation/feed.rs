@@ -69,7 +69,7 @@ impl Gap {
 
 impl Observation {
     pub(super) async fn trimmed(&self) -> Result<Seq> {
-        Ok(state::TRIMMED.load(&*self.store).await?.through)
+        state::trimmed_through(&*self.store).await
     }
 
     /// The position's cursor, if it is from another log or past the head of this one.

@@ -1,14 +1,17 @@
-//! Pages from the store, for a feed client that is behind the entries in memory.
+//! Pages for a feed client that is behind the entries in memory, or whose filter is costly.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use tokio_util::task::AbortOnDropHandle;
+use futures_util::future::BoxFuture;
 
 use super::{Observation, feed::Gap};
 use crate::{
-    event::{EntryJson, Filter, Seq},
-    http::Held,
-    storage::{Result, log::index::Matches},
+    event::{EntryJson, Seq},
+    http::{Held, ResponseBudget},
+    storage::{
+        Result,
+        log::{LogRead, Reader},
+    },
 };
 
 const STORE_PAUSE: Duration = Duration::from_millis(500);
@@ -25,48 +28,50 @@ pub(super) enum Loaded {
     Gap(Gap),
 }
 
+/// A page that is being loaded. Dropping it stops the load.
+pub(super) type Loading = BoxFuture<'static, Loaded>;
+
 impl Observation {
-    /// Loads a page in its own task, because a stalled client's connection is not polled, and would
-    /// otherwise keep its permit. Retries until the store is available.
-    pub(super) fn load_page(
-        self: &Arc<Self>,
-        filter: &Arc<Filter>,
-        cursor: Seq,
-        limit: usize,
-    ) -> AbortOnDropHandle<Loaded> {
-        let (this, filter) = (self.clone(), filter.clone());
-        AbortOnDropHandle::new(self.shared.runtime.spawn(async move {
+    /// Starts to load a page at once, and tries again until the store is available.
+    pub(super) fn load_page(&self, reader: &Arc<Reader>, cursor: Seq, limit: usize) -> Loading {
+        let (reader, budget) = (reader.clone(), self.responses.clone());
+        let read =
+            move || reader.client().run(read_page(reader.clone(), budget.clone(), cursor, limit));
+        let mut reading = read();
+        Box::pin(async move {
             loop {
-                match this.read_page(&filter, cursor, limit).await {
+                match reading.await {
                     Ok(loaded) => return loaded,
                     Err(error) => {
                         tracing::debug!(
                             cause = error.to_string(),
                             "a feed client waits for the store"
                         );
-                        tokio::time::sleep(STORE_PAUSE).await;
                     }
                 }
-            }
-        }))
-    }
-
-    async fn read_page(&self, filter: &Filter, cursor: Seq, limit: usize) -> Result<Loaded> {
-        let _permit = self.shared.page_permits.acquire().await;
-        let page = if filter.is_empty() {
-            Matches::all_of(self.tail.next_json(cursor, limit).await?, cursor)
-        } else {
-            let range = cursor + 1..=self.tail.wait_past(cursor).await;
-            self.index.read_matches(filter, range, limit).await?.map(|entry| entry.to_json())
-        };
-        Ok(match page {
-            Matches::Trimmed(through) => Loaded::Gap(Gap::trimmed(cursor, through)),
-            Matches::Damaged(through) => Loaded::Gap(Gap::damaged(cursor + 1..=through)),
-            Matches::Entries { entries, through } => {
-                let bytes = entries.iter().map(|entry| entry.text.len()).sum();
-                let entries = self.responses.hold(VecDeque::from(entries), bytes).await;
-                Loaded::Page(Page { entries, through })
+                tokio::time::sleep(STORE_PAUSE).await;
+                reading = read();
             }
         })
     }
+}
+
+/// The page enters the budget within the read's turn, so the turns bound the pages outside it.
+async fn read_page(
+    reader: Arc<Reader>,
+    budget: Arc<ResponseBudget>,
+    cursor: Seq,
+    limit: usize,
+) -> Result<Loaded> {
+    Ok(match reader.read_json_in_turn(cursor, limit).await? {
+        LogRead::Trimmed(through) => Loaded::Gap(Gap::trimmed(cursor, through)),
+        LogRead::Damaged(through) => Loaded::Gap(Gap::damaged(cursor + 1..=through)),
+        LogRead::Entries { entries, through } => {
+            let bytes = entries.iter().map(|entry| entry.text.len()).sum();
+            Loaded::Page(Page {
+                entries: budget.hold(VecDeque::from(entries), bytes).await,
+                through,
+            })
+        }
+    })
 }

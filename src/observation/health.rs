@@ -1,8 +1,9 @@
 //! `GET /healthz` and `GET /readyz`. They need no key, so they report what is down, but not why.
 
-use std::{collections::BTreeSet, fmt::Display, time::Duration};
+use std::{cmp::Reverse, collections::BTreeSet, fmt::Display, time::Duration};
 
 use actix_web::{get, web::Data};
+use bytesize::ByteSize;
 use futures_util::future::{OptionFuture, join_all};
 use garde::Validate;
 use serde::{Deserialize, Serialize};
@@ -13,11 +14,15 @@ use super::{Observation, Overview};
 use crate::{
     http::{self, Answer, NamedStream, Problem, Query, Shutdown},
     runtime::health::{Component, Fault},
+    storage::log::retention::Hold,
 };
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 /// One stream that hangs must not make a probe of the node time out.
 const GLANCE_TIMEOUT: Duration = Duration::from_millis(500);
+/// A store that is down must not make its own fault slow to report.
+const HOLDS_TIMEOUT: Duration = Duration::from_millis(200);
+const MAX_NAMED_HOLDS: usize = 3;
 
 #[derive(Serialize, ToSchema)]
 struct Health {
@@ -111,8 +116,25 @@ impl Observation {
         faults.retain(|fault| work == Work::All || fault.component.refuses_senders());
         faults.sort_by_key(|fault| fault.component);
         faults.dedup_by(|a, b| a.component == b.component && a.component != Component::Task);
+        if let Some(fault) = faults.iter_mut().find(|fault| fault.component == Component::Store)
+            && let Ok(Ok(holds)) = timeout(HOLDS_TIMEOUT, Hold::load_all(&*self.store)).await
+        {
+            fault.cause += &describe_holds(holds.into_values().collect());
+        }
         faults
     }
+}
+
+/// If the store is full, deleting one of these subscribers may be the only way to make room.
+fn describe_holds(mut holds: Vec<Hold>) -> String {
+    holds.sort_by_key(|hold| Reverse(hold.bytes));
+    let describe = |Hold { name, bytes, .. }: &Hold| {
+        format!(
+            ". Retention keeps about {} that the subscriber {name} is still owed",
+            ByteSize(*bytes)
+        )
+    };
+    holds.iter().take(MAX_NAMED_HOLDS).map(describe).collect()
 }
 
 async fn fault_in<T>(

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     event::{Entry, Seq, id},
     http::{self, Answer, Caller, PagePermit, PageSize, Problem, Query, SeqBounds, scope},
-    storage::{LogStore, Order},
+    storage::{self, LogStore, Order},
 };
 
 #[derive(Deserialize, Validate, IntoParams)]
@@ -61,15 +61,11 @@ pub(super) async fn list_events(
     let after = bounds.after.unwrap_or(0);
     let last = observation.tail.fresh_head().await?.min(*bounds.range().end());
 
-    let mut trimmed = observation.trimmed().await?;
-    let mut found =
-        observation.index.search(&filter, after.max(trimmed) + 1..=last, order, limit).await?;
-    // Retention may have advanced during the search.
-    trimmed = observation.trimmed().await?;
-    let mut next = found.reached();
-    found.entries.retain(|entry| entry.seq() > trimmed);
-    let reached_oldest = order == Order::OldestFirst
-        || (found.damaged.is_none() && next.is_none_or(|next| next <= trimmed));
+    let index = observation.readers.index.clone();
+    let search = async move { index.search(&filter, after + 1..=last, order, limit).await };
+    let found = observation.readers.scheduler.client().run(search).await?;
+    let (mut next, trimmed) = (found.reached(), found.trimmed);
+    let reached_oldest = order == Order::OldestFirst || (found.damaged.is_none() && next.is_none());
     let mut gap = match unknown {
         Some(cursor) => Some(Gap::unknown_cursor(cursor, trimmed)),
         None => (after < trimmed && reached_oldest).then(|| Gap::trimmed(after, trimmed)),
@@ -85,6 +81,20 @@ pub(super) async fn list_events(
         (None, _) => {}
     }
     http::ok(&EntryPage { data: found.entries, next, log: observation.tail.log(), gap })
+}
+
+impl Observation {
+    /// Of the entries that stay below the retention mark, readers may see only a record's value.
+    async fn is_trimmed(&self, entry: &Entry) -> storage::Result<bool> {
+        let trimmed = self.trimmed().await?;
+        match entry.record_change() {
+            Some(change) if entry.seq() <= trimmed => {
+                let newest = self.store.newest_seqs(vec![change.key], trimmed).await?;
+                Ok(newest.values().any(|seq| *seq != entry.seq()))
+            }
+            _ => Ok(entry.seq() <= trimmed),
+        }
+    }
 }
 
 #[derive(Deserialize, Validate, IntoParams)]
@@ -125,7 +135,9 @@ pub(super) async fn get_event(
             caller.may_see(entry)
                 && source.as_ref().is_none_or(|source| *source == entry.raw.source)
         };
-        if let Some(entry) = log.find(id).await?.filter(is_wanted) {
+        if let Some(entry) = log.find(id).await?.filter(is_wanted)
+            && !observation.is_trimmed(&entry).await?
+        {
             return http::ok(&entry);
         }
     }

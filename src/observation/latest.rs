@@ -22,6 +22,7 @@ use crate::{
 const MAX_SUBJECT_BYTES: usize = 4 << 20;
 
 /// The latest entry of each of the first subjects after a cursor.
+#[derive(Clone)]
 struct Latest {
     after: String,
     limit: usize,
@@ -105,10 +106,14 @@ impl Observation {
     ) -> Result<LatestPage, Problem> {
         let latest =
             Latest { after, limit, by_subject: HashMap::default(), subject_bytes: 0, cut_at: None };
-        let (mut latest, _) = self.ask(filter, 1..=MAX_SEQ, latest).await?;
-        let seqs = latest.cut_to_one_page();
+        let (latest, _) = self.ask(filter, 1..=MAX_SEQ, latest).await?;
+        let this = self.clone();
+        let read = async move { this.read_latest(latest).await };
+        self.readers.scheduler.client().run(read).await
+    }
 
-        let _permit = self.shared.page_permits.acquire().await;
+    async fn read_latest(&self, mut latest: Latest) -> Result<LatestPage, Problem> {
+        let (seqs, limit) = (latest.cut_to_one_page(), latest.limit);
         let log: &dyn LogStore = &*self.store;
         let (mut data, mut page, mut rest, mut count) =
             (Vec::new(), PageLimit::new(limit), &seqs[..], limit);

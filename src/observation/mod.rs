@@ -21,10 +21,7 @@ use std::{sync::Arc, time::Duration};
 
 use actix_web::web::Data;
 use bytestring::ByteString;
-use tokio::{
-    runtime::Handle,
-    sync::{Semaphore, watch},
-};
+use tokio::sync::watch;
 
 use crate::{
     broker::{BacklogLimit, Broker},
@@ -33,15 +30,16 @@ use crate::{
     runtime::{health::Health, metrics::Metrics},
     storage::{
         Store,
-        log::{Tail, index::Index},
+        log::{Readers, Tail},
     },
 };
+use question::QuestionLimits;
 pub use sse::write_error;
 
 pub struct Observation {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
-    pub index: Arc<Index>,
+    pub readers: Readers,
     pub broker: Arc<dyn Broker>,
     pub metrics: Arc<Metrics>,
     pub subscribers: Arc<Subscribers>,
@@ -60,28 +58,12 @@ pub trait Overview: Send + Sync {
 }
 
 /// What all feed clients have in common.
+#[derive(Default)]
 pub struct Shared {
     stats_frame: watch::Sender<ByteString>,
     /// Events accepted, and entries appended, per second.
     rates: watch::Sender<[f64; 2]>,
-    /// Limits the pages that have been read but are not yet counted in the response budget.
-    page_permits: Semaphore,
-    /// Limits the counts and latest values that are being worked out, each in a few MiB.
-    question_permits: Semaphore,
-    /// Runs a client's page reads, off the thread that sends to the client.
-    runtime: Handle,
-}
-
-impl Default for Shared {
-    fn default() -> Self {
-        Self {
-            stats_frame: watch::Sender::default(),
-            rates: watch::Sender::default(),
-            page_permits: Semaphore::new(4),
-            question_permits: Semaphore::new(16),
-            runtime: Handle::current(),
-        }
-    }
+    questions: QuestionLimits,
 }
 
 impl Observation {

@@ -111,8 +111,10 @@ impl Observation {
                 read_stat(self.tail.fresh_head()),
                 read_stat(state::RELAYED.load(store))
             );
-            let totals =
-                timeout(STAT_TIMEOUT, self.index.totals_through(head?)).await.ok().flatten();
+            let totals = timeout(STAT_TIMEOUT, self.readers.index.totals_through(head?))
+                .await
+                .ok()
+                .flatten();
             Some((totals.as_ref().map_or(head?, |totals| totals.seq), relayed, totals))
         };
         let (faults, log, failed_count, last_errors, work, subscribers, erasures) = tokio::join!(

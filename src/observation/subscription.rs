@@ -8,24 +8,23 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use bytestring::ByteString;
-use futures_util::{Stream, stream};
+use futures_util::{Stream, future::OptionFuture, stream};
 use serde::Serialize;
 use tokio::{sync::watch, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use super::{
     Observation,
     feed::{ENTRY_PREFIX, ENTRY_SUFFIX, Frame, Gap, HEAD_TIMEOUT, frame_text},
-    feed_page::{Loaded, Page},
+    feed_page::{Loaded, Loading, Page},
     params::Position,
     transport::Transport,
 };
 use crate::{
-    event::{Filter, Seq},
+    event::{Entry, Filter, Seq},
     http::CHUNK_BYTES,
     runtime::metrics::Stage,
-    storage::{Result, log::index::TimeSlice},
+    storage::{Result, log::Reader},
 };
 
 /// About the number of entries that fill a chunk.
@@ -53,12 +52,13 @@ pub(super) struct Chunk {
 
 pub(super) struct Subscription {
     observation: Arc<Observation>,
-    filter: Arc<Filter>,
+    reader: Arc<Reader>,
     writer: Writer,
-    stats: watch::Receiver<ByteString>,
+    /// A restricted WebSocket client has none, since it gets neither stats nor keep-alive lines.
+    stats: Option<watch::Receiver<ByteString>>,
     page: Option<(Page, Instant)>,
     /// The next page, which is prefetched for a fast client.
-    prefetched: Option<AbortOnDropHandle<Loaded>>,
+    prefetched: Option<Loading>,
     page_entries: usize,
     /// As the tail counted them when these pages were read.
     erasures: u64,
@@ -151,11 +151,13 @@ impl Subscription {
             writer.gap(Gap::unknown_cursor(cursor, observation.trimmed().await?));
         }
         observation.metrics.feed_clients.inc();
-        let (filter, stats) = (Arc::new(filter), observation.shared.stats_frame.subscribe());
+        let wants_ticks =
+            filter.within.is_none() || !matches!(writer.transport, Transport::WebSocket);
+        let stats = wants_ticks.then(|| observation.shared.stats_frame.subscribe());
         Ok(Self {
             erasures: observation.tail.erasures(),
+            reader: observation.readers.reader(filter),
             observation,
-            filter,
             writer,
             stats,
             page: None,
@@ -177,18 +179,19 @@ impl Subscription {
 
     async fn advance(&mut self) -> Option<()> {
         // A filter may skip any number of entries, and other clients share the thread.
-        if self.filter.reads_content() {
+        if self.reader.filter().reads_content() {
             tokio::task::yield_now().await;
         }
         tokio::task::coop::consume_budget().await;
         if self.writer.written == 0 {
+            let next_stats = OptionFuture::from(self.stats.as_mut().map(watch::Receiver::changed));
             tokio::select! {
                 biased;
-                Ok(()) = self.stats.changed() => {
+                Some(Ok(())) = next_stats => {
                     self.write_stats();
                     return Some(());
                 }
-                _ = self.observation.tail.wait_past(self.writer.cursor) => {}
+                () = self.reader.wait_past(self.writer.cursor) => {}
             }
         }
         let erasures = self.observation.tail.erasures();
@@ -197,46 +200,50 @@ impl Subscription {
         }
         if self.page.is_some() {
             self.write_from_page();
-        } else if self.prefetched.is_some() || !self.write_from_memory() {
+        } else if let Some((entries, through)) = self.read_inline() {
+            self.write_entries(&entries, through);
+        } else {
             self.take_next_page().await?;
         }
         (!self.writer.is_broken).then_some(())
     }
 
     fn write_stats(&mut self) {
+        if self.page.is_none() && self.prefetched.is_none() {
+            self.writer.cursor = self.reader.skip(self.writer.cursor);
+        }
         let Writer { cursor, client_cursor, .. } = self.writer;
         let cursor = (cursor > client_cursor).then_some(cursor);
         // Stats tell of the whole log, so they are not for a restricted key.
-        if self.filter.within.is_some() {
+        if self.reader.filter().within.is_some() {
             self.writer.transport.keep_alive(&mut self.writer.out, cursor);
             self.writer.client_cursor = self.writer.cursor;
-        } else {
-            let text = self.stats.borrow().clone();
+        } else if let Some(stats) = &self.stats {
+            let text = stats.borrow().clone();
             self.writer.frame(Frame { text, cursor });
         }
     }
 
-    /// Returns false if the next entry is not in memory.
-    fn write_from_memory(&mut self) -> bool {
-        let entries = self.observation.tail.in_memory(self.writer.cursor, MEMORY_PAGE_ENTRIES);
-        let Some(first) = entries.first() else { return false };
-        self.observation.metrics.since(Stage::Feed, first.processed.enriched_at);
-        if self.filter.is_empty() {
-            self.writer
-                .out
-                .reserve(entries.iter().map(|entry| entry.size()).sum::<usize>().min(CHUNK_BYTES));
+    fn read_inline(&self) -> Option<(Vec<Arc<Entry>>, Seq)> {
+        if self.prefetched.is_some() {
+            return None;
         }
-        let time_slice = TimeSlice::for_filter(&self.filter);
-        for entry in &entries {
-            if self.filter.matches(entry) && !self.writer.entry(entry.seq(), entry.json()) {
-                break;
-            }
-            self.writer.cursor = entry.seq();
-            if time_slice.is_over() {
-                break;
-            }
+        let unread = self.writer.cursor + 1..=self.observation.tail.head();
+        self.reader.read_inline(&unread, MEMORY_PAGE_ENTRIES)
+    }
+
+    /// `entries` are all the matches up to `through`.
+    fn write_entries(&mut self, entries: &[Arc<Entry>], through: Seq) {
+        match entries.first() {
+            Some(first) => self.observation.metrics.since(Stage::Feed, first.processed.enriched_at),
+            // An entry that is partly sent no longer matches the filter.
+            None => self.writer.is_broken = self.writer.written > 0,
         }
-        true
+        let bytes: usize = entries.iter().map(|entry| entry.size()).sum();
+        self.writer.out.reserve(bytes.min(CHUNK_BYTES));
+        if entries.iter().all(|entry| self.writer.entry(entry.seq(), entry.json())) {
+            self.writer.cursor = through;
+        }
     }
 
     fn write_from_page(&mut self) {
@@ -268,9 +275,9 @@ impl Subscription {
     }
 
     async fn take_next_page(&mut self) -> Option<()> {
-        let load = |cursor| self.observation.load_page(&self.filter, cursor, self.page_entries);
+        let load = |cursor| self.observation.load_page(&self.reader, cursor, self.page_entries);
         let loading = self.prefetched.take().unwrap_or_else(|| load(self.writer.cursor));
-        match loading.await.ok()? {
+        match loading.await {
             Loaded::Gap(_) if self.writer.written > 0 => return None,
             Loaded::Gap(gap) => self.writer.gap(gap),
             // The partly sent entry no longer matches the filter.

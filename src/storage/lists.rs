@@ -19,7 +19,7 @@ const TIE_BITS: u32 = 10;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ListKind {
-    /// Facts that are owed, and that the log no longer has. The position is the seq.
+    /// In format 2, retention copied owed facts here. A migration empties it. The position is the seq.
     Kept,
     /// Facts to send once more. The position is a time.
     Again,
@@ -55,8 +55,6 @@ pub struct List {
 pub struct ListItem {
     pub list: List,
     pub position: u64,
-    /// Lets the kept facts of one subject be found.
-    pub lane: Option<i64>,
     /// JSON.
     pub body: String,
 }
@@ -72,7 +70,7 @@ impl ListItem {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Admission {
     IfRoom,
-    /// It lets retention free more than it takes.
+    /// The write replaces items that are removed right before or after it.
     Always,
 }
 
@@ -81,12 +79,11 @@ pub trait ListStore: Send + Sync {
     /// Skips the positions that are taken.
     async fn add_items(&self, items: Vec<ListItem>, admission: Admission) -> Result<()>;
 
-    /// One page. With a `lane`, only the items that have it.
+    /// Reads one page.
     async fn items(
         &self,
         list: List,
         positions: RangeInclusive<u64>,
-        lane: Option<i64>,
         order: Order,
         limit: usize,
     ) -> Result<Vec<ListItem>>;

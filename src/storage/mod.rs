@@ -10,6 +10,7 @@ pub mod log;
 pub mod mongodb;
 mod page;
 mod records;
+pub mod registry;
 pub mod sqlite;
 pub mod state;
 mod traits;
@@ -20,6 +21,6 @@ pub use error::{Result, StoreError};
 pub use page::{Order, PageLimit};
 pub use records::{RecordStore, Versions};
 pub use traits::{
-    AuditLine, AuditStore, Clash, IndexStore, Inserted, LeaseStore, LogStore, Select, Sifted,
-    StateStore, StateValue, Store,
+    AuditLine, AuditStore, Clash, IndexStore, Inserted, LeaseStore, LogStore, SaveOutcome, Select,
+    Sifted, StateStore, StateValue, Store,
 };

@@ -55,6 +55,12 @@ impl<T: Serialize + DeserializeOwned + Default> Slot<T> {
     }
 }
 
+/// A version above `previous`. It comes from the clock, so that a value which is deleted and made
+/// again does not repeat a version that another node has seen.
+pub fn version_after(previous: Option<u64>) -> u64 {
+    latest().max(previous.map_or(0, |version| version + 1))
+}
+
 /// A version from the clock, for values where the last write wins.
 pub fn latest() -> u64 {
     jiff::Timestamp::now().as_microsecond().unsigned_abs()
@@ -74,6 +80,11 @@ impl Slot<Uuid> {
 /// A seq that the log is known to have reached.
 pub async fn reached(store: &dyn StateStore) -> Result<Seq> {
     Ok(RELAYED.load(store).await?.max(TOTALS.load(store).await?.seq))
+}
+
+/// The retention mark: readers get a gap up to and including this seq.
+pub async fn trimmed_through(store: &dyn StateStore) -> Result<Seq> {
+    Ok(TRIMMED.load(store).await?.through)
 }
 
 /// Running totals over every entry up to `seq`, trimmed or not.

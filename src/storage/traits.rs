@@ -16,7 +16,10 @@ use uuid::Uuid;
 use super::{
     DeadLetterStore, Order, PageLimit, RecordStore, Result, StoreError,
     lists::ListStore,
-    log::index::{Keys, Segment, Summary, SummaryPart},
+    log::{
+        index::{Keys, Segment, Summary, SummaryPart},
+        read_seqs,
+    },
 };
 use crate::event::{Entry, EntryJson, Seq, WordQuery, json::Json};
 
@@ -31,6 +34,9 @@ pub trait Store:
     + DeadLetterStore
     + ListStore
 {
+    /// Whether other nodes may write to this store, so that this node has to poll for their changes.
+    fn is_shared(&self) -> bool;
+
     /// Returns once every write that had reached the store, from any node, is durable and can be
     /// read, or has failed for good.
     async fn settle(&self) -> Result<()>;
@@ -140,6 +146,9 @@ pub trait LogStore: Send + Sync {
     /// Removes the entries in `range` that are not record changes.
     async fn remove_events(&self, range: RangeInclusive<Seq>) -> Result<()>;
 
+    /// Removes these entries, whether they are record changes or not. The seqs are rising.
+    async fn remove_entries(&self, seqs: Vec<Seq>) -> Result<()>;
+
     /// Calls `on_commit` with seqs that other nodes commit. It may miss some, and never returns.
     async fn watch(&self, on_commit: &(dyn Fn(Seq) + Send + Sync));
 }
@@ -205,21 +214,16 @@ impl dyn LogStore + '_ {
         }
     }
 
-    /// Those of `seqs` whose entries are erased. One that is damaged or gone is not.
-    pub async fn erased_among(&self, mut seqs: &[Seq]) -> Result<Vec<Seq>> {
-        let (mut erased, mut limit) = (Vec::new(), seqs.len());
-        while !seqs.is_empty() {
-            let wanted = &seqs[..limit.min(seqs.len())];
-            let (covered, page) = match self.read_in_order(wanted).await {
-                Err(StoreError::Damaged(_)) if wanted.len() > 1 => {
-                    limit = 1;
-                    continue;
-                }
-                Err(StoreError::Damaged(_)) => (1, Vec::new()),
-                read => read?,
-            };
-            erased.extend(page.iter().filter(|entry| entry.processed.erased).map(Entry::seq));
-            seqs = &seqs[covered..];
+    /// Returns the seqs among `seqs` whose entries are erased. A damaged or missing entry is not.
+    pub async fn erased_among(&self, seqs: &[Seq]) -> Result<Vec<Seq>> {
+        let mut erased = Vec::new();
+        for mut rest in seqs.chunks(1000) {
+            while !rest.is_empty() {
+                let page = read_seqs(self, rest).await?;
+                rest = &rest[page.len()..];
+                let found = page.into_iter().flatten().filter(|entry| entry.processed.erased);
+                erased.extend(found.map(|entry| entry.seq()));
+            }
         }
         Ok(erased)
     }
@@ -291,14 +295,31 @@ pub trait StateStore: Send + Sync {
     async fn advance_state(&self, value: StateValue) -> Result<()>;
 
     /// Stores `value` only if its key has the version `expected`, or is absent if that is `None`.
-    /// Returns whether it did.
-    async fn compare_and_set_state(&self, expected: Option<u64>, value: StateValue)
-    -> Result<bool>;
+    async fn compare_and_set_state(
+        &self,
+        expected: Option<u64>,
+        value: StateValue,
+    ) -> Result<SaveOutcome>;
 
     async fn delete_state(&self, key: &str) -> Result<()>;
 
     /// Deletes the values whose keys begin with `prefix`, and whose versions are below `version`.
     async fn delete_state_below(&self, prefix: &str, version: u64) -> Result<()>;
+}
+
+/// How a compare-and-set has ended.
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SaveOutcome {
+    Saved,
+    /// Someone else had changed the value, so nothing was saved.
+    Conflict,
+}
+
+impl SaveOutcome {
+    pub(super) fn of_changed_rows(count: u64) -> Self {
+        if count > 0 { Self::Saved } else { Self::Conflict }
+    }
 }
 
 #[async_trait]

@@ -1,4 +1,4 @@
-//! Paces the removal of old audit lines and dead letters.
+//! Paces the removal of old entries, audit lines and dead letters.
 
 use std::time::Duration;
 
@@ -8,6 +8,21 @@ use super::{Result, StoreError};
 use crate::runtime::outage::LogThrottle;
 
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
+
+/// Whether a step of removal has found anything to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Step {
+    Progressed,
+    Idle,
+}
+
+impl Step {
+    /// The pause before the next step leaves half of the time to ingestion, however much there is to
+    /// remove.
+    pub fn pause_after(self, took: Duration) -> Duration {
+        if self == Self::Progressed { took } else { IDLE_PAUSE }
+    }
+}
 
 pub struct Trimming {
     what: &'static str,
@@ -19,20 +34,19 @@ impl Trimming {
         Self { what, damage_throttle: LogThrottle::default() }
     }
 
-    /// Runs a step, which returns whether it made progress, and waits until the next one is due.
-    /// Half of the time is left to ingestion, however much there is to remove.
-    pub async fn run_step(&mut self, step: impl Future<Output = Result<bool>>) -> Result<()> {
+    /// Runs a step, and waits until the next one is due.
+    pub async fn run_step(&mut self, step: impl Future<Output = Result<Step>>) -> Result<()> {
         let started = Instant::now();
-        let has_progressed = match step.await {
+        let step = match step.await {
             Err(StoreError::Damaged(cause)) => {
                 if self.damage_throttle.is_due() {
                     tracing::error!(cause, "old {} cannot be removed", self.what);
                 }
-                false
+                Step::Idle
             }
             outcome => outcome?,
         };
-        sleep(if has_progressed { started.elapsed() } else { IDLE_PAUSE }).await;
+        sleep(step.pause_after(started.elapsed())).await;
         Ok(())
     }
 }

@@ -3,13 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
-use throughline::storage::{
-    log::{Retention, RetentionPolicy},
-    state,
+use throughline::{
+    runtime::memory::MemoryBudget,
+    storage::{log::RetentionPolicy, state, trimming::Step},
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
+    contract::retention,
     records::order,
     support::{events::*, eventually, process::Signal, receiver::Receiver, site::Site, until},
 };
@@ -201,6 +202,7 @@ async fn retention_keeps_what_is_young_unrelayed_unsettled_or_within_the_size(si
     let index = Arc::new(throughline::storage::log::index::Index::new(
         backend.store.clone(),
         backend.tail.clone(),
+        MemoryBudget::default().unsaved_index(),
     ));
     let _indexing = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(index.run()));
     crate::contract::append(&backend, items(&apps(20))).await;
@@ -214,8 +216,8 @@ async fn retention_keeps_what_is_young_unrelayed_unsettled_or_within_the_size(si
 
     let trim = async |max_age, max_bytes, min_age| {
         let policy = RetentionPolicy { max_age, max_bytes, min_age };
-        let retention = Retention::new(backend.store.clone(), backend.tail.clone(), policy);
-        while retention.step().await.unwrap() {}
+        let retention = retention(&backend, policy);
+        while retention.step().await.unwrap() == Step::Progressed {}
         state::TRIMMED.load(&*backend.store).await.unwrap().through
     };
     let (none, long) = (Duration::ZERO, Duration::from_hours(1));

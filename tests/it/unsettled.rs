@@ -2,13 +2,10 @@
 
 use mongodb::bson::doc;
 use serde_json::json;
-use throughline::storage::{
-    log::{Retention, RetentionPolicy},
-    state,
-};
+use throughline::storage::{log::RetentionPolicy, state, trimming::Step};
 
 use crate::{
-    contract::append,
+    contract::{append, retention},
     records::order,
     support::{
         events::*,
@@ -92,8 +89,8 @@ async fn an_append_that_lands_in_a_trimmed_seq_is_made_again(mut site: Site) {
         state::TOTALS.save(&*other.store, 5, &totals).await.unwrap();
         let min_age = std::time::Duration::from_secs(3);
         let policy = RetentionPolicy { max_age: None, max_bytes: Some(0), min_age };
-        let retention = Retention::new(other.store.clone(), other.tail.clone(), policy);
-        until("the trimming", async || retention.step().await.unwrap()).await;
+        let retention = retention(&other, policy);
+        until("the trimming", async || retention.step().await.unwrap() == Step::Progressed).await;
         proxy.let_go();
     };
     let (outcomes, ()) = tokio::join!(append(&slow, std::slice::from_ref(&event)), meanwhile);

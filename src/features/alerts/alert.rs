@@ -3,33 +3,40 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use tokio::{sync::Mutex, time::sleep};
+use futures_util::future::OptionFuture;
+use tokio::{
+    sync::{Mutex, watch},
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    Uptime,
     outages::Millis,
     stored::{AlertState, settings_key},
+    uptime::now,
 };
 use crate::{
     broker::{Broker, roll_call::RollCall, topology::WORK_QUEUE},
     config::{AlertSpec, Trigger},
-    event::{Seq, json, time},
+    event::{Seq, json},
     runtime::{
-        health::{Component, Health},
         metrics::Metrics,
         outage::{LogThrottle, TaskError},
     },
     storage::{
-        Store, StoreError,
+        SaveOutcome, Store, StoreError,
         log::{
-            Appender, Batch, Follower, FollowerJob, Lease, Outcome, Tail,
-            index::{Index, Matches},
+            Appender, Batch, Follower, FollowerJob, Lease, LogRead, Outcome, Reader, Readers, Tail,
         },
     },
 };
 
-/// An alert that has caught up looks again after this, so that it takes many commits at once.
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// An alert that has caught up rests for this long, so that it takes many commits at once.
+const BATCH_PAUSE: Duration = Duration::from_millis(100);
+/// While the log grows and nothing in it matches, an alert moves its stored cursor up this often. If
+/// retention passed that cursor, the alert would be late after a crash.
+const CURSOR_INTERVAL: Duration = Duration::from_mins(10);
 const DAMAGE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_ENTRIES: usize = 1024;
 
@@ -37,17 +44,13 @@ const PAGE_ENTRIES: usize = 1024;
 pub struct Context {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
-    pub index: Arc<Index>,
+    pub readers: Readers,
     pub appender: Arc<Appender>,
     pub broker: Arc<dyn Broker>,
-    pub health: Arc<Health>,
+    pub uptime: Arc<Uptime>,
     pub metrics: Arc<Metrics>,
     /// Every event that was accepted before this time is in the log by this seq.
     pub settled: Mutex<(Millis, Seq)>,
-}
-
-fn now() -> Millis {
-    time::now().as_millisecond()
 }
 
 impl Context {
@@ -63,10 +66,6 @@ impl Context {
         }
         Ok(*settled)
     }
-
-    fn is_accepting(&self) -> bool {
-        self.health.faults().iter().all(|fault| fault.component == Component::Task)
-    }
 }
 
 pub(super) struct Alert {
@@ -74,6 +73,10 @@ pub(super) struct Alert {
     pub spec: Arc<AlertSpec>,
     pub is_from_file: bool,
     pub follower: Follower<AlertState>,
+    pub reader: Arc<Reader>,
+    lease: Arc<Lease>,
+    /// It is sent whenever the keys have changed, and with them perhaps the time of the next change.
+    keys_changed: watch::Sender<()>,
 }
 
 pub(super) fn log_damage(alert: &str, error: &StoreError) {
@@ -99,15 +102,24 @@ impl FollowerJob<AlertState> for Alert {
         if self.follower.read(|progress| progress.id.is_nil()) {
             self.restore_progress().await?;
             self.follower.refresh_soon();
-            stop.run_until_cancelled(sleep(POLL_INTERVAL)).await;
+            stop.run_until_cancelled(sleep(BATCH_PAUSE)).await;
             return Ok(());
         }
+        let last_node = self.context.uptime.load(self.lease.name()).await?;
+        self.follower.update_quietly(|progress| {
+            progress.tracker.outages.extend(&last_node);
+            // Since that record, no node has been running this alert.
+            progress.tracker.outages.look(now(), true);
+        });
         self.adopt_settings(self.context.tail.fresh_head().await?);
         tokio::select! {
             ended = self.read_log() => ended,
             ended = self.pass_time() => ended,
-            () = self.save_regularly() => Ok(()),
-            () = stop.cancelled() => Ok(()),
+            () = self.save_changes() => Ok(()),
+            () = stop.cancelled() => {
+                self.update(|progress| progress.cursor = self.reader.skip(progress.cursor));
+                Ok(())
+            }
         }
     }
 }
@@ -119,8 +131,11 @@ impl Alert {
         lease: Arc<Lease>,
         is_from_file: bool,
     ) -> Self {
-        let follower = Follower::new(context.store.clone(), lease, &AlertState::key(&spec.name));
-        Self { context, spec, is_from_file, follower }
+        let follower =
+            Follower::new(context.store.clone(), lease.clone(), &AlertState::key(&spec.name));
+        let (reader, keys_changed) =
+            (context.readers.reader(spec.filter.clone()), Default::default());
+        Self { context, spec, is_from_file, follower, reader, lease, keys_changed }
     }
 
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
@@ -158,9 +173,9 @@ impl Alert {
 
     /// Every change first notes whether there has been an outage since the last.
     fn update<T>(&self, change: impl FnOnce(&mut AlertState) -> T) -> T {
-        let is_accepting = self.context.is_accepting();
+        let uptime = self.context.uptime.current();
         self.follower.update_quietly(|progress| {
-            progress.tracker.outages.look(now(), is_accepting);
+            progress.tracker.outages.extend(&uptime);
             change(progress)
         })
     }
@@ -182,25 +197,37 @@ impl Alert {
 
     /// Returns if someone else has changed the progress.
     async fn read_log(&self) -> Result<(), TaskError> {
-        let Context { tail, index, .. } = &*self.context;
-        while self.append_changes().await? {
-            let (cursor, head) = (self.update(|progress| progress.cursor), tail.head());
+        let tail = &self.context.tail;
+        while self.append_changes().await? == SaveOutcome::Saved {
+            let (cursor, head) = (self.follower.read(|progress| progress.cursor), tail.head());
             if cursor < head {
-                let page =
-                    index.read_matches(&self.spec.filter, cursor + 1..=head, PAGE_ENTRIES).await?;
-                self.observe(page);
+                let erasures = tail.erasures();
+                let page = self.reader.read(cursor + 1..=head, PAGE_ENTRIES).await?;
+                // A page that was read before an erasure may hold what that has erased.
+                if erasures == tail.erasures() {
+                    self.observe(page);
+                }
             }
-            if self.follower.read(|progress| progress.cursor >= head && progress.pending.is_empty())
-            {
-                sleep(POLL_INTERVAL).await;
+            let mut keys_changed = self.keys_changed.subscribe();
+            let (cursor, is_all_appended) =
+                self.follower.read(|progress| (progress.cursor, progress.pending.is_empty()));
+            if cursor >= head && is_all_appended {
+                sleep(BATCH_PAUSE).await;
+                tokio::select! {
+                    _ = timeout(CURSOR_INTERVAL, self.reader.wait_past(cursor)) => {}
+                    _ = keys_changed.changed() => {}
+                }
             }
         }
         Ok(())
     }
 
-    fn observe(&self, page: Matches) {
+    fn observe(&self, page: LogRead) {
+        if !matches!(&page, LogRead::Entries { entries, .. } if entries.is_empty()) {
+            self.keys_changed.send_replace(());
+        }
         self.update(|AlertState { cursor, tracker, pending, .. }| match page {
-            Matches::Entries { entries, through } => {
+            LogRead::Entries { entries, through } => {
                 let was_full = tracker.full_at.is_some();
                 entries.iter().for_each(|entry| tracker.observe(&self.spec, entry, pending));
                 if !was_full && tracker.full_at.is_some() {
@@ -211,7 +238,7 @@ impl Alert {
                 }
                 *cursor = through;
             }
-            Matches::Trimmed(through) | Matches::Damaged(through) => {
+            LogRead::Trimmed(through) | LogRead::Damaged(through) => {
                 tracing::warn!(
                     alert = self.spec.name,
                     from = *cursor + 1,
@@ -224,14 +251,13 @@ impl Alert {
         });
     }
 
-    /// Returns false if someone else has changed the progress.
-    async fn append_changes(&self) -> Result<bool, TaskError> {
+    async fn append_changes(&self) -> Result<SaveOutcome, TaskError> {
         let (id, changes) = self.follower.read(|progress| (progress.id, progress.pending.clone()));
         if changes.is_empty() {
-            return Ok(true);
+            return Ok(SaveOutcome::Saved);
         }
-        if !self.follower.save_now().await? {
-            return Ok(false);
+        if self.follower.save_now().await? == SaveOutcome::Conflict {
+            return Ok(SaveOutcome::Conflict);
         }
         let drafts: serde_json::Result<Vec<_>> =
             changes.iter().map(|change| change.to_draft(&self.spec.name, id)).collect();
@@ -249,35 +275,61 @@ impl Alert {
             }
         }
         self.follower.update(|progress| _ = progress.pending.drain(..changes.len()));
-        Ok(true)
+        Ok(SaveOutcome::Saved)
     }
 
+    /// Makes the changes that come from time passing: a silence begins, or a count resolves.
     async fn pass_time(&self) -> Result<(), TaskError> {
-        let trigger = self.spec.trigger;
+        let (trigger, mut keys_changed) = (self.spec.trigger, self.keys_changed.subscribe());
         loop {
-            sleep(POLL_INTERVAL).await;
-            let Some(due) = self
-                .update(|progress| progress.tracker.next_due(trigger))
-                .filter(|due| *due <= now())
-            else {
+            // This limits how often all keys are gone through while entries keep coming.
+            sleep(BATCH_PAUSE).await;
+            keys_changed.mark_unchanged();
+            let uptime = self.context.uptime.current();
+            let due = self.follower.touch_cache(|progress| {
+                progress.tracker.outages.extend(&uptime);
+                progress.tracker.next_due(trigger)
+            });
+            let Some(due) = due.filter(|due| *due <= now()) else {
+                tokio::select! {
+                    _ = keys_changed.changed() => {}
+                    Some(waited) = OptionFuture::from(due.map(|due| self.wait_until(due))) => waited?,
+                }
                 continue;
             };
             let (time, seq) = self.context.settle_through(due).await?;
-            while self.follower.read(|progress| progress.cursor < seq) {
-                sleep(POLL_INTERVAL / 4).await;
+            while self.reader.skip(self.follower.read(|progress| progress.cursor)) < seq {
+                sleep(BATCH_PAUSE / 4).await;
             }
             self.update(|progress| {
                 progress.tracker.pass_time(trigger, time, &mut progress.pending)
             });
+            self.keys_changed.send_replace(());
         }
     }
 
-    /// After a crash, all the time since the last save counts as an outage, and delays the alert.
-    async fn save_regularly(&self) {
-        let (Trigger::Above { window: time, .. } | Trigger::Silence(time)) = self.spec.trigger;
-        loop {
-            sleep((time / 10).clamp(Duration::from_secs(1), Duration::from_secs(5))).await;
-            self.follower.update(|_| {});
+    /// Keeps the stored record of uptime fresh meanwhile, so that a crash delays the alert little.
+    async fn wait_until(&self, due: Millis) -> Result<(), TaskError> {
+        while let Ok(left @ 1..) = u64::try_from(due - now()) {
+            self.context.uptime.save(self.lease.name(), self.save_interval() / 2).await?;
+            sleep(self.save_interval().min(Duration::from_millis(left))).await;
         }
+        Ok(())
+    }
+
+    /// Saves the state soon after the alert starts, and soon after its keys change.
+    async fn save_changes(&self) {
+        let mut keys_changed = self.keys_changed.subscribe();
+        loop {
+            sleep(self.save_interval()).await;
+            keys_changed.mark_unchanged();
+            self.follower.update(|_| {});
+            let _ = keys_changed.changed().await;
+        }
+    }
+
+    fn save_interval(&self) -> Duration {
+        let (Trigger::Above { window: time, .. } | Trigger::Silence(time)) = self.spec.trigger;
+        (time / 10).clamp(Duration::from_secs(1), Duration::from_secs(5))
     }
 }

@@ -39,10 +39,8 @@ impl StoredKeys {
         self.progress.tracker.keys().chain(pending).map(|(key, seq)| (key.into(), seq)).collect()
     }
 
-    /// It saves even if there are none. That has the alert's node drop what it has not saved, and
-    /// read those entries again as they are now.
     pub async fn forget(mut self, keys: &[String]) -> Result<()> {
-        while !self.progress.id.is_nil() {
+        while !keys.is_empty() && !self.progress.id.is_nil() {
             keys.iter().for_each(|key| self.progress.tracker.forget(key));
             self.progress.pending.retain(|change| !keys.contains(&change.key));
             let Some(theirs) = self.checkpoint.save(json::to_string(&self.progress)).await? else {

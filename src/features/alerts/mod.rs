@@ -9,9 +9,11 @@ mod registry;
 mod routes;
 mod stored;
 mod tracker;
+mod uptime;
 
 pub use alert::Context;
 pub use change::Change;
 pub use registry::Alerts;
 pub use stored::STATE_PREFIXES;
 pub use tracker::Tracker;
+pub use uptime::Uptime;

@@ -3,12 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use actix_web::http::StatusCode;
-use tokio::sync::Mutex;
+use async_trait::async_trait;
+use parking_lot::Mutex;
 
 use super::{
     Context,
     alert::{Alert, log_damage},
     stored::{AlertState, SETTINGS_PREFIX, settings_key},
+    uptime,
 };
 use crate::{
     config::{AlertSettings, AlertSpec, Config},
@@ -18,10 +20,14 @@ use crate::{
         outage::TaskError,
         supervisor::{Phase, Spawner, TaskHandle},
     },
-    storage::{Result, StateValue, Store, StoreError, log::Lease, state},
+    storage::{
+        Result, StateValue, Store, StoreError,
+        log::Lease,
+        registry::{Definitions, Registry},
+        state,
+    },
 };
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const CHANGE_DRAIN: Duration = Duration::from_secs(1);
 const MAX_ALERTS: usize = 200;
 /// Every node can run the alerts that were made over HTTP, so they need only one lease. One from
@@ -33,14 +39,49 @@ pub struct Alerts {
     tasks: Spawner,
     shared_lease: Arc<Lease>,
     in_file: BTreeMap<String, Arc<Alert>>,
-    /// Those that were made over HTTP. The lock makes refreshes take turns.
-    stored: Mutex<BTreeMap<String, Running>>,
+    registry: Registry,
+    /// The alerts that were made over HTTP. An error says how an alert's settings are damaged.
+    stored: Mutex<BTreeMap<String, Result<Running>>>,
 }
 
+#[derive(Clone)]
 struct Running {
-    version: u64,
-    /// The error says how its settings are damaged.
-    alert: Result<(Arc<Alert>, TaskHandle)>,
+    alert: Arc<Alert>,
+    task: TaskHandle,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PutOutcome {
+    Created,
+    Replaced,
+}
+
+#[async_trait]
+impl Definitions for Alerts {
+    async fn apply(&self, name: &str, stored: Option<StateValue>) -> Result<()> {
+        // The entry stays until the task has ended, in case this future is dropped meanwhile.
+        let outdated = self.stored.lock().get(name).cloned();
+        if let Some(Ok(outdated)) = outdated {
+            outdated.task.stop(CHANGE_DRAIN).await;
+        }
+        let Some(stored) = stored.filter(|_| !self.is_in_file(name)) else {
+            self.stored.lock().remove(name);
+            return Ok(());
+        };
+        let spec = compile(name, &stored).inspect_err(|error| log_damage(name, error));
+        let running = spec.map(|spec| {
+            let (context, lease) = (self.context.clone(), self.shared_lease.clone());
+            let alert = Arc::new(Alert::new(context, Arc::new(spec), lease, false));
+            Running { task: spawn(&self.tasks, &alert), alert }
+        });
+        self.stored.lock().insert(name.into(), running);
+        Ok(())
+    }
+}
+
+fn compile(name: &str, stored: &StateValue) -> Result<AlertSpec> {
+    AlertSpec::compile_stored(name, serde_json::from_str(&stored.value)?)
+        .map_err(|wrong| StoreError::Damaged(format!("{} {}", wrong.pointer, wrong.detail)))
 }
 
 fn spawn(tasks: &Spawner, alert: &Arc<Alert>) -> TaskHandle {
@@ -55,10 +96,12 @@ fn spawn(tasks: &Spawner, alert: &Arc<Alert>) -> TaskHandle {
 
 impl Alerts {
     /// Has a new one of the file start at the head. It replaces a stored alert of its name.
-    pub async fn declare(store: &dyn Store, config: &Config) -> Result<()> {
+    pub async fn declare(store: &Arc<dyn Store>, config: &Config) -> Result<()> {
+        let registry = Registry::new(store.clone(), SETTINGS_PREFIX);
         for name in config.alerts.keys() {
             store.delete_state(&settings_key(name)).await?;
-            AlertState::create_unless_intact(store, name).await?;
+            registry.announce(name).await?;
+            AlertState::create_unless_intact(&**store, name).await?;
         }
         Ok(())
     }
@@ -76,24 +119,30 @@ impl Alerts {
         Self {
             context,
             tasks,
+            registry: Registry::new(store.clone(), SETTINGS_PREFIX),
             shared_lease: Lease::new(store, SHARED_LEASE),
             in_file,
             stored: Mutex::default(),
         }
     }
 
-    /// Has each alert look for what an erasure has changed in its progress.
-    pub async fn refresh_progress(&self) {
-        let stored = self.stored.lock().await;
-        let working = stored.values().filter_map(|running| running.alert.as_ref().ok());
-        let all = working.map(|(alert, _)| alert).chain(self.in_file.values());
-        all.for_each(|alert| alert.follower.refresh_soon());
+    /// Saves whatever an alert has not saved, so that an erasure finds all keys in the store. Each
+    /// alert then takes over what an erasure has changed there.
+    pub async fn sync_with_store(&self) -> Result<()> {
+        for alert in self.by_name().into_values().flatten() {
+            match alert.follower.save_now().await {
+                // The erasure meets the same damage, and names the alert.
+                Ok(_) | Err(StoreError::Damaged(_)) => alert.follower.refresh_soon(),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
+        self.registry.refresh(&*self).await?;
         loop {
-            self.refresh().await?;
-            tokio::time::sleep(POLL_INTERVAL).await;
+            self.registry.refresh_when_due(&*self).await?;
         }
     }
 
@@ -103,61 +152,16 @@ impl Alerts {
 
     /// As the store has them now, each with an error if its settings are damaged.
     pub(super) async fn all(&self) -> Result<BTreeMap<String, Result<Arc<Alert>>>> {
-        self.refresh().await?;
-        let (stored, mut all) = (self.stored.lock().await, BTreeMap::new());
-        for (name, Running { alert, .. }) in &*stored {
-            all.insert(
-                name.clone(),
-                alert.as_ref().map(|(alert, _)| alert.clone()).map_err(Clone::clone),
-            );
-        }
-        all.extend(self.in_file.iter().map(|(name, alert)| (name.clone(), Ok(alert.clone()))));
-        Ok(all)
+        self.registry.refresh(self).await?;
+        Ok(self.by_name())
     }
 
-    async fn refresh(&self) -> Result<()> {
-        let (store, mut running) = (&self.context.store, self.stored.lock().await);
-        let versions = store.state_versions(SETTINGS_PREFIX).await?.into_iter();
-        let mut versions: BTreeMap<String, u64> =
-            versions.map(|(key, version)| (key[SETTINGS_PREFIX.len()..].into(), version)).collect();
-        versions.retain(|name, _| !self.is_in_file(name));
-
-        let is_current =
-            |name: &String, running: &Running| versions.get(name) == Some(&running.version);
-        for (_, outdated) in running.iter().filter(|(name, running)| !is_current(name, running)) {
-            if let Ok((_, task)) = &outdated.alert {
-                task.stop(CHANGE_DRAIN).await;
-            }
-        }
-        running.retain(|name, running| is_current(name, running));
-
-        versions.retain(|name, _| !running.contains_key(name));
-        for (name, version) in versions {
-            let alert = match self.load(&name).await {
-                Ok(None) => continue,
-                Ok(Some(spec)) => {
-                    let (context, lease) = (self.context.clone(), self.shared_lease.clone());
-                    let alert = Arc::new(Alert::new(context, Arc::new(spec), lease, false));
-                    Ok((alert.clone(), spawn(&self.tasks, &alert)))
-                }
-                Err(error @ StoreError::Damaged(_)) => {
-                    log_damage(&name, &error);
-                    Err(error)
-                }
-                Err(error) => return Err(error),
-            };
-            running.insert(name, Running { version, alert });
-        }
-        Ok(())
-    }
-
-    async fn load(&self, name: &str) -> Result<Option<AlertSpec>> {
-        let Some(stored) = self.context.store.state_value(&settings_key(name)).await? else {
-            return Ok(None);
-        };
-        let spec = AlertSpec::compile_stored(name, serde_json::from_str(&stored.value)?);
-        spec.map(Some)
-            .map_err(|wrong| StoreError::Damaged(format!("{} {}", wrong.pointer, wrong.detail)))
+    fn by_name(&self) -> BTreeMap<String, Result<Arc<Alert>>> {
+        let stored = self.stored.lock().clone().into_iter();
+        let stored = stored.map(|(name, running)| (name, running.map(|running| running.alert)));
+        stored
+            .chain(self.in_file.iter().map(|(name, alert)| (name.clone(), Ok(alert.clone()))))
+            .collect()
     }
 
     fn check_not_in_file(&self, name: &str) -> Result<(), Problem> {
@@ -170,8 +174,11 @@ impl Alerts {
         Ok(())
     }
 
-    /// Returns whether it is new.
-    pub(super) async fn put(&self, name: &str, settings: AlertSettings) -> Result<bool, Problem> {
+    pub(super) async fn put(
+        &self,
+        name: &str,
+        settings: AlertSettings,
+    ) -> Result<PutOutcome, Problem> {
         self.check_not_in_file(name)?;
         if settings.stream.is_some() {
             return Err(Refusal::invalid("/stream", "is only for the configuration file").into());
@@ -188,22 +195,30 @@ impl Alerts {
             ));
         }
         AlertState::create_unless_intact(store, name).await?;
-        let version = state::latest().max(old.map_or(0, |old| old + 1));
-        store
-            .advance_state(StateValue { key, version, value: json::to_string(&spec.settings) })
+        let (version, value) = (state::version_after(old), json::to_string(&spec.settings));
+        self.registry
+            .change(self, name, store.advance_state(StateValue { key, version, value }))
             .await?;
-        Ok(old.is_none())
+        Ok(if old.is_none() { PutOutcome::Created } else { PutOutcome::Replaced })
     }
 
-    /// Also removes what is left of one that was in the file. Returns false if there was nothing.
-    pub(super) async fn delete(&self, name: &str) -> Result<bool, Problem> {
+    /// Also removes what is left of an alert that was in the file.
+    pub(super) async fn delete(&self, name: &str) -> Result<(), Problem> {
         self.check_not_in_file(name)?;
         let (store, mut has_found) = (&self.context.store, false);
-        for key in [settings_key(name), AlertState::key(name)] {
-            has_found |= store.state_value(&key).await?.is_some();
-            store.delete_state(&key).await?;
-        }
-        self.refresh().await?;
-        Ok(has_found)
+        let delete = async {
+            for key in [settings_key(name), AlertState::key(name), uptime::key(&settings_key(name))]
+            {
+                has_found |= store.state_value(&key).await?.is_some();
+                store.delete_state(&key).await?;
+            }
+            Ok(())
+        };
+        self.registry.change(self, name, delete).await?;
+        if has_found { Ok(()) } else { Err(no_alert()) }
     }
+}
+
+pub(super) fn no_alert() -> Problem {
+    Problem::not_found("there is no alert of this name")
 }

@@ -12,7 +12,13 @@ use jiff::Timestamp;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{Alerts, Tracker, alert::Alert, change::timestamp, stored::AlertState};
+use super::{
+    Alerts, Tracker,
+    alert::Alert,
+    change::timestamp,
+    registry::{PutOutcome, no_alert},
+    stored::AlertState,
+};
 use crate::{
     config::AlertSettings,
     event::{FilterSpec, Seq},
@@ -48,10 +54,6 @@ struct AlertView {
     error: Option<String>,
 }
 
-fn no_alert() -> Problem {
-    Problem::not_found("there is no alert of this name")
-}
-
 impl Alerts {
     pub fn add_routes(routes: &mut Routes<'_>) {
         routes.service(list_alerts).service(get_alert).service(put_alert).service(delete_alert);
@@ -82,7 +84,7 @@ impl Alerts {
             window: given.window.map(text),
             silent_for: given.silent_for.map(text),
             firing: tracker.firing().map(|key| (!key.is_empty()).then(|| key.into())).collect(),
-            cursor: *cursor,
+            cursor: alert.reader.skip(*cursor),
             keys: tracker.len(),
             max_keys: Tracker::max_keys(spec.trigger),
             key_limit_reached_at: tracker.full_at.map(timestamp),
@@ -162,7 +164,7 @@ async fn put_alert(
     JsonBody(settings): JsonBody<AlertSettings>,
     alerts: Data<Alerts>,
 ) -> Answer {
-    let is_new = alerts.put(&name, settings).await?;
+    let is_new = alerts.put(&name, settings).await? == PutOutcome::Created;
     tracing::info!(key = caller.key_name(), alert = *name, is_new, "stored an alert");
     Ok(http::json(
         if is_new { StatusCode::CREATED } else { StatusCode::OK },
@@ -183,9 +185,7 @@ async fn delete_alert(
     name: Path<String>,
     alerts: Data<Alerts>,
 ) -> Answer {
-    if !alerts.delete(&name).await? {
-        return Err(no_alert());
-    }
+    alerts.delete(&name).await?;
     tracing::info!(key = caller.key_name(), alert = *name, "deleted an alert");
     Ok(HttpResponse::NoContent().finish())
 }

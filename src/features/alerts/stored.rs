@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Change, Tracker};
+use super::{Change, Tracker, uptime::UPTIME_PREFIX};
 use crate::{
     event::{Seq, json, time},
     storage::{Result, StateStore, StateValue, Store, StoreError, state},
@@ -12,7 +12,7 @@ use crate::{
 pub(super) const SETTINGS_PREFIX: &str = "alert:";
 pub(super) const PROGRESS_PREFIX: &str = "alert-progress:";
 /// All that a backup needs of alerts.
-pub const STATE_PREFIXES: [&str; 2] = [PROGRESS_PREFIX, SETTINGS_PREFIX];
+pub const STATE_PREFIXES: [&str; 3] = [PROGRESS_PREFIX, SETTINGS_PREFIX, UPTIME_PREFIX];
 
 pub(super) fn settings_key(name: &str) -> String {
     format!("{SETTINGS_PREFIX}{name}")

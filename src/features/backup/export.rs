@@ -14,7 +14,10 @@ use crate::{
     storage::{
         LetterQuery, Order, Result, Select, StateValue, Store, StoreError,
         lists::{ALL_POSITIONS, ListItem, ListKind},
-        log::damage::{Salvaged, read_consecutive, salvage},
+        log::{
+            damage::{Salvaged, read_consecutive, salvage},
+            retention::HOLD_PREFIX,
+        },
         state::{self, Totals, Trimmed},
     },
 };
@@ -46,6 +49,7 @@ pub async fn export(
         Err(StoreError::Damaged(_)) => None,
         saved => Some(saved?),
     };
+    // After the retention mark, so that the holds cover all that is owed up to it.
     let values = match saved_state(store).await {
         Err(StoreError::Damaged(_)) => None,
         saved => Some(saved?),
@@ -75,7 +79,10 @@ pub async fn export(
         Some(values) => {
             values.into_iter().try_for_each(|value| writer.write(&Line::State(value)))?
         }
-        None => writer.record_loss("the alerts and erasures".into()),
+        None => writer.record_loss(
+            "the alerts, the erasures, and the facts that retention has kept for subscribers"
+                .into(),
+        ),
     }
     match StoredKey::load_all(store).await {
         Err(StoreError::Damaged(_)) => writer.record_loss("the keys".into()),
@@ -97,8 +104,7 @@ pub async fn export(
         .write_range("the audit of seqs", 1..=head, audit, |line| Ok((line.seq, Line::Audit(line))))
         .await?;
     for list in lists {
-        let items =
-            |positions, limit| store.items(list, positions, None, Order::OldestFirst, limit);
+        let items = |positions, limit| store.items(list, positions, Order::OldestFirst, limit);
         let line = |item: ListItem| Ok((item.position, Line::Item(item)));
         writer.write_range("a subscriber's items", ALL_POSITIONS, items, line).await?;
     }
@@ -113,7 +119,9 @@ pub async fn export(
 
 async fn saved_state(store: &dyn Store) -> Result<Vec<StateValue>> {
     let mut values = Vec::new();
-    for prefix in alerts::STATE_PREFIXES.into_iter().chain(erasure::STATE_PREFIXES) {
+    for prefix in
+        alerts::STATE_PREFIXES.into_iter().chain(erasure::STATE_PREFIXES).chain([HOLD_PREFIX])
+    {
         values.extend(store.state(prefix).await?);
     }
     Ok(values)

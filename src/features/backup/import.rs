@@ -16,11 +16,11 @@ use crate::{
     event::Entry,
     features::{
         dead_letters::{Parking, Reason},
-        subscribers::migration::Adoption,
+        subscribers::migration::QueueTakeover,
     },
     runtime::outage::OpenError,
     storage::{
-        AuditLine, DeadLetter, Order, Store,
+        AuditLine, Clash, DeadLetter, Inserted, Order, Store,
         lists::{Admission, ListItem},
         state,
     },
@@ -136,10 +136,7 @@ impl Import<'_> {
                 Line::Damaged { .. } => {
                     return Err(at_line(&format!("should be entry {}", reached + 1)).into());
                 }
-                Line::Subscriber(mut saved) => {
-                    saved.progress.limit_to(self.header.head);
-                    saved.restore(&**self.store).await?;
-                }
+                Line::Subscriber(saved) => saved.restore(&**self.store, self.header.head).await?,
                 Line::State(value) => {
                     self.store.delete_state(&value.key).await?;
                     self.store.advance_state(value).await?;
@@ -217,37 +214,48 @@ impl Import<'_> {
         self.webhooks().find(|spec| subscriber_queue(&spec.name) == queue)
     }
 
-    async fn adoption(&self, webhook: &SubscriberSpec) -> Result<Adoption, BackupError> {
-        Ok(Adoption::for_import(self.store.clone(), webhook, self.log, self.header.relayed).await?)
+    async fn takeover(&self, webhook: &SubscriberSpec) -> Result<QueueTakeover, BackupError> {
+        Ok(QueueTakeover::new(self.store.clone(), webhook, self.log, self.header.relayed).await?)
     }
 
     /// A backup of format 1 has no subscribers. Its webhooks were owed all that was not relayed yet.
     async fn add_missing_webhooks(&self) -> Result<(), BackupError> {
         for webhook in self.webhooks().filter(|_| self.header.format == 1) {
-            self.adoption(webhook).await?;
+            self.takeover(webhook).await?;
+        }
+        Ok(())
+    }
+
+    async fn write_entries(&self, mut entries: Vec<Entry>) -> Result<(), BackupError> {
+        while !entries.is_empty() {
+            let Inserted { count, stopped_by } =
+                self.store.insert(&Vec::from_iter(&entries)).await?;
+            entries.drain(..count);
+            match (entries.first_mut(), stopped_by) {
+                // The id of an entry that stays only for a subscriber may have been used again since,
+                // and a store takes each id once.
+                (Some(entry), Some(Clash::Id)) if entry.seq() <= self.header.trimmed.through => {
+                    entry.raw.id = Uuid::new_v5(&entry.raw.id, &entry.seq().to_be_bytes());
+                    entry.renumber(entry.seq());
+                }
+                (Some(entry), clash) => {
+                    let cause = clash.map(|clash| format!(": {clash:?}")).unwrap_or_default();
+                    return Err(format!("entry {} was not taken{cause}", entry.seq()).into());
+                }
+                (None, _) => self.store.compact().await?,
+            }
         }
         Ok(())
     }
 
     async fn write(&self, batch: Batch) -> Result<(), BackupError> {
-        let entries: Vec<_> = batch.entries.iter().collect();
-        if !entries.is_empty() {
-            let inserted = self.store.insert(&entries).await?;
-            if let Some(clash) = inserted.stopped_by {
-                return Err(format!(
-                    "entry {} was not taken: {clash:?}",
-                    entries[inserted.count].seq()
-                )
-                .into());
-            }
-            self.store.compact().await?;
-        }
+        self.write_entries(batch.entries).await?;
         self.store.add_audit(batch.audit).await?;
         self.store.add_letters(batch.letters).await?;
         self.store.add_items(batch.items, Admission::IfRoom).await?;
         for (queue, facts) in batch.webhook_facts {
             if let Some(webhook) = self.webhook_of(&queue) {
-                self.adoption(webhook).await?.adopt(facts).await?;
+                self.takeover(webhook).await?.take(facts).await?;
             }
         }
         Ok(self.broker.publish(&batch.messages).await?)

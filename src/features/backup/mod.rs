@@ -24,7 +24,7 @@ pub use export::{Exported, export};
 pub use import::{Import, check_empty, read_header};
 pub use spool::Spool;
 
-const FORMAT: usize = 2;
+const FORMAT: usize = 3;
 
 pub type BackupError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -34,11 +34,11 @@ enum Line {
     Header(Header),
     /// These come first, so that the facts further on find their subscriber.
     Subscriber(Saved),
-    /// An alert's settings or progress, or an erasure.
+    /// An alert's settings or progress, an erasure, or one of retention's holds.
     State(StateValue),
     /// A key that was made over HTTP, as its hash.
     Key(StoredKey),
-    /// The entries above `trimmed` come first, in order, then the record values retained up to it.
+    /// The entries above `trimmed` come first, in order, then those that have stayed up to it.
     Entry(Entry),
     /// Stands in for a range of entries that could not be read.
     Damaged {

@@ -7,7 +7,10 @@ use uuid::Builder;
 
 use crate::{
     runtime::outage::TaskError,
-    storage::{DeadLetterStore, LetterQuery, Result, trimming::Trimming},
+    storage::{
+        DeadLetterStore, LetterQuery, Result,
+        trimming::{Step, Trimming},
+    },
 };
 
 pub struct LetterRetention {
@@ -23,12 +26,12 @@ impl LetterRetention {
         }
     }
 
-    async fn step(&self) -> Result<bool> {
+    async fn step(&self) -> Result<Step> {
         let now = Timestamp::now().duration_since(Timestamp::UNIX_EPOCH).unsigned_abs();
         let oldest_kept = now.saturating_sub(self.max_age).as_millis() as u64;
         // A letter's id begins with the time at which it was parked.
         let before = Some(Builder::from_unix_timestamp_millis(oldest_kept, &[0; 10]).into_uuid());
         let query = LetterQuery { before, ..LetterQuery::default() };
-        Ok(self.store.remove_letter_page(&query).await?.is_some())
+        Ok(self.store.remove_letter_page(&query).await?.map_or(Step::Idle, |_| Step::Progressed))
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     },
     features::{
         dead_letters::Reason,
-        subscribers::{self, erasure::without_quote},
+        subscribers::{self, without_quote},
     },
     storage::{
         DeadLetter, LetterQuery, Order, Result,
@@ -40,7 +40,7 @@ impl Copies<'_> {
     /// Returns how many it has removed.
     pub async fn remove(&self) -> Result<usize> {
         Ok(self.remove_audit_lines().await?
-            + self.remove_kept_facts().await?
+            + self.remove_resent_facts().await?
             + self.remove_letters().await?)
     }
 
@@ -59,7 +59,7 @@ impl Copies<'_> {
     /// The lines of the entries that are still in the log have gone with those.
     async fn remove_audit_lines(&self) -> Result<usize> {
         let store = &self.erasures.store;
-        let (mut range, mut removed) = (1..=state::TRIMMED.load(&**store).await?.through, 0);
+        let (mut range, mut removed) = (1..=state::trimmed_through(&**store).await?, 0);
         while !range.is_empty() {
             let lines = store.audit(range.clone(), Order::OldestFirst, PAGE_ENTRIES).await?;
             range =
@@ -74,31 +74,25 @@ impl Copies<'_> {
         Ok(removed)
     }
 
-    async fn remove_kept_facts(&self) -> Result<usize> {
+    /// Removes the facts that wait to be sent to a subscriber once more.
+    async fn remove_resent_facts(&self) -> Result<usize> {
         let (store, mut removed) = (&self.erasures.store, 0);
-        for kind in [ListKind::Kept, ListKind::Again] {
-            for owner in store.list_owners(kind).await? {
-                let (list, mut range) = (kind.of(owner), ALL_POSITIONS);
-                while !range.is_empty() {
-                    let items = store
-                        .items(list, range.clone(), None, Order::OldestFirst, PAGE_ENTRIES)
-                        .await?;
-                    range = Order::OldestFirst
-                        .rest(&range, items.last().map_or(*range.end(), |last| last.position));
-                    let mut positions = Vec::new();
-                    for item in &items {
-                        let entry = subscribers::erasure::entry_of(item)?;
-                        // The log no longer has the entry of a kept fact, so it need not be asked.
-                        if self.matches(&entry)
-                            || (kind == ListKind::Again && self.is_of_erased(&entry).await?)
-                        {
-                            positions.push(item.position);
-                        }
+        for owner in store.list_owners(ListKind::Again).await? {
+            let (list, mut range) = (ListKind::Again.of(owner), ALL_POSITIONS);
+            while !range.is_empty() {
+                let items =
+                    store.items(list, range.clone(), Order::OldestFirst, PAGE_ENTRIES).await?;
+                let last = items.last().map_or(*range.end(), |last| last.position);
+                range = Order::OldestFirst.rest(&range, last);
+                let mut positions = Vec::new();
+                for item in &items {
+                    if self.is_of_erased(&*subscribers::erasure::entry_of(item)?).await? {
+                        positions.push(item.position);
                     }
-                    removed += positions.len();
-                    if !positions.is_empty() {
-                        store.remove_items(list, positions).await?;
-                    }
+                }
+                removed += positions.len();
+                if !positions.is_empty() {
+                    store.remove_items(list, positions).await?;
                 }
             }
         }

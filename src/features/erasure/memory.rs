@@ -50,7 +50,7 @@ impl NodeMemory {
             self.tail.forget_erased(through);
             self.index.reload().await;
             self.subscribers.drop_facts().await;
-            self.alerts.refresh_progress().await;
+            self.alerts.sync_with_store().await?;
             *obeyed = number;
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Removes the names that only erased entries had: alerts' keys, and the subjects that subscribers
 //! are behind with. A name that other entries share, such as a service's, stays.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::{
     Erasures,
@@ -10,7 +10,7 @@ use super::{
 use crate::{
     event::{ALERT_TYPE, Classification, Entry, Filter, MAX_SEQ, Seq, WordQuery},
     features::alerts::erasure::{self as alerts, StoredKeys},
-    storage::{Order, Result, state},
+    storage::{LogStore, Order, Result},
 };
 
 pub(super) struct Names<'a> {
@@ -18,11 +18,13 @@ pub(super) struct Names<'a> {
     target: &'a Target,
     /// Whether an entry still has it.
     remaining: HashMap<String, bool>,
+    /// Whether the entry at each seq is erased. Many alerts may have seen a key at the same seq.
+    is_erased: HashMap<Seq, bool>,
 }
 
 impl<'a> Names<'a> {
     pub fn new(erasures: &'a Erasures, target: &'a Target) -> Self {
-        Self { erasures, target, remaining: HashMap::new() }
+        Self { erasures, target, remaining: HashMap::new(), is_erased: HashMap::new() }
     }
 
     /// Returns how many it has removed.
@@ -30,7 +32,9 @@ impl<'a> Names<'a> {
         let (Erasures { store, memory, .. }, mut count) = (self.erasures, 0);
         for name in alerts::names(&**store).await? {
             let (stored, mut gone) = (StoredKeys::load(store.clone(), &name).await?, Vec::new());
-            for (key, seq) in stored.keys() {
+            let keys = stored.keys();
+            self.look_up(keys.iter().map(|(_, seq)| *seq)).await?;
+            for (key, seq) in keys {
                 if self.is_gone(&key, seq).await? {
                     gone.push(key);
                 }
@@ -54,15 +58,25 @@ impl<'a> Names<'a> {
     pub async fn alert_events(&mut self, after: Seq) -> Result<(Vec<Seq>, Option<Seq>)> {
         let filter = Filter { types: vec![ALERT_TYPE.into()], ..Filter::default() };
         let (found, next) = self.search(&filter, after, PAGE_ENTRIES).await?;
-        let mut seqs = Vec::new();
-        for event in found {
-            if let Some((key, cause)) = alerts::key_of(&event)
-                && self.is_gone(&key, cause).await?
-            {
-                seqs.push(event.seq());
+        let with_key = |event: &Entry| Some((event.seq(), alerts::key_of(event)?));
+        let (events, mut seqs) = (Vec::from_iter(found.iter().filter_map(with_key)), Vec::new());
+        self.look_up(events.iter().map(|(_, (_, cause))| *cause)).await?;
+        for (seq, (key, cause)) in events {
+            if self.is_gone(&key, cause).await? {
+                seqs.push(seq);
             }
         }
         Ok((seqs, next))
+    }
+
+    /// Finds out in a few reads which of these entries are erased. [`Self::is_gone`] needs that.
+    async fn look_up(&mut self, seqs: impl Iterator<Item = Seq>) -> Result<()> {
+        let unknown: BTreeSet<Seq> = seqs.filter(|seq| !self.is_erased.contains_key(seq)).collect();
+        let (unknown, log) = (Vec::from_iter(unknown), &*self.erasures.store as &dyn LogStore);
+        let erased = log.erased_among(&unknown).await?;
+        self.is_erased
+            .extend(unknown.into_iter().map(|seq| (seq, erased.binary_search(&seq).is_ok())));
+        Ok(())
     }
 
     /// `seq` is of an entry that had the key. Retention may have taken that, so the filter is asked too.
@@ -74,7 +88,7 @@ impl<'a> Names<'a> {
             || filter.words.as_ref().is_some_and(|words| words.is_in(&[key]));
         if key.is_empty()
             || key.parse::<Classification>().is_ok()
-            || !(is_named || self.erasures.is_erased(seq).await?)
+            || !(is_named || self.is_erased.get(&seq) == Some(&true))
         {
             return Ok(false);
         }
@@ -113,9 +127,11 @@ impl<'a> Names<'a> {
         after: Seq,
         limit: usize,
     ) -> Result<(Vec<Entry>, Option<Seq>)> {
-        let Erasures { store, index, .. } = self.erasures;
-        let after = after.max(state::TRIMMED.load(&**store).await?.through);
-        let found = index.search(filter, after + 1..=MAX_SEQ, Order::OldestFirst, limit).await?;
+        let found = self
+            .erasures
+            .index
+            .search(filter, after + 1..=MAX_SEQ, Order::OldestFirst, limit)
+            .await?;
         let next = found.damaged.as_ref().map(|damaged| *damaged.end()).or(found.reached());
         Ok((found.entries, next))
     }

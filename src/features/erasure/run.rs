@@ -20,7 +20,7 @@ use crate::{
     event::{Draft, ERASED_TYPE, Entry, Seq, time},
     runtime::outage::{Outage, TaskError},
     storage::{
-        Order, Select, StoreError,
+        Order, SaveOutcome, Select, StoreError,
         log::{Batch, Follower, FollowerJob, Lease, index::Segment},
         state,
     },
@@ -137,7 +137,10 @@ impl<'a> Run<'a> {
 
     pub async fn save(&self, change: impl FnOnce(&mut Job)) -> Result<(), TaskError> {
         self.follower.update_quietly(change);
-        if self.follower.save_now().await? { Ok(()) } else { Err(TaskError::Restart) }
+        match self.follower.save_now().await? {
+            SaveOutcome::Saved => Ok(()),
+            SaveOutcome::Conflict => Err(TaskError::Restart),
+        }
     }
 
     /// The steps of a round that wait for nothing. The rounds still follow, and find what was in the
@@ -195,6 +198,10 @@ impl<'a> Run<'a> {
                 return Ok(removed);
             }
             let page = self.erasures.next_page(target, after, through).await?;
+            if !page.held.is_empty() {
+                removed += page.held.len();
+                self.erasures.store.remove_entries(page.held).await?;
+            }
             self.erase(page.events, |job| {
                 job.erased_records.extend(page.records.iter().map(hash));
                 (job.searched_through, job.records) = (page.through, page.records);
@@ -204,9 +211,14 @@ impl<'a> Run<'a> {
     }
 
     async fn erase_records(&self, target: &Target) -> Result<(), TaskError> {
-        let mut seqs = Vec::new();
+        let (mut seqs, mut held) = (Vec::new(), Vec::new());
         for record in self.follower.read(|job| job.records.clone()) {
-            seqs.extend(self.erasures.versions(target, &record).await?);
+            let versions = self.erasures.versions(target, &record).await?;
+            seqs.extend(versions.visible);
+            held.extend(versions.held_through.map(|through| (record, through)));
+        }
+        if !held.is_empty() {
+            self.erasures.store.remove_record_versions(held).await?;
         }
         for part in seqs.chunks(PAGE_ENTRIES) {
             self.erase(part.into(), |_| {}).await?;
@@ -247,8 +259,8 @@ impl<'a> Run<'a> {
             rest = &rest[rest.partition_point(|seq| *seq <= last)..];
         }
         store.remove_audit_lines(seqs.clone()).await?;
-        // Retention has passed these, and kept them only because they were records' values.
-        let trimmed = state::TRIMMED.load(&**store).await?.through;
+        // Below the retention mark, no reader needs an erased entry in its place.
+        let trimmed = state::trimmed_through(&**store).await?;
         for seq in seqs.iter().filter(|seq| **seq <= trimmed) {
             store.remove_events(*seq..=*seq).await?;
         }
@@ -273,7 +285,7 @@ impl<'a> Run<'a> {
         let Erasures { store, index, .. } = self.erasures;
         let mut numbers = self.follower.read(|job| job.segments.clone());
         // The oldest segment still tells of the entries that retention has taken from it.
-        let trimmed = state::TRIMMED.load(&**store).await?.through;
+        let trimmed = state::trimmed_through(&**store).await?;
         numbers.extend((trimmed > 0).then(|| Segment::holding(trimmed + 1)));
         for number in numbers {
             if index.rewrite(number).await? {

@@ -6,8 +6,8 @@ use super::{Erasures, job::Request};
 use crate::{
     event::{ERASED_TYPE, Entry, Filter, MAX_SEQ, RECORD_TYPE, RecordKey, Seq},
     storage::{
-        LogStore, Order, Result, Select, StoreError,
-        log::damage::{Salvaged, salvage},
+        LogStore, Order, Result, StoreError,
+        log::{read_kept, retention::HOLD_PREFIX},
         state,
     },
 };
@@ -25,7 +25,17 @@ pub(super) struct Target {
 pub(super) struct Page {
     pub events: Vec<Seq>,
     pub records: Vec<RecordKey>,
+    /// The matches that only a subscriber can still get. They are removed, and not erased.
+    pub held: Vec<Seq>,
     pub through: Seq,
+}
+
+/// The entries of one record.
+pub(super) struct Versions {
+    /// The versions that readers can see.
+    pub visible: Vec<Seq>,
+    /// Any version up to this seq has been replaced and trimmed, and stays only for a subscriber.
+    pub held_through: Option<Seq>,
 }
 
 impl Target {
@@ -57,23 +67,31 @@ impl Erasures {
         after: Seq,
         through: Seq,
     ) -> Result<Page> {
-        let trimmed = state::TRIMMED.load(&*self.store).await?.through.min(through);
-        let (entries, through) = if after < trimmed {
-            self.retained_records(&target.filter, after, trimmed).await?
+        let trimmed = state::trimmed_through(&*self.store).await?.min(through);
+        let (mut entries, through) = if after < trimmed {
+            self.kept_matches(&target.filter, after, trimmed).await?
         } else {
             let found = self
                 .index
                 .search(&target.filter, after + 1..=through, Order::OldestFirst, PAGE_ENTRIES)
                 .await?;
-            // The search passes over what retention has taken meanwhile, but a record's value stays.
-            if state::TRIMMED.load(&*self.store).await?.through > after {
+            // The search passes over what retention has taken meanwhile, though some of that stays.
+            if found.trimmed > after {
                 return Ok(Page { through: after, ..Page::default() });
             }
             let reached = found.damaged.as_ref().map(|damaged| *damaged.end()).or(found.reached());
             (found.entries, reached.unwrap_or(through))
         };
+        entries.retain(|entry| target.covers_in_log(entry));
         let mut page = Page { through, ..Page::default() };
-        for entry in entries.iter().filter(|entry| target.covers_in_log(entry)) {
+        if after < trimmed {
+            let keys = entries.iter().filter_map(|entry| Some(entry.record_change()?.key));
+            let values = self.store.newest_seqs(keys.collect(), trimmed).await?;
+            let values: HashSet<Seq> = values.into_values().collect();
+            let held = entries.extract_if(.., |entry| !values.contains(&entry.seq()));
+            page.held = held.map(|entry| entry.seq()).collect();
+        }
+        for entry in &entries {
             match entry.record_change() {
                 Some(change) if page.records.contains(&change.key) => {}
                 Some(change) => page.records.push(change.key),
@@ -83,28 +101,25 @@ impl Erasures {
         Ok(page)
     }
 
-    /// Below the retention mark there are only records' values, which the index does not cover.
-    async fn retained_records(
+    /// Finds the next matches among the entries that have stayed below the retention mark, which the
+    /// index does not cover. Without a hold, those entries are only records' values.
+    async fn kept_matches(
         &self,
         filter: &Filter,
         after: Seq,
         trimmed: Seq,
     ) -> Result<(Vec<Entry>, Seq)> {
         let (mut entries, mut through) = (Vec::new(), trimmed);
-        if !filter.subjects.is_empty() {
+        let has_holds = !self.store.state_versions(HOLD_PREFIX).await?.is_empty();
+        if !has_holds && !filter.subjects.is_empty() {
             for (kind, id) in filter.subjects.iter().filter_map(|subject| subject.split_once('/')) {
                 let key = RecordKey { kind: kind.into(), id: id.into() };
                 entries.extend(self.readable_version(&key, trimmed).await?);
             }
-        } else if filter.allows_type(RECORD_TYPE) && filter.allows_source(RecordKey::SOURCE) {
-            let read =
-                |range, limit| self.store.read(Select::Range(range), Order::OldestFirst, limit);
-            match salvage(after + 1..=trimmed, Order::OldestFirst, PAGE_ENTRIES, read).await? {
-                Salvaged::Intact(page) => {
-                    (through, entries) = (page.last().map_or(trimmed, Entry::seq), page)
-                }
-                Salvaged::Damaged(range) => through = *range.end(),
-            }
+        } else if has_holds
+            || (filter.allows_type(RECORD_TYPE) && filter.allows_source(RecordKey::SOURCE))
+        {
+            (entries, through) = read_kept(&*self.store, after + 1..=trimmed, PAGE_ENTRIES).await?;
         }
         entries.retain(|entry| filter.matches(entry));
         Ok((entries, through))
@@ -127,15 +142,21 @@ impl Erasures {
         }
     }
 
-    /// Oldest first. If the newest were erased first, the record would have an older value for a while.
-    pub(super) async fn versions(&self, target: &Target, record: &RecordKey) -> Result<Vec<Seq>> {
-        let (mut seqs, mut through) = (Vec::new(), MAX_SEQ);
+    /// Returns the versions of a record that the erasure covers, oldest first. If the newest were
+    /// erased first, the record would have an older value for a while.
+    pub(super) async fn versions(&self, target: &Target, record: &RecordKey) -> Result<Versions> {
+        let trimmed = state::trimmed_through(&*self.store).await?;
+        let (mut visible, mut through) = (Vec::new(), MAX_SEQ);
         while let Some(version) = self.readable_version(record, through).await? {
-            seqs.extend(target.covers_in_log(&version).then(|| version.seq()));
+            visible.extend(target.covers_in_log(&version).then(|| version.seq()));
             through = version.seq() - 1;
+            if version.seq() <= trimmed {
+                visible.reverse();
+                return Ok(Versions { visible, held_through: Some(through) });
+            }
         }
-        seqs.reverse();
-        Ok(seqs)
+        visible.reverse();
+        Ok(Versions { visible, held_through: None })
     }
 
     /// How many entries the erasure would change now.
@@ -145,7 +166,7 @@ impl Erasures {
             let page = self.next_page(target, after, target.request.head).await?;
             (count, after) = (count + page.events.len(), page.through);
             for record in page.records.iter().filter(|record| records.insert(hash(record))) {
-                count += self.versions(target, record).await?.len();
+                count += self.versions(target, record).await?.visible.len();
             }
         }
         Ok(count as u64)

@@ -17,8 +17,7 @@ use crate::{
     config::{Grant, Rate, Scope},
     event::{FilterSpec, Refusal, Violation, never_null, time},
     http::{
-        self, Answer, Caller, JsonBody, PageSize, Problem, Query, Routes, StreamDirectory,
-        TextCursor, scope,
+        self, Answer, Caller, JsonBody, PageSize, Query, Routes, StreamDirectory, TextCursor, scope,
     },
 };
 
@@ -157,9 +156,7 @@ async fn delete_key(
     id: Path<String>,
     keyring: Data<Keyring>,
 ) -> Answer {
-    if !keyring.revoke(&id).await? {
-        return Err(Problem::not_found("there is no key with this id"));
-    }
+    keyring.revoke(&id).await?;
     tracing::info!(key = caller.key_name(), id = *id, "revoked a key");
     Ok(HttpResponse::NoContent().finish())
 }

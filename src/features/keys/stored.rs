@@ -1,7 +1,4 @@
-//! Keys that were made over HTTP, as the store has them: one value each, which never changes, and a
-//! journal of the latest ids that were added or removed.
-
-use std::collections::VecDeque;
+//! Keys that were made over HTTP, as the store has them: one value each, which never changes.
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
@@ -14,9 +11,7 @@ use crate::{
     storage::{Result, StateStore, StateValue},
 };
 
-const PREFIX: &str = "key:";
-const JOURNAL: &str = "key-journal";
-const JOURNAL_LENGTH: usize = 64;
+pub(super) const PREFIX: &str = "key:";
 
 /// A stored key is random, so a fast hash is enough. Looking a key up by its hash also means that
 /// timing reveals nothing about it.
@@ -47,17 +42,12 @@ impl StoredKey {
         store.advance_state(StateValue { key, version, value }).await
     }
 
-    pub(super) async fn load(store: &dyn StateStore, id: &str) -> Result<Option<Self>> {
-        let stored = store.state_value(&format!("{PREFIX}{id}")).await?;
-        Ok(stored.and_then(|stored| Self::parse(&stored)))
-    }
-
     pub async fn load_all(store: &dyn StateStore) -> Result<Vec<Self>> {
         Ok(store.state(PREFIX).await?.iter().filter_map(Self::parse).collect())
     }
 
     /// One damaged key must not lock out all the others.
-    fn parse(stored: &StateValue) -> Option<Self> {
+    pub(super) fn parse(stored: &StateValue) -> Option<Self> {
         let damaged = |error: &serde_json::Error| {
             tracing::error!(
                 key = stored.key,
@@ -68,11 +58,6 @@ impl StoredKey {
         serde_json::from_str(&stored.value).inspect_err(damaged).ok()
     }
 
-    pub(super) async fn ids(store: &dyn StateStore) -> Result<Vec<String>> {
-        let stored = store.state_versions(PREFIX).await?.into_iter();
-        Ok(stored.map(|(key, _)| key[PREFIX.len()..].into()).collect())
-    }
-
     pub(super) async fn delete(store: &dyn StateStore, id: Uuid) -> Result<()> {
         store.delete_state(&format!("{PREFIX}{id}")).await
     }
@@ -80,45 +65,5 @@ impl StoredKey {
     /// Deletes those that expired before the second that `now` is in.
     pub(super) async fn delete_expired(store: &dyn StateStore, now: Timestamp) -> Result<()> {
         store.delete_state_below(PREFIX, version_at(now)).await
-    }
-}
-
-/// Lets a node follow any number of keys with one small read.
-#[derive(Default)]
-pub(super) struct Journal {
-    /// The number of changes so far.
-    pub version: u64,
-    /// Newest first.
-    ids: VecDeque<String>,
-}
-
-impl Journal {
-    pub async fn load(store: &dyn StateStore) -> Result<Self> {
-        let Some(StateValue { version, value, .. }) = store.state_value(JOURNAL).await? else {
-            return Ok(Self::default());
-        };
-        Ok(Self { version, ids: serde_json::from_str(&value)? })
-    }
-
-    /// The ids that have changed since `version`, if the journal reaches back that far.
-    pub fn changed_since(mut self, version: u64) -> Option<Vec<String>> {
-        let count = usize::try_from(self.version.checked_sub(version)?).ok()?;
-        (count <= self.ids.len()).then(|| self.ids.drain(..count).collect())
-    }
-
-    pub async fn record(store: &dyn StateStore, id: Uuid) -> Result<()> {
-        loop {
-            let Self { version, mut ids } = Self::load(store).await?;
-            ids.push_front(id.into());
-            ids.truncate(JOURNAL_LENGTH);
-            let next = StateValue {
-                key: JOURNAL.into(),
-                version: version + 1,
-                value: json::to_string(&ids),
-            };
-            if store.compare_and_set_state((version > 0).then_some(version), next).await? {
-                return Ok(());
-            }
-        }
     }
 }

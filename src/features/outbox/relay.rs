@@ -23,7 +23,7 @@ use crate::{
     },
     storage::{
         Store,
-        log::{Follower, FollowerJob, Lease, Tail, TailRead},
+        log::{Follower, FollowerJob, Lease, LogRead, Tail},
         state::{self, LastError},
     },
 };
@@ -109,10 +109,10 @@ impl Relay {
                 continue;
             }
             match self.tail.next(cursor, self.window.load(Relaxed)).await? {
-                TailRead::Entries(entries) => return Ok(entries),
+                LogRead::Entries { entries, .. } => return Ok(entries),
                 // Retention waits for the stored cursor, so another node has relayed these.
-                TailRead::Trimmed(through) => follower.advance(through),
-                TailRead::Damaged(through) => {
+                LogRead::Trimmed(through) => follower.advance(through),
+                LogRead::Damaged(through) => {
                     tracing::error!(after = cursor, through, "damaged entries have no facts");
                     follower.advance(through);
                 }

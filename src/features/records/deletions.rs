@@ -11,11 +11,8 @@ use crate::{
     event::{Filter, RECORD_TYPE, RecordKey, Seq},
     runtime::outage::TaskError,
     storage::{
-        Result, StateStore, Store, StoreError,
-        log::{
-            Follower, FollowerJob, Lease, Tail,
-            index::{Index, Matches},
-        },
+        Result, SaveOutcome, StateStore, Store, StoreError,
+        log::{Follower, FollowerJob, Lease, LogRead, Reader, Readers, Tail},
     },
 };
 
@@ -35,14 +32,16 @@ pub struct DeletionProgress {
 pub struct Deletions {
     store: Arc<dyn Store>,
     tail: Arc<Tail>,
-    index: Arc<Index>,
+    records: Arc<Reader>,
     follower: Follower<DeletionProgress>,
 }
 
 impl Deletions {
-    pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>, index: Arc<Index>) -> Self {
+    pub fn new(store: Arc<dyn Store>, readers: &Readers) -> Self {
         let follower = Follower::new(store.clone(), Lease::new(store.clone(), NAME), NAME);
-        Self { store, tail, index, follower }
+        let records =
+            readers.reader(Filter { types: vec![RECORD_TYPE.into()], ..Filter::default() });
+        Self { store, tail: readers.tail.clone(), records, follower }
     }
 
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
@@ -57,18 +56,18 @@ impl Deletions {
 
     /// Returns if someone else has changed the progress.
     async fn mark(&self) -> Result<(), TaskError> {
-        let records = Filter { types: vec![RECORD_TYPE.into()], ..Filter::default() };
         let mut head = 0;
         loop {
             let cursor = self.follower.read(|progress| progress.cursor);
             if cursor >= head {
-                head = self.tail.wait_past(cursor).await;
+                self.records.wait_past(cursor).await;
+                head = self.tail.head();
                 sleep(DELAY).await;
             }
             let (entries, through) =
-                match self.index.read_matches(&records, cursor + 1..=head, PAGE_ENTRIES).await? {
-                    Matches::Entries { entries, through } => (entries, through),
-                    Matches::Trimmed(through) | Matches::Damaged(through) => (Vec::new(), through),
+                match self.records.read(cursor + 1..=head, PAGE_ENTRIES).await? {
+                    LogRead::Entries { entries, through } => (entries, through),
+                    LogRead::Trimmed(through) | LogRead::Damaged(through) => (Vec::new(), through),
                 };
             let tombstones = entries.iter().filter_map(|entry| {
                 Some((
@@ -80,7 +79,7 @@ impl Deletions {
             if !tombstones.is_empty() {
                 self.follower
                     .update(|progress| progress.announced = progress.announced.max(through));
-                if !self.follower.save_now().await? {
+                if self.follower.save_now().await? == SaveOutcome::Conflict {
                     return Ok(());
                 }
                 // Tombstones are marked last, or a listing in between would show the old values.

@@ -82,7 +82,10 @@ mod tests {
         let (group, foreign): (Arc<[Entry]>, _) = ([1, 2, 3].map(entry).into(), entry(1));
         for (first, head) in [(&group[0], 3), (&foreign, 1)] {
             let folder = tempfile::tempdir().unwrap();
-            let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
+            let store = SqliteStore::new(
+                Arc::new(Database::open(folder.path()).unwrap()),
+                &Default::default(),
+            );
             store.insert(&[first]).await.unwrap();
             let mut unanswered = Unanswered::default();
             unanswered.add(group.clone());

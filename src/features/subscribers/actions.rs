@@ -5,12 +5,12 @@ use std::sync::Arc;
 use actix_web::http::StatusCode;
 use aws_lc_rs::rand;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use jiff::Timestamp;
 use serde_json::{Map, Value};
 
 use super::{
     DeliveryProgress, Subscribers,
-    definition::{DEFINITION_PREFIX, Definition, change_progress, load_progress, progress_key},
+    definition::{DEFINITION_PREFIX, Definition, change_progress, progress_key},
+    migration,
     progress::{Demand, FactId, Read},
     registry::own_lease,
     subscriber::Subscriber,
@@ -24,9 +24,10 @@ use crate::{
     },
     http::Problem,
     storage::{
-        Result, StoreError,
+        Result, SaveOutcome, StoreError,
         lists::{Admission, ListKind, Positions},
-        log::Checkpoint,
+        log::{Checkpoint, retention::Hold},
+        state,
     },
 };
 
@@ -76,22 +77,29 @@ impl Subscribers {
         plain_name(name)
             .map_err(|error| Refusal::invalid("", format!("is a subscriber, which {error}")))?;
         self.check_not_in_file(name)?;
-        let store = &self.context.store;
+        let store = &*self.context.store;
         loop {
-            let old = Definition::load(&**store, name).await?;
+            let old = Definition::load(store, name).await?;
             let (settings, secret) =
                 with_hidden_settings(given.clone(), old.as_ref().map(|(old, _)| old))?;
             let spec = self.check(name, &settings)?;
             let definition = Definition::new(settings, false);
-            let is_stored = match &old {
-                None => self.create(&spec, &definition).await?,
+            let outcome = match &old {
+                None => {
+                    let progress = self.first_progress(&spec).await?;
+                    self.registry
+                        .change(self, name, definition.create(store, name, &progress))
+                        .await?
+                }
                 Some((old, version)) => {
-                    self.retry_now(old).await?;
-                    definition.replacing(old).save(&**store, name, Some(*version)).await?
+                    let definition = definition.replacing(old, store).await?;
+                    self.registry
+                        .change(self, name, definition.save(store, name, Some(*version)))
+                        .await?
                 }
             };
-            if is_stored {
-                let subscriber = self.refresh_one(name).await?.ok_or_else(no_subscriber)?;
+            if outcome == SaveOutcome::Saved {
+                let subscriber = self.get(name).ok_or_else(no_subscriber)?;
                 return Ok(Stored { subscriber, is_new: old.is_none(), secret });
             }
         }
@@ -126,30 +134,18 @@ impl Subscribers {
         }
     }
 
-    async fn create(
-        &self,
-        spec: &SubscriberSpec,
-        definition: &Definition,
-    ) -> Result<bool, Problem> {
+    /// Checks that there is room for a new subscriber, and returns the progress that it starts with.
+    async fn first_progress(&self, spec: &SubscriberSpec) -> Result<DeliveryProgress, Problem> {
         if self.count() >= MAX_SUBSCRIBERS {
             return Err(conflict(&format!(
                 "there are {MAX_SUBSCRIBERS} subscribers, which is the limit"
             )));
         }
         let head = self.context.tail.fresh_head().await?;
-        let progress = DeliveryProgress::starting_after(check_after(
+        Ok(DeliveryProgress::starting_after(check_after(
             spec.settings.after.unwrap_or(head),
             head,
-        )?);
-        Ok(definition.create(&*self.context.store, &spec.name, &progress).await?)
-    }
-
-    async fn retry_now(&self, definition: &Definition) -> Result<()> {
-        change_progress(self.context.store.clone(), definition.id, |progress| {
-            progress.retry_now(Timestamp::now());
-            progress.is_failing()
-        })
-        .await
+        )?))
     }
 
     /// Its lists are removed in the background.
@@ -161,21 +157,21 @@ impl Subscribers {
             Err(StoreError::Damaged(_)) => None,
             loaded => Some(loaded?.ok_or_else(no_subscriber)?.0.id),
         };
-        store.delete_state(&format!("{DEFINITION_PREFIX}{name}")).await?;
-        if let Some(id) = id {
-            store.delete_state(&progress_key(id)).await?;
-        }
-        store.delete_lease(&own_lease(name)).await?;
-        self.refresh_one(name).await?;
+        let delete = async {
+            store.delete_state(&format!("{DEFINITION_PREFIX}{name}")).await?;
+            if let Some(id) = id {
+                store.delete_state(&progress_key(id)).await?;
+            }
+            store.delete_lease(&own_lease(name)).await
+        };
+        self.registry.change(self, name, delete).await?;
         self.wants_sweep.notify_one();
         Ok(())
     }
 
     pub(super) async fn seek(&self, subscriber: &Subscriber, after: Seq) -> Result<(), Problem> {
         check_after(after, self.context.tail.fresh_head().await?)?;
-        if load_progress(&*self.context.store, subscriber.id()).await?.awaits_queue {
-            return Err(Problem::unavailable("the subscriber is still taking over its queue"));
-        }
+        migration::drop_through(&*self.context.store, subscriber.id(), after).await?;
         change_progress(self.context.store.clone(), subscriber.id(), |progress| {
             progress.seek(after);
             true
@@ -186,13 +182,14 @@ impl Subscribers {
 
     /// Only a fact that the subscriber wants, so that a slip cannot send one customer another's.
     pub(super) async fn resend(&self, subscriber: &Subscriber, seq: Seq) -> Result<(), Problem> {
-        let is_in_log = (1..=self.context.tail.fresh_head().await?).contains(&seq);
+        let (store, head) = (&*self.context.store, self.context.tail.fresh_head().await?);
+        let is_in_log = (state::trimmed_through(store).await? + 1..=head).contains(&seq)
+            || Hold::load(store, subscriber.id())
+                .await?
+                .is_some_and(|hold| hold.seqs().contains(&seq));
         let ids = [FactId::of_seq(seq)];
-        let found = if is_in_log {
-            subscriber.source.contents(&ids, 0).await?.pop().flatten()
-        } else {
-            None
-        };
+        let found =
+            if is_in_log { subscriber.source.contents(&ids).await?.pop().flatten() } else { None };
         let content = found.ok_or_else(|| {
             Problem::not_found("the log has no entry at this seq that the subscriber wants")
         })?;
@@ -210,15 +207,11 @@ impl Subscribers {
             // It may be next in line without having been listed, as when nobody has pulled yet.
             let demand = Demand { batch: 1, has_room: true, reads_ahead: true, again_from: None };
             if progress.exists
-                && !progress.awaits_queue
                 && progress.find(seq).is_none()
                 && let Some(read @ (Read::Forward { .. } | Read::Lane { .. })) =
                     progress.next_read(demand)
             {
-                let fetched = subscriber
-                    .source
-                    .fetch(read, progress.queued_through, &Access::default())
-                    .await?;
+                let fetched = subscriber.source.fetch(read, &Access::default()).await?;
                 progress.apply(fetched, 1, |_| None);
             }
             let Some(id) = progress.find(seq) else { break };
@@ -228,7 +221,7 @@ impl Subscribers {
                     format!("it was skipped after: {error}")
                 });
                 let parking = Parking { reason: Reason::Skipped, error, attempts: 0 };
-                subscriber.park(id, progress.queued_through, &parking).await?;
+                subscriber.park(id, &parking).await?;
             }
             progress.remove(id);
             stored = checkpoint.save(json::to_string(&progress)).await?;
@@ -241,10 +234,14 @@ impl Subscribers {
 
     /// Has every node look at the subscriber again. A save that loses to another does as well.
     pub(super) async fn announce(&self, name: &str) -> Result<()> {
-        if let Some((definition, version)) = Definition::load(&*self.context.store, name).await? {
-            definition.save(&*self.context.store, name, Some(version)).await?;
-        }
-        self.refresh_one(name).await.map(drop)
+        let store = &*self.context.store;
+        let save_again = async {
+            if let Some((definition, version)) = Definition::load(store, name).await? {
+                let _ = definition.save(store, name, Some(version)).await?;
+            }
+            Ok(())
+        };
+        self.registry.change(self, name, save_again).await
     }
 }
 

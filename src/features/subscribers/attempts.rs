@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::erasure::{QUOTING_ERROR, without_quote};
+use super::quotes::{QUOTING_ERROR, without_quote};
 use crate::{
     event::{Seq, json},
     runtime::outage::TaskError,
@@ -136,7 +136,7 @@ impl AttemptLog {
         for (subscriber, pending) in std::mem::take(&mut *self.pending.lock()) {
             let (list, body) =
                 (ListKind::Attempts.of(subscriber), json::to_string(&pending.attempts));
-            items.push(ListItem { list, position: self.positions.next(), lane: None, body });
+            items.push(ListItem { list, position: self.positions.next(), body });
             *untrimmed.entry(subscriber).or_default() += pending.deliveries;
         }
         if !items.is_empty() {
@@ -237,7 +237,7 @@ impl AttemptLog {
         positions: &mut RangeInclusive<u64>,
         order: Order,
     ) -> Result<Option<Vec<ListItem>>> {
-        let items = self.store.items(list, positions.clone(), None, order, PAGE_ITEMS).await?;
+        let items = self.store.items(list, positions.clone(), order, PAGE_ITEMS).await?;
         let Some(last) = items.last() else { return Ok(None) };
         *positions = order.rest(positions, last.position);
         Ok(Some(items))

@@ -3,21 +3,29 @@
 //! One from the file is stored too, but only with what is needed once it has left the file: its
 //! selection, so that retention keeps its facts, and its secret, which signs for a day after a change.
 
+use std::collections::HashMap;
+
+use futures_util::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{
+    Map, Value, json,
+    value::{RawValue, to_raw_value},
+};
 use uuid::Uuid;
 
 use super::DeliveryProgress;
 use crate::{
     config::SubscriberSpec,
-    event::json,
-    storage::{Result, StateStore, StateValue, log::Checkpoint},
+    event::{Seq, json},
+    storage::{Result, SaveOutcome, StateStore, StateValue, log::Checkpoint, state},
 };
 
 pub(super) const DEFINITION_PREFIX: &str = "subscriber:";
 pub(super) const PROGRESS_PREFIX: &str = "progress:";
+/// The progress of more subscribers than this is read together with that of all others.
+const MAX_SINGLE_READS: usize = 32;
 const SECRET_OVERLAP: SignedDuration = SignedDuration::from_hours(24);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -28,6 +36,10 @@ pub struct Definition {
     pub(super) settings: Map<String, Value>,
     /// With the time until which it still signs.
     pub(super) previous_secret: Option<(String, Timestamp)>,
+    /// When the settings were last stored while the subscriber was failing. Whichever node works on
+    /// the subscriber then ends its pauses, since the new settings may have fixed the cause.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) retry_asked_at: Option<Timestamp>,
 }
 
 /// A subscriber in a backup.
@@ -35,7 +47,8 @@ pub struct Definition {
 pub struct Saved {
     pub name: String,
     pub definition: Definition,
-    pub progress: DeliveryProgress,
+    /// It stays the stored text, since the migration reads members that only format 2 has.
+    progress: Box<RawValue>,
 }
 
 pub(super) fn progress_key(id: Uuid) -> String {
@@ -44,7 +57,13 @@ pub(super) fn progress_key(id: Uuid) -> String {
 
 impl Definition {
     pub(super) fn new(settings: Map<String, Value>, is_from_file: bool) -> Self {
-        Self { id: Uuid::now_v7(), is_from_file, settings, previous_secret: None }
+        Self {
+            id: Uuid::now_v7(),
+            is_from_file,
+            settings,
+            previous_secret: None,
+            retry_asked_at: None,
+        }
     }
 
     pub(super) fn of_file(spec: &SubscriberSpec) -> Self {
@@ -64,16 +83,19 @@ impl Definition {
         self.settings.get("secret")?.as_str()
     }
 
-    /// These settings, for the subscriber that `old` defines.
-    pub(super) fn replacing(self, old: &Self) -> Self {
+    /// Returns these settings as the next definition of the subscriber that `old` defines.
+    pub(super) async fn replacing(self, old: &Self, store: &dyn StateStore) -> Result<Self> {
         let now = Timestamp::now();
+        let progress = load_progress(store, old.id).await?;
+        let is_pausing = progress.is_failing() || progress.paused_until > Some(now);
+        let retry_asked_at = if is_pausing { Some(now) } else { old.retry_asked_at };
         let previous_secret = match old.secret() {
             Some(old) if Some(old) != self.secret() => {
                 now.checked_add(SECRET_OVERLAP).ok().map(|until| (old.to_owned(), until))
             }
             _ => old.previous_secret.clone().filter(|(_, until)| now < *until),
         };
-        Self { id: old.id, previous_secret, ..self }
+        Ok(Self { id: old.id, previous_secret, retry_asked_at, ..self })
     }
 
     /// With its version.
@@ -82,17 +104,14 @@ impl Definition {
         stored.map(|stored| Ok((serde_json::from_str(&stored.value)?, stored.version))).transpose()
     }
 
-    /// Returns false if the stored one no longer has the version `expected`. Any save, even of the
-    /// same definition, has every node look at the subscriber again.
+    /// Stores the definition, if the stored one still has the version `expected`.
     pub(super) async fn save(
         &self,
         store: &dyn StateStore,
         name: &str,
         expected: Option<u64>,
-    ) -> Result<bool> {
-        // By the clock, so that a new subscriber does not repeat the version of a deleted one.
-        let version =
-            crate::storage::state::latest().max(expected.map_or(0, |version| version + 1));
+    ) -> Result<SaveOutcome> {
+        let version = state::version_after(expected);
         let key = format!("{DEFINITION_PREFIX}{name}");
         store
             .compare_and_set_state(
@@ -102,13 +121,14 @@ impl Definition {
             .await
     }
 
-    /// Returns false if the name is taken. The progress comes first, so a definition always has one.
+    /// A conflict means that the name is taken. The progress is stored first, so that a definition
+    /// never lacks its progress.
     pub(super) async fn create(
         &self,
         store: &dyn StateStore,
         name: &str,
-        progress: &DeliveryProgress,
-    ) -> Result<bool> {
+        progress: &impl Serialize,
+    ) -> Result<SaveOutcome> {
         let key = progress_key(self.id);
         store
             .advance_state(StateValue {
@@ -117,11 +137,11 @@ impl Definition {
                 value: json::to_string(progress),
             })
             .await?;
-        let is_created = self.save(store, name, None).await?;
-        if !is_created {
+        let outcome = self.save(store, name, None).await?;
+        if outcome == SaveOutcome::Conflict {
             store.delete_state(&key).await?;
         }
-        Ok(is_created)
+        Ok(outcome)
     }
 }
 
@@ -130,6 +150,35 @@ pub(super) async fn load_progress(store: &dyn StateStore, id: Uuid) -> Result<De
         Some(stored) => Ok(serde_json::from_str(&stored.value)?),
         None => Ok(DeliveryProgress::default()),
     }
+}
+
+pub(super) async fn ids_with_progress(store: &dyn StateStore) -> Result<Vec<Uuid>> {
+    let stored = store.state_versions(PROGRESS_PREFIX).await?;
+    Ok(stored.iter().filter_map(|(key, _)| key[PROGRESS_PREFIX.len()..].parse().ok()).collect())
+}
+
+/// The stored progress of several subscribers, by their ids. A damaged one does not fail the others.
+pub(super) type StoredProgress = HashMap<Uuid, Result<DeliveryProgress>>;
+
+pub(super) async fn load_each_progress(
+    store: &dyn StateStore,
+    ids: &[Uuid],
+) -> Result<StoredProgress> {
+    let keys: HashMap<String, Uuid> = ids.iter().map(|id| (progress_key(*id), *id)).collect();
+    let stored = if keys.len() > MAX_SINGLE_READS {
+        store.state(PROGRESS_PREFIX).await?
+    } else {
+        let each = try_join_all(keys.keys().map(|key| store.state_value(key))).await?;
+        each.into_iter().flatten().collect()
+    };
+    let mut each: StoredProgress =
+        ids.iter().map(|id| (*id, Ok(DeliveryProgress::default()))).collect();
+    for StateValue { key, value, .. } in stored {
+        if let Some(id) = keys.get(&key) {
+            each.insert(*id, serde_json::from_str(&value).map_err(Into::into));
+        }
+    }
+    Ok(each)
 }
 
 /// Changes the stored progress, whoever else is working on it. `change` says whether it did anything.
@@ -158,17 +207,25 @@ impl Saved {
                 definition.settings.remove("secret");
                 definition.previous_secret = None;
             }
-            let (name, progress) = (
-                stored.key[DEFINITION_PREFIX.len()..].into(),
-                load_progress(store, definition.id).await?,
-            );
-            all.push(Self { name, definition, progress });
+            if let Some(progress) = store.state_value(&progress_key(definition.id)).await? {
+                let name = stored.key[DEFINITION_PREFIX.len()..].into();
+                all.push(Self {
+                    name,
+                    definition,
+                    progress: RawValue::from_string(progress.value)?,
+                });
+            }
         }
-        all.retain(|saved| saved.progress.exists);
         Ok(all)
     }
 
-    pub async fn restore(&self, store: &dyn StateStore) -> Result<()> {
+    /// `head` is the last seq of the restored log, which may have lost its end.
+    pub async fn restore(mut self, store: &dyn StateStore, head: Seq) -> Result<()> {
+        let mut progress: DeliveryProgress = serde_json::from_str(self.progress.get())?;
+        if progress.through() > head {
+            progress.limit_to(head);
+            self.progress = to_raw_value(&progress)?;
+        }
         store.delete_state(&format!("{DEFINITION_PREFIX}{}", self.name)).await?;
         self.definition.create(store, &self.name, &self.progress).await.map(drop)
     }

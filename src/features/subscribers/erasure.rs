@@ -1,9 +1,16 @@
-//! What an erasure needs of subscribers: the facts that they keep, the subjects that they name, and
+//! What an erasure needs of subscribers: the facts that they are to send again, the subjects that they name, and
 //! the errors that quote a fact.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use super::{DeliveryProgress, Subscribers, definition::change_progress, fact::Content};
+use uuid::Uuid;
+
+use super::{
+    DeliveryProgress, Subscribers,
+    definition::{change_progress, ids_with_progress},
+    fact::Content,
+    quotes::{QUOTING_QUEUE_ERRORS, without_quote},
+};
 use crate::{
     event::Entry,
     storage::{
@@ -13,17 +20,6 @@ use crate::{
     },
 };
 
-/// In format 2, an error that has this goes on to quote values of a fact, and does not say of which.
-pub(super) const QUOTING_ERROR: &str = "its body expression failed: ";
-/// The same for the last error of a subscriber's queue, which in format 1 a webhook had too.
-const QUOTING_QUEUE_ERRORS: [&str; 3] = [QUOTING_ERROR, "panicked: ", "it is not a fact: "];
-
-/// The error up to where it quotes a fact. `None` if it does not.
-pub fn without_quote(error: &str) -> Option<String> {
-    let (before, _) = error.split_once(QUOTING_ERROR)?;
-    Some(format!("{before}its body expression failed"))
-}
-
 impl DeliveryProgress {
     /// Returns whether there was anything to cut.
     fn cut_quoting_error(&mut self) -> bool {
@@ -32,12 +28,16 @@ impl DeliveryProgress {
     }
 }
 
-/// The entry of a fact that is kept, or is to be sent again.
+/// The entry of a fact that is to be sent again.
 pub fn entry_of(item: &ListItem) -> Result<Arc<Entry>> {
     Ok(serde_json::from_str::<Content>(&item.body)?.entry())
 }
 
 impl Subscribers {
+    async fn all_stored_progress(&self) -> Result<HashMap<Uuid, DeliveryProgress>> {
+        self.stored_progress(&ids_with_progress(&*self.context.store).await?).await
+    }
+
     /// Drops the facts in this node's memory. They are read again when they are needed.
     pub async fn drop_facts(&self) {
         for subscriber in self.all() {
@@ -55,7 +55,7 @@ impl Subscribers {
     /// Cuts the quotes out of the stored last errors and delivery logs.
     pub async fn cut_quoting_errors(&self) -> Result<()> {
         let store = &self.context.store;
-        for (id, mut progress) in self.stored_progress().await? {
+        for (id, mut progress) in self.all_stored_progress().await? {
             if progress.cut_quoting_error() {
                 change_progress(store.clone(), id, DeliveryProgress::cut_quoting_error).await?;
             }
@@ -76,14 +76,14 @@ impl Subscribers {
 
     /// The subjects that any subscriber is behind with.
     pub async fn held_subjects(&self) -> Result<Vec<String>> {
-        let stored = self.stored_progress().await?;
+        let stored = self.all_stored_progress().await?;
         let subjects: std::collections::BTreeSet<_> =
             stored.values().flat_map(DeliveryProgress::subjects).collect();
         Ok(subjects.into_iter().cloned().collect())
     }
 
     pub async fn forget_subjects(&self, subjects: &[String]) -> Result<()> {
-        for (id, mut progress) in self.stored_progress().await? {
+        for (id, mut progress) in self.all_stored_progress().await? {
             if progress.forget_subjects(subjects) {
                 change_progress(self.context.store.clone(), id, |progress| {
                     progress.forget_subjects(subjects)

@@ -1,9 +1,11 @@
 //! A fact between its source and its receiver.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
 use crate::{
@@ -13,13 +15,14 @@ use crate::{
         json::{self, Json},
     },
     features::keys::Access,
+    runtime::memory::{Ceiling, Reservation, Share},
     storage::lists::{List, ListItem},
 };
 
-/// The facts that all of a node's subscribers hold in memory.
-const MAX_BYTES: usize = 64 << 20;
-/// A request is never held up for a fact of at most this size.
+/// A subscriber's first fact never waits for memory if it has at most this size.
 const UNCOUNTED_BYTES: usize = 16 << 10;
+/// Up to this much, a subscriber's facts may use the half of the node's pool that is kept in reserve.
+const RESERVED_BYTES: usize = 256 << 10;
 
 /// Stands for a subject. It is 63 bits wide, so that no two of a subscriber's subjects share one.
 pub type Lane = i64;
@@ -96,7 +99,7 @@ impl Content {
         (selection.wants(&entry) && recipient.may_see(&entry)).then_some(Cleared(self))
     }
 
-    fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         match self {
             Self::Entry(entry) => entry.size(),
             Self::Fact(fact) => fact.json.view().get().len(),
@@ -104,7 +107,7 @@ impl Content {
     }
 
     pub fn to_item(&self, list: List, position: u64) -> ListItem {
-        ListItem { list, position, lane: self.subject().map(lane_of), body: json::to_string(self) }
+        ListItem { list, position, body: json::to_string(self) }
     }
 }
 
@@ -119,43 +122,57 @@ pub(super) struct Outgoing {
     pub subject: Option<String>,
     pub traceparent: Option<Arc<str>>,
     pub json: String,
-    _memory: Option<OwnedSemaphorePermit>,
+    pub memory: Option<Arc<Reservation>>,
 }
 
-/// The memory for facts, which all streams of a node share.
-#[derive(Clone)]
-pub struct FactBudget(Arc<Semaphore>);
-
-impl Default for FactBudget {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_BYTES)))
-    }
-}
-
-/// Makes the facts of one log, within the node's budget of memory.
+/// Makes the facts of one subscriber, within its share of the node's memory.
+///
+/// A subscriber that hangs keeps its facts in memory until its requests time out. So what it holds
+/// beyond a small amount must fit into one half of the pool. The other half is left for the first
+/// facts of every subscriber, and its last part for the subscribers that are not failing.
 pub(super) struct FactMaker {
     log: Uuid,
-    memory: Arc<Semaphore>,
+    memory: Arc<Share>,
+    pub is_failing: AtomicBool,
 }
 
 impl FactMaker {
-    pub fn new(log: Uuid, FactBudget(memory): FactBudget) -> Self {
-        Self { log, memory }
+    pub fn new(log: Uuid, memory: Arc<Share>) -> Self {
+        Self { log, memory, is_failing: AtomicBool::new(false) }
     }
 
-    /// `None` if there is no room now.
+    fn ceiling(&self, bytes: usize) -> Ceiling {
+        match self.memory.held() {
+            held if held > 0 && held + bytes > RESERVED_BYTES => Ceiling::Half,
+            _ if self.is_failing.load(Relaxed) => Ceiling::ThreeQuarters,
+            _ => Ceiling::Full,
+        }
+    }
+
+    /// Returns `None` if there is no room now.
     pub fn try_make(&self, Cleared(content): Cleared<'_>) -> Option<Arc<Outgoing>> {
-        let memory = self.memory.clone().try_acquire_many_owned(content.size() as u32).ok()?;
+        let memory = self.memory.try_reserve(content.size(), self.ceiling(content.size()))?;
         Some(self.make_with(content, Some(memory)))
     }
 
-    /// Room is sure to come, since subscribers hold facts only while they have requests in flight.
-    pub async fn make(&self, Cleared(content): Cleared<'_>) -> Arc<Outgoing> {
-        let memory = match content.size() {
-            ..=UNCOUNTED_BYTES => None,
-            bytes => self.memory.clone().acquire_many_owned(bytes as u32).await.ok(),
-        };
-        self.make_with(content, memory)
+    /// Makes the fact without which the subscriber cannot go on. `reserved` is from an earlier call
+    /// of [`Self::wait_for_room`]. Returns `None` if the caller has to wait for room first.
+    pub fn try_make_first(
+        &self,
+        cleared: Cleared<'_>,
+        reserved: Option<Reservation>,
+    ) -> Option<Arc<Outgoing>> {
+        let Cleared(content) = cleared;
+        match reserved.filter(|reserved| reserved.bytes() >= content.size()) {
+            Some(reserved) => Some(self.make_with(content, Some(reserved))),
+            None if content.size() > UNCOUNTED_BYTES => self.try_make(cleared),
+            None => self.try_make(cleared).or_else(|| Some(self.make_with(content, None))),
+        }
+    }
+
+    /// Room is sure to come, since facts stay in memory only while requests or answers are in flight.
+    pub async fn wait_for_room(&self, bytes: usize) -> Reservation {
+        self.memory.reserve(bytes, || self.ceiling(bytes)).await
     }
 
     /// The JSON of a fact that is parked, which sends it to nobody.
@@ -163,7 +180,7 @@ impl FactMaker {
         self.make_with(content, None).json.clone()
     }
 
-    fn make_with(&self, content: &Content, memory: Option<OwnedSemaphorePermit>) -> Arc<Outgoing> {
+    fn make_with(&self, content: &Content, memory: Option<Reservation>) -> Arc<Outgoing> {
         let (log, traceparent, json) = match content {
             Content::Entry(entry) => (
                 self.log,
@@ -177,7 +194,7 @@ impl FactMaker {
             ),
         };
         let (seq, subject) = (content.seq(), content.subject().map(Into::into));
-        Arc::new(Outgoing { log, seq, subject, traceparent, json, _memory: memory })
+        Arc::new(Outgoing { log, seq, subject, traceparent, json, memory: memory.map(Arc::new) })
     }
 }
 

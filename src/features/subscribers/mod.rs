@@ -6,7 +6,9 @@
 
 mod actions;
 mod addresses;
+mod again;
 mod attempts;
+mod claims;
 pub mod definition;
 pub mod erasure;
 mod fact;
@@ -15,6 +17,7 @@ pub mod migration;
 mod progress;
 mod pull;
 mod push;
+mod quotes;
 mod registry;
 mod replay;
 mod routes;
@@ -26,8 +29,8 @@ mod webhook;
 
 pub use addresses::Clients;
 pub use attempts::AttemptLog;
-pub use fact::FactBudget;
-pub use progress::DeliveryProgress;
+use progress::DeliveryProgress;
+pub use quotes::without_quote;
 pub use registry::Subscribers;
 pub use status::Status;
 pub use subscriber::Context;

@@ -3,6 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -18,10 +19,10 @@ use crate::{
     config::DeliveryOrder,
     event::{Seq, json},
     features::keys::Access,
-    storage::{Result, log::Checkpoint},
+    storage::{Result, SaveOutcome, log::Checkpoint},
 };
 
-/// How soon a waiting worker sees an ack on another node, or a pause that has ended.
+/// While facts are owed, a waiting worker sees what another node has done with them this soon.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A pull that has read for this long saves how far it has come, and lets acks in.
 const MAX_READ_TIME: Duration = Duration::from_millis(500);
@@ -32,6 +33,13 @@ const REMEMBERED_ACKS: usize = 64;
 pub(super) struct Pulled {
     pub loan: LoanId,
     pub facts: Vec<Arc<Outgoing>>,
+}
+
+#[derive(PartialEq)]
+pub(super) enum Receipt {
+    Taken,
+    /// The facts no longer belong to this loan.
+    Expired,
 }
 
 enum Pull {
@@ -55,6 +63,7 @@ struct Change<'a> {
     state: PullState,
     ended: Vec<Ended>,
     must_save: bool,
+    began_at: Timestamp,
 }
 
 impl Subscriber {
@@ -74,6 +83,7 @@ impl Subscriber {
         if head > 0 {
             self.context.tail.wait_past(head - 1).await;
         }
+        let mut first_in_line = None;
         loop {
             let changed = self.changed.notified();
             // Other workers may each be scanning in turn.
@@ -88,28 +98,39 @@ impl Subscriber {
             if self.replaced.is_cancelled() {
                 return Ok(None);
             }
-            let is_saved;
-            (*guard, is_saved) = change.commit().await?;
+            let recheck_after = change.recheck_after(ack_timeout);
+            let outcome = change.commit(&mut guard).await?;
             drop(guard);
             match pull {
-                _ if !is_saved => continue,
+                _ if outcome == SaveOutcome::Conflict => continue,
                 Pull::Lent(pulled) => return Ok(Some(pulled)),
                 _ if Instant::now() >= deadline || stopping.is_cancelled() => return Ok(None),
                 Pull::Unfinished => continue,
+                Pull::Nothing(_) if first_in_line.is_none() => {
+                    tokio::select! {
+                        place = self.waiting_workers.lock() => first_in_line = Some(place),
+                        () = self.wait_ends(deadline, stopping) => {}
+                    }
+                }
                 Pull::Nothing(read_through) => {
-                    let pause = POLL_INTERVAL.min(deadline - Instant::now());
+                    let new_entry = read_through.map(|seq| self.source.reader.wait_past(seq));
                     tokio::select! {
                         () = changed => {}
-                        () = sleep(pause) => {}
-                        () = self.source.wait_past(read_through.unwrap_or(Seq::MAX)) => {}
+                        Some(()) = OptionFuture::from(recheck_after.map(sleep)) => {}
+                        Some(()) = OptionFuture::from(new_entry) => {}
+                        () = self.wait_ends(deadline, stopping) => {}
                     }
                 }
             }
         }
     }
 
-    /// An ack, or with a failure a nack. Returns false if the facts are no longer this loan's.
-    pub async fn settle_loan(&self, loan: LoanId, failure: Option<Failure>) -> Result<bool> {
+    async fn wait_ends(&self, deadline: Instant, stopping: &CancellationToken) {
+        let _ = timeout_at(deadline, stopping.run_until_cancelled(self.replaced.cancelled())).await;
+    }
+
+    /// Takes an ack, or with a failure a nack.
+    pub async fn settle_loan(&self, loan: LoanId, failure: Option<Failure>) -> Result<Receipt> {
         loop {
             let mut guard = self.pulling.lock().await;
             let mut change = self.begin(guard.take()).await?;
@@ -119,11 +140,10 @@ impl Subscriber {
             if is_current {
                 change.end_loan(loan, failure.clone()).await?;
             }
-            let is_saved;
-            (*guard, is_saved) = change.commit().await?;
-            if is_saved {
+            if change.commit(&mut guard).await? == SaveOutcome::Saved {
                 self.changed.notify_waiters();
-                return Ok(is_current || is_repeated_ack);
+                let is_taken = is_current || is_repeated_ack;
+                return Ok(if is_taken { Receipt::Taken } else { Receipt::Expired });
             }
         }
     }
@@ -143,25 +163,50 @@ impl Subscriber {
             state.again_from = Some(0);
         }
         state.progress.set_order(self.spec.order());
-        Ok(Change { subscriber: self, state, ended: Vec::new(), must_save: false })
+        state.progress.retry_if_asked(self.definition.retry_asked_at, Timestamp::now());
+        Ok(Change {
+            subscriber: self,
+            state,
+            ended: Vec::new(),
+            must_save: false,
+            began_at: Timestamp::now(),
+        })
     }
 }
 
 impl Change<'_> {
-    /// Returns the state to keep, and whether the change stands.
-    async fn commit(mut self) -> Result<(Option<PullState>, bool)> {
+    /// How long a waiting worker may sleep if no entry, ack or change on this node wakes it. Until
+    /// then no pause ends and no loan expires.
+    fn recheck_after(&self, ack_timeout: Duration) -> Option<Duration> {
+        let progress = &self.state.progress;
+        let is_owed = progress.has_listed();
+        if is_owed && self.subscriber.context.store.is_shared() {
+            return Some(POLL_INTERVAL);
+        }
+        let now = Timestamp::now();
+        let expiries =
+            progress.pulled_at.values().filter_map(|at| at.checked_add(ack_timeout).ok());
+        let next_attempt = progress.next_attempt_at().filter(|at| *at > self.began_at);
+        let due = expiries.chain(next_attempt).min()?;
+        Some(due.duration_since(now).try_into().unwrap_or_default())
+    }
+
+    /// Saves the change if that is needed, and puts the state back into `place`.
+    async fn commit(mut self, place: &mut Option<PullState>) -> Result<SaveOutcome> {
         let PullState { checkpoint, progress, again_from } = &mut self.state;
         progress.drop_facts_from_memory();
         if self.must_save
             && let Some(theirs) = checkpoint.save(json::to_string(progress)).await?
         {
             (*progress, *again_from) = (theirs, Some(0));
-            return Ok((Some(self.state), false));
+            *place = Some(self.state);
+            return Ok(SaveOutcome::Conflict);
         }
         for Ended { seqs, took, failure } in self.ended {
             self.subscriber.record(seqs, took, None, failure.as_ref());
         }
-        Ok((Some(self.state), true))
+        *place = Some(self.state);
+        Ok(SaveOutcome::Saved)
     }
 
     /// An ack that comes late is still taken, until a pull has got here.
@@ -195,7 +240,7 @@ impl Change<'_> {
             Some(failure) => {
                 if let Some(parking) = progress.fail(loan, failure, subscriber.spec.retry(), now) {
                     for id in ids {
-                        subscriber.park(id, progress.queued_through, &parking).await?;
+                        subscriber.park(id, &parking).await?;
                     }
                     progress.finish(loan);
                 }
@@ -213,7 +258,7 @@ impl Change<'_> {
             DeliveryOrder::Log => 1,
             _ => subscriber.spec.settings.concurrency.unwrap_or(usize::MAX),
         };
-        if !progress.exists || progress.awaits_queue || progress.pulled_at.len() >= max_loans {
+        if !progress.exists || progress.pulled_at.len() >= max_loans {
             return Ok(Pull::Nothing(None));
         }
 
@@ -231,8 +276,7 @@ impl Change<'_> {
                     break;
                 }
                 Some(read) => {
-                    let fetched =
-                        subscriber.source.fetch(read, progress.queued_through, worker).await?;
+                    let fetched = subscriber.source.fetch(read, worker).await?;
                     subscriber.apply(progress, fetched, limit, again_from, worker);
                 }
                 None => break,
@@ -254,8 +298,7 @@ impl Change<'_> {
             if !ids.iter().all(|id| progress.is_in_memory(*id)) {
                 progress.drop_facts_from_memory();
                 if let Some(read) = progress.read_for(&ids) {
-                    let fetched =
-                        subscriber.source.fetch(read, progress.queued_through, worker).await?;
+                    let fetched = subscriber.source.fetch(read, worker).await?;
                     subscriber.apply(progress, fetched, limit, again_from, worker);
                 }
             }

@@ -16,13 +16,11 @@ use tracing::Instrument;
 
 use super::{
     DeliveryProgress,
-    migration::Adoption,
     progress::{Batch, Blame, Choice, Demand, FactId, Failure, Fetched, Read},
     subscriber::{Origin, Subscriber},
     webhook::{Reply, Webhook},
 };
 use crate::{
-    broker::topology::Queue,
     config::{HandlerSpec, WebhookSpec, signing_key},
     event::Seq,
     features::keys::Access,
@@ -30,12 +28,12 @@ use crate::{
     storage::{
         Result, StoreError,
         log::{Follower, FollowerJob},
-        state,
     },
 };
 
-/// A subscriber that nothing matches moves its cursor up this often.
-const IDLE_ADVANCE: Duration = Duration::from_secs(10);
+/// While the log grows and nothing in it matches, a webhook moves its stored cursor up this often.
+/// That bounds how much of the log it searches again after a crash.
+const CURSOR_INTERVAL: Duration = Duration::from_mins(10);
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 
 #[async_trait]
@@ -49,9 +47,6 @@ impl FollowerJob<DeliveryProgress> for Subscriber {
         follower: &Follower<DeliveryProgress>,
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
-        if follower.read(|progress| progress.awaits_queue) {
-            stop.run_until_cancelled(self.take_over_queue()).await.transpose()?;
-        }
         match &self.spec.handler {
             HandlerSpec::Webhook(webhook)
                 if self.is_active() && follower.read(|progress| progress.exists) =>
@@ -91,32 +86,6 @@ impl Subscriber {
                 .collect(),
         }
     }
-
-    async fn take_over_queue(&self) -> Result<(), TaskError> {
-        let (store, name) = (&self.context.store, &self.spec.name);
-        let queued_through = Some(self.follower.read(|progress| progress.queued_through));
-        let log = self.context.tail.log();
-        let adoption = Adoption {
-            store: store.clone(),
-            name: name.clone(),
-            id: self.id(),
-            log,
-            queued_through,
-        };
-        let queue = Queue {
-            retry_delays: self.spec.retry().delays(),
-            ..Queue::subscriber(name, Vec::new())
-        };
-        self.context.broker.retire_queue(&queue, &adoption).await?;
-
-        let mut declared = state::BINDINGS.load(&**store).await?;
-        if declared.remove(name).is_some() {
-            state::BINDINGS.save(&**store, state::latest(), &declared).await?;
-            tracing::info!(subscriber = name, "took over the facts of its queue, and removed that");
-        }
-        self.follower.update(|progress| progress.awaits_queue = false);
-        Ok(())
-    }
 }
 
 struct Pusher<'a> {
@@ -153,9 +122,11 @@ struct Sent {
 
 impl<'a> Pusher<'a> {
     fn new(subscriber: &'a Subscriber, webhook: &'a Webhook<'a>) -> Self {
-        subscriber.follower.update_quietly(|progress| {
+        // Any node makes these same changes when it starts to push, so they need no save.
+        subscriber.follower.touch_cache(|progress| {
             progress.cancel_loans();
             progress.set_order(subscriber.spec.order());
+            progress.retry_if_asked(subscriber.definition.retry_asked_at, Timestamp::now());
         });
         let (requests, outage, outage_log) = Default::default();
         Self {
@@ -184,18 +155,28 @@ impl<'a> Pusher<'a> {
             if self.requests.is_empty() && self.reading.is_terminated() {
                 follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
             }
-            let new_entries =
-                forward.as_ref().map(|(after, _)| timeout(IDLE_ADVANCE, source.wait_past(*after)));
+            let new_entries = forward
+                .as_ref()
+                .map(|(after, _)| timeout(CURSOR_INTERVAL, source.reader.wait_past(*after)));
             tokio::select! {
                 Some(sent) = self.requests.next() => self.settle(sent).await?,
                 fetched = &mut self.reading, if !self.reading.is_terminated() => {
                     self.apply(fetched.map_err(|error| StoreError::Unavailable(error.to_string()))??);
                 }
-                Some(_) = OptionFuture::from(new_entries) => forward.into_iter().for_each(|(_, read)| self.read(read)),
+                Some(_) = OptionFuture::from(new_entries) => {
+                    let unread = forward.filter(|(after, _)| *after < context.tail.head());
+                    unread.into_iter().for_each(|(_, read)| self.read(read));
+                }
                 Some(()) = OptionFuture::from(next_attempt.map(sleep)) => {}
                 () = woken => {}
                 () = stop.cancelled() => {}
             }
+        }
+        // The next settings may have a wider filter, which must apply only from the head on.
+        let through = follower.read(DeliveryProgress::through);
+        if source.reader.skip(through) > through {
+            follower
+                .update_quietly(|progress| progress.skip_unwanted(|seq| source.reader.skip(seq)));
         }
         while let Some(Some(sent)) = context.overdue.run_until_cancelled(self.requests.next()).await
         {
@@ -249,6 +230,10 @@ impl<'a> Pusher<'a> {
         let read = if unread.is_empty() {
             follower.read(|progress| progress.next_read(demand))?
         } else {
+            // A subscriber that holds no memory gets room for its next fact the soonest.
+            if self.requests.is_empty() {
+                follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
+            }
             follower.touch_cache(|progress| progress.read_for(&unread))?
         };
         match read {
@@ -259,9 +244,8 @@ impl<'a> Pusher<'a> {
     }
 
     fn read(&mut self, read: Read) {
-        let queued_through = self.subscriber.follower.read(|progress| progress.queued_through);
         let source = self.subscriber.source.clone();
-        let fetch = async move { source.fetch(read, queued_through, &Access::default()).await };
+        let fetch = async move { source.fetch(read, &Access::default()).await };
         self.erasures = self.subscriber.context.tail.erasures();
         self.reading = AbortOnDropHandle::new(tokio::spawn(fetch.in_current_span())).fuse();
     }
@@ -269,17 +253,18 @@ impl<'a> Pusher<'a> {
     /// A read that began before an erasure may hold what that has erased, and is made again.
     fn apply(&mut self, fetched: Fetched) {
         let Self { subscriber, webhook, again_from, erasures, .. } = self;
-        subscriber.follower.update_quietly(|progress| {
-            if *erasures == subscriber.context.tail.erasures() {
-                subscriber.apply(
-                    progress,
-                    fetched,
-                    webhook.spec.batch,
-                    again_from,
-                    &Access::default(),
-                );
-            }
-        });
+        if *erasures != subscriber.context.tail.erasures() {
+            return;
+        }
+        let is_news = !matches!(&fetched, Fetched::Again { facts, .. } if facts.is_empty());
+        let apply = |progress: &mut DeliveryProgress| {
+            subscriber.apply(progress, fetched, webhook.spec.batch, again_from, &Access::default());
+        };
+        if is_news {
+            subscriber.follower.update_quietly(apply)
+        } else {
+            subscriber.follower.touch_cache(apply)
+        }
     }
 
     /// `None` if it is something else that the next request waits for.
@@ -319,8 +304,7 @@ impl<'a> Pusher<'a> {
         }
         match follower.update(|progress| progress.fail(loan, &failure, spec.retry(), now)) {
             Some(parking) => {
-                let queued_through = follower.read(|progress| progress.queued_through);
-                subscriber.park(first, queued_through, &parking).await?;
+                subscriber.park(first, &parking).await?;
                 follower.update(|progress| progress.finish(loan));
             }
             None if failure.blame != Blame::Receiver => {

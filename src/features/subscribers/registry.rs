@@ -1,36 +1,34 @@
 //! Keeps this node's subscribers in step with the definitions in the store.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
-use jiff::Timestamp;
+use async_trait::async_trait;
 use parking_lot::RwLock;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Notify;
 
 use super::{
     Context, DeliveryProgress,
-    definition::{DEFINITION_PREFIX, Definition, change_progress},
-    fact::FactMaker,
+    definition::{DEFINITION_PREFIX, Definition},
     subscriber::{Origin, Subscriber},
 };
 use crate::{
     config::{Config, SubscriberSpec},
-    event::Catalog,
+    event::{Catalog, FilterIndex},
     runtime::{
         outage::TaskError,
         supervisor::{Phase, Spawner, TaskHandle},
     },
     storage::{
-        Result, Store, StoreError,
+        Result, SaveOutcome, StateValue, Store, StoreError,
         log::{Lease, SaveLimit},
-        state,
+        registry::{Definitions, Registry},
     },
 };
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a subscriber that is changed or deleted is given to finish its requests.
 const CHANGE_DRAIN: Duration = Duration::from_secs(1);
 /// Of all webhooks on this node together. With many that are busy, each saves less often.
@@ -48,12 +46,57 @@ pub struct Subscribers {
     /// How far summaries have gone round the subscribers that they do not list.
     pub(super) counted_in_turn: AtomicUsize,
     tasks: Spawner,
-    maker: Arc<FactMaker>,
     shared_lease: Arc<Lease>,
     save_limit: SaveLimit,
-    by_name: RwLock<BTreeMap<String, Arc<Subscriber>>>,
-    /// Each definition's version as last seen, and its task. Its lock makes refreshes take turns.
-    seen: Mutex<HashMap<String, (u64, Option<TaskHandle>)>>,
+    pub(super) registry: Registry,
+    by_name: RwLock<BTreeMap<String, Running>>,
+    pub(super) by_filter: RwLock<FilterIndex<Arc<Subscriber>>>,
+}
+
+#[derive(Clone)]
+struct Running {
+    subscriber: Arc<Subscriber>,
+    /// Only an active webhook has a task.
+    task: Option<TaskHandle>,
+    /// The subscriber's id in `by_filter`.
+    filter_id: u64,
+}
+
+#[async_trait]
+impl Definitions for Subscribers {
+    async fn apply(&self, name: &str, stored: Option<StateValue>) -> Result<()> {
+        let definition = stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?;
+        let old = self.by_name.read().get(name).cloned();
+        // A new version of the same definition tells of a seek, a resend or a skip.
+        if let Some(old) =
+            old.as_ref().filter(|old| Some(&old.subscriber.definition) == definition.as_ref())
+        {
+            old.subscriber.wake();
+            return Ok(());
+        }
+        let new = definition.map(|definition| self.build(name, definition)).transpose()?;
+        // The old entry stays until its task has ended, in case this future is dropped meanwhile.
+        if let Some(task) = old.as_ref().and_then(|old| old.task.as_ref()) {
+            task.stop(CHANGE_DRAIN).await;
+        }
+
+        let (mut by_name, mut by_filter) = (self.by_name.write(), self.by_filter.write());
+        if let Some(Running { subscriber, filter_id, .. }) = by_name.remove(name) {
+            by_filter.remove(&subscriber.spec.selection.filter, filter_id);
+            // Workers that wait on the old subscriber look the name up again.
+            subscriber.replaced.cancel();
+        }
+        match new {
+            Some(subscriber) => {
+                let filter_id =
+                    by_filter.insert(&subscriber.spec.selection.filter, subscriber.clone());
+                let task = self.start(&subscriber);
+                by_name.insert(name.into(), Running { subscriber, task, filter_id });
+            }
+            None => self.context.metrics.forget_subscriber(name),
+        }
+        Ok(())
+    }
 }
 
 pub(super) fn own_lease(name: &str) -> String {
@@ -64,9 +107,10 @@ impl Subscribers {
     /// Stores the subscribers of the file. It comes before the relay and retention start, so that
     /// a new one misses nothing from then on.
     pub async fn declare(store: &Arc<dyn Store>, config: &Config) -> Result<()> {
-        let queues = state::BINDINGS.load(&**store).await?;
+        let registry = Registry::new(store.clone(), DEFINITION_PREFIX);
         for spec in config.subscribers.iter().filter(|spec| !spec.has_queue()) {
-            while !declare(store, spec, queues.contains_key(&spec.name)).await? {}
+            while declare(&**store, spec).await? == SaveOutcome::Conflict {}
+            registry.announce(&spec.name).await?;
         }
         Ok(())
     }
@@ -82,28 +126,27 @@ impl Subscribers {
             wants_sweep: Notify::new(),
             counted_in_turn: AtomicUsize::new(0),
             tasks,
-            maker: Arc::new(FactMaker::new(context.tail.log(), context.facts.clone())),
             shared_lease: Lease::new(context.store.clone(), SHARED_LEASE),
             save_limit: SaveLimit::per_second(SAVES_PER_SECOND),
             by_name: RwLock::default(),
-            seen: Mutex::default(),
+            by_filter: RwLock::default(),
+            registry: Registry::new(context.store.clone(), DEFINITION_PREFIX),
             context: Arc::new(context),
         }
     }
 
     pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
         loop {
-            tokio::time::sleep(POLL_INTERVAL).await;
-            self.refresh().await?;
+            self.registry.refresh_when_due(&*self).await?;
         }
     }
 
     pub(super) fn get(&self, name: &str) -> Option<Arc<Subscriber>> {
-        self.by_name.read().get(name).cloned()
+        self.by_name.read().get(name).map(|running| running.subscriber.clone())
     }
 
     pub(super) fn all(&self) -> Vec<Arc<Subscriber>> {
-        self.by_name.read().values().cloned().collect()
+        self.by_name.read().values().map(|running| running.subscriber.clone()).collect()
     }
 
     pub(super) fn count(&self) -> usize {
@@ -112,72 +155,13 @@ impl Subscribers {
 
     /// One definition that cannot be used fails it, but only after all the others are in step.
     pub async fn refresh(&self) -> Result<()> {
-        let mut seen = self.seen.lock().await;
-        let stored = self.context.store.state_versions(DEFINITION_PREFIX).await?;
-        let stored: HashMap<&str, u64> = stored
-            .iter()
-            .map(|(key, version)| (&key[DEFINITION_PREFIX.len()..], *version))
-            .collect();
-        let is_changed =
-            |name: &&str| stored.get(name) != seen.get(*name).map(|(version, _)| version);
-        let names = stored.keys().copied().chain(seen.keys().map(String::as_str));
-        let changed: std::collections::BTreeSet<String> =
-            names.filter(is_changed).map(Into::into).collect();
-        let mut outcome = Ok(());
-        for name in changed {
-            match self.reload(&name, &mut seen).await {
-                Err(error @ StoreError::Damaged(_)) => outcome = Err(error),
-                other => other?,
-            }
-        }
-        outcome
+        self.registry.refresh(self).await
     }
 
     /// The subscriber as the store has it now.
     pub(super) async fn refresh_one(&self, name: &str) -> Result<Option<Arc<Subscriber>>> {
-        self.reload(name, &mut *self.seen.lock().await).await?;
+        self.registry.refresh_one(self, name).await?;
         Ok(self.get(name))
-    }
-
-    async fn reload(
-        &self,
-        name: &str,
-        seen: &mut HashMap<String, (u64, Option<TaskHandle>)>,
-    ) -> Result<()> {
-        let stored = Definition::load(&*self.context.store, name).await?;
-        if let Some((definition, version)) = &stored
-            && let Some((seen_version, _)) = seen.get_mut(name)
-            && let Some(current) =
-                self.get(name).filter(|current| current.definition == *definition)
-        {
-            if std::mem::replace(seen_version, *version) != *version {
-                current.wake();
-            }
-            return Ok(());
-        }
-
-        let built = stored.map(|(definition, version)| {
-            Ok::<_, StoreError>((self.build(name, definition)?, version))
-        });
-        let built = built.transpose()?;
-        // The entry stays until the task has ended, in case this future is dropped meanwhile.
-        if let Some((_, Some(task))) = seen.get(name) {
-            task.stop(CHANGE_DRAIN).await;
-        }
-        seen.remove(name);
-        let replaced = match built {
-            Some((subscriber, version)) => {
-                seen.insert(name.into(), (version, self.start(&subscriber)));
-                self.by_name.write().insert(name.into(), subscriber)
-            }
-            None => {
-                self.context.metrics.forget_subscriber(name);
-                self.by_name.write().remove(name)
-            }
-        };
-        // Workers that wait on it look the name up again.
-        replaced.inspect(|replaced| replaced.replaced.cancel());
-        Ok(())
     }
 
     fn build(&self, name: &str, definition: Definition) -> Result<Arc<Subscriber>> {
@@ -199,44 +183,31 @@ impl Subscribers {
             Origin::File => Lease::new(self.context.store.clone(), &own_lease(name)),
             _ => self.shared_lease.clone(),
         };
-        let (context, maker, save_limit) =
-            (self.context.clone(), self.maker.clone(), self.save_limit.clone());
-        Ok(Arc::new(Subscriber::new(context, (spec, definition, origin), maker, lease, save_limit)))
+        let (context, save_limit) = (self.context.clone(), self.save_limit.clone());
+        Ok(Arc::new(Subscriber::new(context, (spec, definition, origin), lease, save_limit)))
     }
 
-    /// Any one from the file may have a queue to take over.
     fn start(&self, subscriber: &Arc<Subscriber>) -> Option<TaskHandle> {
         let pushes = subscriber.spec.is_webhook() && subscriber.is_active();
         let name = format!("subscriber {}", subscriber.spec.name);
-        (pushes || subscriber.origin == Origin::File).then(|| {
+        pushes.then(|| {
             self.tasks.spawn_draining(Phase::Followers, &name, subscriber.clone(), Subscriber::run)
         })
     }
 }
 
-/// Returns false if another node was first, and it must be tried again.
-async fn declare(store: &Arc<dyn Store>, spec: &SubscriberSpec, has_queue: bool) -> Result<bool> {
-    let definition = Definition::of_file(spec);
-    let Some((old, version)) = Definition::load(&**store, &spec.name).await? else {
-        let progress = if has_queue {
-            DeliveryProgress::after_queue(state::RELAYED.load(&**store).await?)
-        } else if spec.is_enabled() {
+async fn declare(store: &dyn Store, spec: &SubscriberSpec) -> Result<SaveOutcome> {
+    let (definition, name) = (Definition::of_file(spec), &spec.name);
+    match Definition::load(store, name).await? {
+        Some((old, version)) => {
+            definition.replacing(&old, store).await?.save(store, name, Some(version)).await
+        }
+        None if spec.is_enabled() => {
             let head = store.head().await?;
-            DeliveryProgress::starting_after(
-                spec.settings.after.map_or(head, |after| after.min(head)),
-            )
-        } else {
-            // One that has never been enabled has no place to keep.
-            return Ok(true);
-        };
-        return definition.create(&**store, &spec.name, &progress).await;
-    };
-    // The file may have changed in a way that helps, such as a new URL.
-    change_progress(store.clone(), old.id, |progress| {
-        progress.retry_now(Timestamp::now());
-        progress.awaits_queue |= has_queue;
-        has_queue || progress.is_failing()
-    })
-    .await?;
-    definition.replacing(&old).save(&**store, &spec.name, Some(version)).await
+            let after = spec.settings.after.map_or(head, |after| after.min(head));
+            definition.create(store, name, &DeliveryProgress::starting_after(after)).await
+        }
+        // A subscriber that has never been enabled has no place to keep.
+        None => Ok(SaveOutcome::Saved),
+    }
 }

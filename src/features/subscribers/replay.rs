@@ -2,14 +2,14 @@
 
 use super::{
     Subscribers,
+    again::send_again,
     fact::{Content, ReadyFact},
-    migration::Adoption,
     subscriber::{Origin, Subscriber},
 };
 use crate::{
     broker::topology::subscriber_queue,
     features::dead_letters::ReplayOutcome,
-    storage::{DeadLetter, Result},
+    storage::{DeadLetter, Result, lists::Positions},
 };
 
 impl Subscribers {
@@ -28,14 +28,9 @@ impl Subscribers {
         let taken = taken.filter(|(_, outcome)| **outcome == ReplayOutcome::Replayed);
         let bodies: Vec<_> = taken.map(|(letter, _)| letter.body.clone()).collect();
         if !bodies.is_empty() {
-            let adoption = Adoption {
-                store: self.context.store.clone(),
-                name: subscriber.spec.name.clone(),
-                id: subscriber.id(),
-                log: self.context.tail.log(),
-                queued_through: None,
-            };
-            adoption.adopt(bodies).await?;
+            let positions = Positions::default();
+            let owner = (&*subscriber.spec.name, subscriber.id());
+            send_again(&*self.context.store, owner, bodies, |_| Some(positions.next())).await?;
             self.announce(&subscriber.spec.name).await?;
         }
         Ok(outcomes)

@@ -1,12 +1,7 @@
-//! Reads a subscriber's facts: from the log, and from its own list where the log no longer has them.
+//! Reads a subscriber's facts: from the log, from its hold below the retention mark, and from its
+//! list of facts to send again.
 
-use std::{
-    ops::RangeInclusive,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::{ops::RangeInclusive, sync::Arc};
 
 use uuid::Uuid;
 
@@ -16,198 +11,164 @@ use super::{
 };
 use crate::{
     config::{Selection, SubscriberSpec},
-    event::{Filter, Seq},
+    event::{Entry, Filter, Seq},
     features::keys::Access,
+    runtime::memory::Reservation,
     storage::{
-        Order, PageLimit, Result, Select, Store, StoreError,
-        lists::{ALL_POSITIONS, List, ListItem, ListKind},
-        log::{
-            Tail, TailRead,
-            index::{Index, Matches, Watch},
-        },
-        state,
+        Order, Result, Store, StoreError,
+        lists::{ALL_POSITIONS, ListItem, ListKind},
+        log::{LogRead, Reader, Tail, read_kept, read_seqs, retention::Hold},
     },
 };
 
-/// With bindings, which the index knows nothing of, at least this many entries are read at once.
+/// Where the index cannot pick out the wanted entries, at least this many are read at once.
 const MIN_SCAN_ENTRIES: usize = 1024;
 
 pub(super) struct Source {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
-    pub index: Arc<Index>,
-    pub maker: Arc<FactMaker>,
+    pub reader: Arc<Reader>,
+    pub maker: FactMaker,
     pub spec: Arc<SubscriberSpec>,
     pub id: Uuid,
-    pub watch: Option<Watch>,
-    /// Its list may hold facts, which are to be cleared away once they are delivered.
-    pub may_have_kept: AtomicBool,
 }
 
-/// The first of the facts that were asked for, with `None` for one that is gone or unwanted.
+/// The first of the facts that were asked for, with `None` for a fact that is gone or unwanted.
 type Contents = Vec<Option<Content>>;
+
+/// How an attempt to bring listed facts into memory has ended.
+enum Listed {
+    Fetched(Fetched),
+    /// There is no room for the first fact, which has this size.
+    NoRoom(usize),
+}
 
 impl Source {
     fn selection(&self) -> &Selection {
         &self.spec.selection
     }
 
-    /// Returns once there may be a fact after `seq`.
-    pub async fn wait_past(&self, seq: Seq) {
-        match &self.watch {
-            Some(watch) => watch.wait_past(seq).await,
-            None => _ = self.tail.wait_past(seq).await,
-        }
-    }
-
-    /// The facts up to `queued_through` come from the list alone.
-    pub async fn fetch(
-        &self,
-        read: Read,
-        queued_through: Seq,
-        recipient: &Access,
-    ) -> Result<Fetched> {
+    /// Makes the read that the subscriber's progress has asked for.
+    pub async fn fetch(&self, read: Read, recipient: &Access) -> Result<Fetched> {
         Ok(match read {
-            Read::Listed(ids) => self.fetch_listed(&ids, queued_through, recipient).await?,
+            Read::Listed(ids) => self.fetch_listed(&ids, recipient).await?,
             Read::Again { from, limit, listed } => {
-                let positions = from..=*ALL_POSITIONS.end();
-                let items = self.items(ListKind::Again, positions, None, limit).await?;
+                let items = self.items(from..=*ALL_POSITIONS.end(), limit).await?;
                 let parsed =
                     items.iter().map(|item| Ok((item.position, serde_json::from_str(&item.body)?)));
                 Fetched::Again { facts: parsed.collect::<Result<_>>()?, listed }
             }
             Read::Lane { lane, subject, after, through, limit } => {
-                self.tail.wait_past(through - 1).await;
-                let range = after + 1..=through;
-                let page = self.read(range, Some((lane, subject)), limit, queued_through).await?;
-                Fetched::Lane { lane, after, page }
+                self.fetch_lane(lane, subject, after + 1..=through, limit).await?
             }
-            Read::Forward { after, limit } => Fetched::Forward {
-                after,
-                page: self.read_forward(after, limit, queued_through).await?,
-            },
+            Read::Forward { after, limit } => {
+                Fetched::Forward { after, page: self.read_forward(after, limit).await? }
+            }
         })
     }
 
-    pub async fn read_forward(
-        &self,
-        after: Seq,
-        limit: usize,
-        queued_through: Seq,
-    ) -> Result<Page> {
-        self.read(after + 1..=self.tail.head(), None, limit, queued_through).await
-    }
-
-    /// One page from the start of `range`, perhaps only of one lane.
-    async fn read(
-        &self,
-        range: RangeInclusive<Seq>,
-        lane: Option<(Lane, Option<String>)>,
-        limit: usize,
-        queued_through: Seq,
-    ) -> Result<Page> {
-        let (first, last) = range.clone().into_inner();
-        let (lane, subject) = lane.unzip();
+    /// Reads a page of the wanted facts that follow the seq `after`.
+    pub async fn read_forward(&self, after: Seq, limit: usize) -> Result<Page> {
+        let range = after + 1..=self.tail.head();
         if range.is_empty() {
-            return Ok(Page { facts: Vec::new(), through: first - 1 });
+            return Ok(Page { facts: Vec::new(), through: after });
         }
-        if first <= queued_through {
-            return self.read_kept(first..=last.min(queued_through), lane, limit).await;
-        }
-        let (entries, mut through) =
-            match self.read_log(range, lane.is_some(), subject.flatten(), limit).await? {
-                Matches::Entries { entries, through } => (entries, through),
-                Matches::Trimmed(trimmed) => {
-                    return self.read_kept(first..=last.min(trimmed), lane, limit).await;
-                }
-                Matches::Damaged(through) => {
-                    tracing::error!(
-                        subscriber = self.spec.name,
-                        from = first,
-                        through,
-                        "damaged entries have no facts"
-                    );
-                    (Vec::new(), through.min(last))
-                }
-            };
-        let wanted = entries.into_iter().filter(|entry| {
-            lane.is_none_or(|lane| entry.processed.subject.as_deref().map(lane_of) == Some(lane))
-                && self.selection().binds(entry)
-        });
-        let facts: Vec<_> = wanted.take(limit).map(Content::Entry).collect();
-        if let Some(last) = facts.last().filter(|_| facts.len() == limit) {
-            through = last.seq();
-        }
-        Ok(Page { facts, through })
+        let is_all_wanted = self.selection().binds_everything();
+        let count = if is_all_wanted { limit } else { limit.max(MIN_SCAN_ENTRIES) };
+        Ok(match self.reader.read(range.clone(), count).await? {
+            LogRead::Entries { entries, through } => self.page(entries, through, limit),
+            LogRead::Trimmed(trimmed) => {
+                self.read_held(after + 1..=trimmed.min(*range.end()), limit).await?
+            }
+            LogRead::Damaged(through) => self.pass_damage(&range, through),
+        })
     }
 
-    async fn read_log(
+    /// Reads the next facts of a lane that is behind. The index finds them if the lane's subject is
+    /// known. Below the retention mark there is no index, so one scan serves all lanes.
+    async fn fetch_lane(
         &self,
-        range: RangeInclusive<Seq>,
-        is_one_lane: bool,
+        lane: Lane,
         subject: Option<String>,
-        limit: usize,
-    ) -> Result<Matches> {
-        let filter = &self.selection().filter;
-        let is_all_wanted = self.selection().binds_everything() && is_one_lane == subject.is_some();
-        let limit = if is_all_wanted { limit } else { limit.max(MIN_SCAN_ENTRIES) };
-        if let Some(subject) = subject
-            .filter(|subject| filter.subjects.is_empty() || filter.subjects.contains(subject))
-        {
-            let narrowed = Filter { subjects: vec![subject], ..filter.clone() };
-            return self.index.read_matches(&narrowed, range, limit).await;
-        }
-        let watch = self.watch.as_ref().filter(|_| !is_one_lane);
-        match watch.and_then(|watch| watch.matches(range.start() - 1, limit)) {
-            Some(matches) => Ok(matches),
-            None => self.index.read_matches(filter, range, limit).await,
-        }
-    }
-
-    async fn read_kept(
-        &self,
         range: RangeInclusive<Seq>,
-        lane: Option<Lane>,
         limit: usize,
-    ) -> Result<Page> {
-        let items = self.items(ListKind::Kept, range.clone(), lane, limit).await?;
-        let is_cut_short = PageLimit::reached(limit, items.iter().map(|item| item.body.len()));
-        let through =
-            items.last().filter(|_| is_cut_short).map_or(*range.end(), |last| last.position);
-        let facts = items.iter().filter_map(|item| self.parse_if_wanted(item).transpose());
-        Ok(Page { facts: facts.collect::<Result<_>>()?, through })
+    ) -> Result<Fetched> {
+        let (after, filter) = (range.start() - 1, &self.selection().filter);
+        self.tail.wait_past(range.end() - 1).await;
+        let is_all_wanted = self.selection().binds_everything() && subject.is_some();
+        let count = if is_all_wanted { limit } else { limit.max(MIN_SCAN_ENTRIES) };
+        let subject = subject.filter(|subject| filter.matches_subject(Some(subject)));
+        let subjects = subject.map_or_else(|| filter.subjects.clone(), |subject| vec![subject]);
+        let reader = self.reader.with_filter(Filter { subjects, ..filter.clone() });
+        let page = match reader.read(range.clone(), count).await? {
+            LogRead::Entries { mut entries, through } => {
+                entries
+                    .retain(|entry| entry.processed.subject.as_deref().map(lane_of) == Some(lane));
+                self.page(entries, through, limit)
+            }
+            LogRead::Trimmed(trimmed) => {
+                let held = after + 1..=trimmed.min(*range.end());
+                let page = self.read_held(held, MIN_SCAN_ENTRIES).await?;
+                return Ok(Fetched::Lanes { only: None, after, page });
+            }
+            LogRead::Damaged(through) => self.pass_damage(&range, through),
+        };
+        Ok(Fetched::Lanes { only: Some(lane), after, page })
     }
 
-    async fn items(
-        &self,
-        kind: ListKind,
-        positions: RangeInclusive<u64>,
-        lane: Option<Lane>,
-        limit: usize,
-    ) -> Result<Vec<ListItem>> {
-        let list = List { kind, subscriber: self.id };
-        let items = self.store.items(list, positions, lane, Order::OldestFirst, limit).await?;
-        self.may_have_kept.fetch_or(kind == ListKind::Kept && !items.is_empty(), Relaxed);
-        Ok(items)
+    /// `entries` are all that match the filter up to `through`. The bindings are tried here.
+    fn page(&self, entries: Vec<Arc<Entry>>, through: Seq, limit: usize) -> Page {
+        let wanted = entries.into_iter().filter(|entry| self.selection().binds(entry));
+        let facts: Vec<_> = wanted.take(limit).map(Content::Entry).collect();
+        let last = facts.last().filter(|_| facts.len() == limit);
+        Page { through: last.map_or(through, Content::seq), facts }
     }
 
-    /// The filter may have changed since an entry was kept.
-    fn parse_if_wanted(&self, item: &ListItem) -> Result<Option<Content>> {
-        Ok(self.if_wanted(serde_json::from_str(&item.body)?))
+    fn pass_damage(&self, range: &RangeInclusive<Seq>, through: Seq) -> Page {
+        let (subscriber, from) = (&self.spec.name, range.start());
+        tracing::error!(subscriber, from, through, "damaged entries have no facts");
+        Page { facts: Vec::new(), through: through.min(*range.end()) }
     }
 
-    fn if_wanted(&self, content: Content) -> Option<Content> {
-        self.selection().wants(&content.entry()).then_some(content)
+    /// Reads a page from `range`, which lies below the retention mark. Only the entries within this
+    /// subscriber's hold count, and among them are those that other subscribers are owed.
+    async fn read_held(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Page> {
+        let hold = Hold::load(&*self.store, self.id).await?;
+        let held = hold.map(|hold| hold.first.max(*range.start())..=hold.last.min(*range.end()));
+        let Some(held) = held.filter(|held| !held.is_empty()) else {
+            return Ok(Page { facts: Vec::new(), through: *range.end() });
+        };
+        let count =
+            if self.selection().is_everything() { limit } else { limit.max(MIN_SCAN_ENTRIES) };
+        let (store, spec) = (self.store.clone(), self.spec.clone());
+        let read = self.reader.client().run(async move {
+            let (mut entries, through) = read_kept(&*store, held, count).await?;
+            entries.retain(|entry| spec.selection.filter.matches(entry));
+            Ok::<_, StoreError>((entries.into_iter().map(Arc::new).collect(), through))
+        });
+        let (entries, through) = read.await?;
+        Ok(self.page(entries, through, limit))
     }
 
-    /// The first fact waits for room in memory, and the others are left out if there is none.
-    async fn fetch_listed(
+    /// The facts are dropped while this waits for memory, and are then read again.
+    async fn fetch_listed(&self, ids: &[FactId], recipient: &Access) -> Result<Fetched> {
+        let mut reserved = None;
+        loop {
+            match self.try_fetch_listed(ids, recipient, reserved).await? {
+                Listed::Fetched(fetched) => return Ok(fetched),
+                Listed::NoRoom(bytes) => reserved = Some(self.maker.wait_for_room(bytes).await),
+            }
+        }
+    }
+
+    /// The facts after the first are left out if there is no room for them.
+    async fn try_fetch_listed(
         &self,
         ids: &[FactId],
-        queued_through: Seq,
         recipient: &Access,
-    ) -> Result<Fetched> {
-        let contents = self.contents(ids, queued_through).await?;
+        mut reserved: Option<Reservation>,
+    ) -> Result<Listed> {
+        let contents = self.contents(ids).await?;
         let unwanted = ids.iter().zip(&contents).filter(|(_, content)| content.is_none());
         self.forget(unwanted.map(|(id, _)| *id).collect()).await?;
 
@@ -224,18 +185,19 @@ impl Source {
             let fact = if has_any {
                 self.maker.try_make(cleared)
             } else {
-                Some(self.maker.make(cleared).await)
+                self.maker.try_make_first(cleared, reserved.take())
             };
-            if fact.is_none() {
-                break;
+            match fact {
+                Some(fact) => facts.push((*id, Some(fact))),
+                None if has_any => break,
+                None => return Ok(Listed::NoRoom(content.size())),
             }
             has_any = true;
-            facts.push((*id, fact));
         }
-        Ok(Fetched::Listed(facts))
+        Ok(Listed::Fetched(Fetched::Listed(facts)))
     }
 
-    /// Removes any of these facts from the list of those to send again.
+    /// Removes any of these facts from the list of facts to send again.
     pub async fn forget(&self, done: Vec<FactId>) -> Result<()> {
         let positions: Vec<u64> = done.into_iter().filter_map(FactId::position).collect();
         if positions.is_empty() {
@@ -244,73 +206,47 @@ impl Source {
         self.store.remove_items(ListKind::Again.of(self.id), positions).await
     }
 
-    /// `ids` are in rising order.
-    pub async fn contents(&self, ids: &[FactId], queued_through: Seq) -> Result<Contents> {
+    /// Reads a page from the start of `ids`, which are in rising order.
+    pub async fn contents(&self, ids: &[FactId]) -> Result<Contents> {
         let positions: Vec<u64> = ids.iter().map_while(|id| id.position()).collect();
         if !positions.is_empty() {
-            return self.contents_in_list(ListKind::Again, &positions).await;
+            return self.contents_in_list(&positions).await;
         }
         let seqs: Vec<Seq> = ids.iter().filter_map(|id| id.seq()).collect();
-        let Some(&first) = seqs.first() else { return Ok(Vec::new()) };
-        let kept = |through| {
-            self.contents_in_list(
-                ListKind::Kept,
-                &seqs[..seqs.partition_point(|seq| *seq <= through)],
-            )
-        };
-        if first <= queued_through {
-            return kept(queued_through).await;
-        }
-
-        let mut entries: Vec<_> =
-            seqs.iter().map_while(|seq| self.tail.in_memory(seq - 1, 1).pop()).collect();
-        let mut limit = PageLimit::new(seqs.len());
-        entries.retain(|entry| {
-            !limit.is_full() && {
-                limit.count(entry.size());
-                true
+        let mut entries: Vec<_> = self.tail.each_in_memory(&seqs).into_iter().map(Some).collect();
+        if let Some(last) = seqs.last().filter(|_| entries.is_empty()) {
+            // Another node may have listed the facts, and this node's store may be a moment behind.
+            self.tail.wait_past(last - 1).await;
+            let mut page = read_seqs(&*self.store, &seqs).await?;
+            if page.iter().any(Option::is_none) {
+                self.tail.fresh_head().await?;
+                page = read_seqs(&*self.store, &seqs).await?;
             }
-        });
-        if entries.is_empty() {
-            let page = match self
-                .store
-                .read(Select::Seqs(seqs.clone()), Order::OldestFirst, seqs.len())
-                .await
-            {
-                Err(StoreError::Damaged(_)) => Vec::new(),
-                page => page?,
-            };
-            // Retention moves its mark before it removes anything, so the mark is read second.
-            let trimmed = state::TRIMMED.load(&*self.store).await?.through;
-            if first <= trimmed {
-                return kept(trimmed).await;
-            }
-            let in_place =
-                page.into_iter().zip(&seqs).take_while(|(entry, seq)| entry.seq() == **seq);
-            entries.extend(in_place.map(|(entry, _)| Arc::new(entry)));
+            entries.extend(page.into_iter().map(|entry| entry.map(Arc::new)));
         }
-        if entries.is_empty() {
-            // The tail knows how to tell damage from a store that is a moment behind.
-            match self.tail.next(first - 1, 1).await? {
-                TailRead::Entries(found) => entries = found,
-                TailRead::Trimmed(trimmed) => return kept(trimmed).await,
-                TailRead::Damaged(_) => return Ok(vec![None]),
-            }
-        }
-        Ok(entries.into_iter().map(|entry| self.if_wanted(Content::Entry(entry))).collect())
+        Ok(entries.into_iter().map(|entry| self.if_wanted(Content::Entry(entry?))).collect())
     }
 
-    async fn contents_in_list(&self, kind: ListKind, positions: &[u64]) -> Result<Contents> {
+    async fn contents_in_list(&self, positions: &[u64]) -> Result<Contents> {
         let Some((first, last)) = positions.first().zip(positions.last()) else {
             return Ok(Vec::new());
         };
-        let items = self.items(kind, *first..=*last, None, positions.len()).await?;
+        let items = self.items(*first..=*last, positions.len()).await?;
         let reached = items.last().map_or(*last, |item| item.position);
         let content =
             |position: &u64| match items.binary_search_by_key(position, |item| item.position) {
-                Ok(index) => self.parse_if_wanted(&items[index]),
+                Ok(index) => Ok(self.if_wanted(serde_json::from_str(&items[index].body)?)),
                 Err(_) => Ok(None),
             };
         positions.iter().take_while(|position| **position <= reached).map(content).collect()
+    }
+
+    async fn items(&self, positions: RangeInclusive<u64>, limit: usize) -> Result<Vec<ListItem>> {
+        self.store.items(ListKind::Again.of(self.id), positions, Order::OldestFirst, limit).await
+    }
+
+    /// The filter may have changed since the fact was listed.
+    fn if_wanted(&self, content: Content) -> Option<Content> {
+        self.selection().wants(&content.entry()).then_some(content)
     }
 }

@@ -1,7 +1,6 @@
 //! How far each subscriber has come, for `/subscribers` and `/stats`.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -14,7 +13,7 @@ use uuid::Uuid;
 
 use super::{
     DeliveryProgress, Subscribers,
-    definition::load_progress,
+    definition::{StoredProgress, load_each_progress, load_progress},
     subscriber::{BacklogSample, Origin, Subscriber},
 };
 use crate::{
@@ -54,8 +53,11 @@ impl State {
     }
 }
 
-/// The progress of subscribers that this node does not push, by their ids.
-pub(super) type StoredProgress = HashMap<Uuid, Result<DeliveryProgress>>;
+#[derive(Clone, Copy)]
+enum Count {
+    Exact(u64),
+    Estimated(u64),
+}
 
 /// A figure that cannot be read is null, never 0.
 #[derive(Default, Serialize, ToSchema)]
@@ -110,17 +112,8 @@ impl Subscribers {
     ) -> StoredProgress {
         let elsewhere = subscribers.iter().filter(|subscriber| !subscriber.is_pushing());
         let ids: Vec<Uuid> = elsewhere.map(|subscriber| subscriber.id()).collect();
-        let read = async {
-            if ids.len() > 4 {
-                return self.each_stored_progress().await.unwrap_or_default();
-            }
-            let mut stored = StoredProgress::new();
-            for id in ids {
-                stored.insert(id, load_progress(&*self.context.store, id).await);
-            }
-            stored
-        };
-        timeout_at(deadline, read).await.unwrap_or_default()
+        let read = timeout_at(deadline, load_each_progress(&*self.context.store, &ids)).await;
+        read.ok().and_then(Result::ok).unwrap_or_default()
     }
 
     pub(super) async fn statuses_from(
@@ -202,18 +195,15 @@ impl Subscriber {
         count_until: Instant,
     ) -> Result<Status> {
         let head = self.context.tail.head();
-        let unlisted = if progress.awaits_queue {
-            None
-        } else {
-            Some(self.count_unlisted(progress, trimmed, head, count_until).await?)
-        };
-        let backlog = unlisted.map(|(count, _)| count + progress.listed_count() as u64);
+        let unlisted = self.count_unlisted(progress, trimmed, head, count_until).await?;
+        let (Count::Exact(count) | Count::Estimated(count)) = unlisted;
+        let backlog = count + progress.listed_count() as u64;
         // One that is idle moves its own cursor only now and then.
-        let is_caught_up = backlog == Some(0) && unlisted.is_some_and(|(_, is_exact)| is_exact);
+        let is_caught_up = backlog == 0 && matches!(unlisted, Count::Exact(_));
         let state =
             self.inactive_state().unwrap_or_else(|| State::of_active(progress.is_failing()));
         let is_failing = state == State::Failing;
-        self.was_behind.store(self.is_active() && backlog > Some(SMALL_BACKLOG), Relaxed);
+        self.was_behind.store(self.is_active() && backlog > SMALL_BACKLOG, Relaxed);
         let (last_error_at, last_error) = progress.last_error.clone().unzip();
         Ok(Status {
             state: Some(state),
@@ -222,7 +212,7 @@ impl Subscriber {
             } else {
                 progress.cursor()
             }),
-            backlog,
+            backlog: Some(backlog),
             failing: Some(is_failing),
             last_error,
             last_error_at,
@@ -230,28 +220,24 @@ impl Subscriber {
         })
     }
 
-    /// Also returns whether the count is exact.
     async fn count_unlisted(
         &self,
         progress: &DeliveryProgress,
         trimmed: Seq,
         head: Seq,
         until: Instant,
-    ) -> Result<(u64, bool)> {
+    ) -> Result<Count> {
         let from = progress.listed_through();
-        let owes_all_after = from == progress.through() && from >= progress.queued_through;
+        let owes_all_after = from == progress.through();
         if self.spec.selection.is_everything() && owes_all_after && from >= trimmed {
-            return Ok((head.saturating_sub(from), true));
+            return Ok(Count::Exact(head.saturating_sub(from)));
         }
         let mut sample = self.backlog_sample.lock().await;
         if sample.of != (from, progress.through()) {
             *sample = BacklogSample { of: (from, progress.through()), reached: from, count: 0 };
         }
         while sample.reached < head && sample.count < MAX_COUNTED {
-            let page = self
-                .source
-                .read_forward(sample.reached, PAGE_FACTS, progress.queued_through)
-                .await?;
+            let page = self.source.read_forward(sample.reached, PAGE_FACTS).await?;
             let owed =
                 page.facts.iter().filter(|fact| progress.owes_unlisted(fact.seq(), fact.subject()));
             sample.count += owed.count() as u64;
@@ -261,9 +247,9 @@ impl Subscriber {
             }
         }
         if sample.reached >= head {
-            return Ok((sample.count, true));
+            return Ok(Count::Exact(sample.count));
         }
         let share = (sample.reached - from).max(1) as f64 / (head - from) as f64;
-        Ok(((sample.count as f64 / share).round() as u64, false))
+        Ok(Count::Estimated((sample.count as f64 / share).round() as u64))
     }
 }

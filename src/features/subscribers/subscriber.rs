@@ -16,7 +16,7 @@ use super::{
     AttemptLog, Clients, DeliveryProgress,
     attempts::Attempt,
     definition::{Definition, progress_key},
-    fact::{FactBudget, FactMaker},
+    fact::FactMaker,
     progress::{Blame, FactId, Failure, Fetched},
     source::Source,
 };
@@ -25,10 +25,13 @@ use crate::{
     config::SubscriberSpec,
     event::{Seq, time},
     features::{dead_letters::Parking, keys::Access},
-    runtime::metrics::{Metrics, Stage},
+    runtime::{
+        memory::MemoryBudget,
+        metrics::{Metrics, Stage},
+    },
     storage::{
         Result, Store,
-        log::{Checkpoint, Follower, Lease, SaveLimit, Tail, index::Index},
+        log::{Checkpoint, Follower, Lease, Readers, SaveLimit, Tail},
     },
 };
 
@@ -36,12 +39,12 @@ use crate::{
 pub struct Context {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
-    pub index: Arc<Index>,
+    pub readers: Readers,
     pub broker: Arc<dyn Broker>,
     pub metrics: Arc<Metrics>,
     pub attempts: Arc<AttemptLog>,
     pub clients: Arc<Clients>,
-    pub facts: FactBudget,
+    pub memory: Arc<MemoryBudget>,
     /// Cancelled at the drain deadline.
     pub overdue: CancellationToken,
 }
@@ -64,6 +67,8 @@ pub(super) struct Subscriber {
     /// For a webhook. Workers have no lease: any node serves them, by compare-and-set.
     pub follower: Follower<DeliveryProgress>,
     pub pulling: Mutex<Option<PullState>>,
+    /// The workers that found nothing queue for this lock, and only its holder watches for facts.
+    pub waiting_workers: Mutex<()>,
     pub backlog_sample: Mutex<BacklogSample>,
     /// Whether its backlog was large when that was last counted.
     pub was_behind: AtomicBool,
@@ -95,21 +100,18 @@ impl Subscriber {
     pub fn new(
         context: Arc<Context>,
         (spec, definition, origin): (Arc<SubscriberSpec>, Definition, Origin),
-        maker: Arc<FactMaker>,
         lease: Arc<Lease>,
         save_limit: SaveLimit,
     ) -> Self {
-        let Context { store, tail, index, .. } = &*context;
+        let Context { store, tail, readers, memory, .. } = &*context;
         let follower = Follower::new(store.clone(), lease, &progress_key(definition.id));
         let source = Source {
             store: store.clone(),
             tail: tail.clone(),
-            index: index.clone(),
-            maker,
-            watch: index.watch(&spec.selection.filter),
+            reader: readers.reader(spec.selection.filter.clone()),
+            maker: FactMaker::new(tail.log(), memory.facts()),
             spec: spec.clone(),
             id: definition.id,
-            may_have_kept: AtomicBool::new(false),
         };
         Self {
             follower: follower.with_save_limit(save_limit),
@@ -119,6 +121,7 @@ impl Subscriber {
             origin,
             source: Arc::new(source),
             pulling: Mutex::default(),
+            waiting_workers: Mutex::default(),
             backlog_sample: Mutex::default(),
             was_behind: AtomicBool::new(false),
             changed: Notify::new(),
@@ -180,6 +183,7 @@ impl Subscriber {
             Some(Failure { blame: Blame::Receiver, .. }) => "away",
             Some(_) => "failed",
         };
+        self.source.maker.is_failing.store(failure.is_some(), Relaxed);
         self.context.metrics.took(Stage::Deliver, took);
         self.context.metrics.attempted(&self.spec.name, label, seqs.len());
         let (millis, error) =
@@ -190,8 +194,8 @@ impl Subscriber {
     }
 
     /// Call it before the fact leaves the progress, so that a crash repeats it and never loses it.
-    pub async fn park(&self, id: FactId, queued_through: Seq, parking: &Parking) -> Result<()> {
-        if let Some(Some(content)) = self.source.contents(&[id], queued_through).await?.pop() {
+    pub async fn park(&self, id: FactId, parking: &Parking) -> Result<()> {
+        if let Some(Some(content)) = self.source.contents(&[id]).await?.pop() {
             let body = self.source.maker.letter_body(&content).into();
             let letter = parking.letter(&self.spec.name, self.id(), body);
             let (queue, entry) = (letter.queue.clone(), content.entry());

@@ -14,7 +14,7 @@ const MAX_ROWS: usize = 10_000;
 /// Of the keys of all rows together.
 const MAX_KEY_BYTES: usize = 4 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Cell {
     pub count: u64,
     pub figures: Figures,
@@ -23,7 +23,7 @@ pub(super) struct Cell {
 /// By the start of the step, in milliseconds since 1970.
 type Series = HashMap<i64, Cell>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Table {
     step_millis: Option<i64>,
     by: Grouping,

@@ -68,6 +68,7 @@ pub struct Spawner {
 }
 
 /// Dropping it leaves the task running.
+#[derive(Clone)]
 pub struct TaskHandle {
     stop: CancellationToken,
     ended: CancellationToken,
@@ -181,7 +182,9 @@ impl Spawner {
         let mut running = self.shared.running.lock();
         let handle = AbortOnDropHandle::new(self.shared.runtime.spawn(supervised.instrument(span)));
         let abort = handle.abort_handle();
-        running.retain(|task| !task.handle.is_finished());
+        if running.len() == running.capacity() {
+            running.retain(|task| !task.handle.is_finished());
+        }
         running.push(Running { name: name.into(), phase, handle });
         TaskHandle { stop, ended, abort }
     }

@@ -54,8 +54,7 @@ pub async fn salvage<T, F: Future<Output = Result<Vec<T>>>>(
 
 /// Returns the consecutive entries at the start of `range`, or the seqs there that are unreadable
 /// or missing. `range` must be non-empty and not past the head. Missing entries may have been
-/// trimmed: the caller must check the retention mark afterwards, since retention moves it before it
-/// removes anything.
+/// trimmed, which `read.rs` tells apart.
 pub async fn read_consecutive(
     log: &dyn LogStore,
     range: RangeInclusive<Seq>,

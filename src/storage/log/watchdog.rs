@@ -42,13 +42,13 @@ impl Watchdog {
         };
         // A node that was appending recreates a dropped collection, and continues from its old
         // head, so the earlier entries are missing.
-        let rest = Select::Range(state::TRIMMED.load(store).await?.through + 1..=i64::MAX as Seq);
+        let rest = Select::Range(state::trimmed_through(store).await? + 1..=i64::MAX as Seq);
         let oldest = match store.read(rest, Order::OldestFirst, 1).await {
             Err(StoreError::Damaged(_)) => None,
             page => page?.pop().map(|entry| entry.seq()),
         };
         // The mark is read again, since retention moves it before it removes anything.
-        let trimmed = state::TRIMMED.load(store).await?.through;
+        let trimmed = state::trimmed_through(store).await?;
         if let Some(oldest) = oldest.filter(|oldest| *oldest > trimmed + 1) {
             let cause = format!("the entries before seq {oldest} are gone, and so is: {missing}");
             return Err(StoreError::Lost(cause));

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
-use mongodb::bson::{Document, RawDocument, doc, raw::cstr, rawdoc};
+use mongodb::bson::{Document, RawDocument, doc, rawdoc};
 use uuid::Uuid;
 
 use super::{
@@ -37,13 +37,9 @@ fn parse_id(found: &RawDocument) -> Result<(Uuid, u64)> {
 #[async_trait]
 impl ListStore for MongoStore {
     async fn add_items(&self, items: Vec<ListItem>, _: Admission) -> Result<()> {
-        let documents = items.into_iter().map(|item| {
-            let mut document = rawdoc! { "_id": id(item.list, item.position), "body": item.body };
-            if let Some(lane) = item.lane {
-                document.append(cstr!("lane"), lane);
-            }
-            document
-        });
+        let documents = items
+            .into_iter()
+            .map(|item| rawdoc! { "_id": id(item.list, item.position), "body": item.body });
         self.add_missing(LISTS, documents.collect()).await
     }
 
@@ -51,23 +47,14 @@ impl ListStore for MongoStore {
         &self,
         list: List,
         positions: RangeInclusive<u64>,
-        lane: Option<i64>,
         order: Order,
         limit: usize,
     ) -> Result<Vec<ListItem>> {
-        let mut filter = within(list, positions);
-        if let Some(lane) = lane {
-            filter.insert("lane", lane);
-        }
-        let read = |found: &RawDocument| {
-            let lane = found.get("lane")?.map(|lane| lane.as_i64());
-            let lane =
-                lane.map(|lane| lane.ok_or_else(|| damaged("a lane is no number"))).transpose()?;
-            Ok((parse_id(found)?.1, lane, found.get_str("body")?.to_owned()))
-        };
-        let page = self.page(LISTS, (filter, by_id(order)), limit, read, |(.., body)| body.len());
-        let item = |(position, lane, body)| ListItem { list, position, lane, body };
-        Ok(page.await?.into_iter().map(item).collect())
+        let read =
+            |found: &RawDocument| Ok((parse_id(found)?.1, found.get_str("body")?.to_owned()));
+        let query = (within(list, positions), by_id(order));
+        let page = self.page(LISTS, query, limit, read, |(_, body)| body.len()).await?;
+        Ok(page.into_iter().map(|(position, body)| ListItem { list, position, body }).collect())
     }
 
     async fn positions(

@@ -110,6 +110,10 @@ impl LogStore for MongoStore {
         self.remove(EVENTS, filter).await.map(drop)
     }
 
+    async fn remove_entries(&self, seqs: Vec<Seq>) -> Result<()> {
+        self.remove(EVENTS, doc! { "_id": any_of(seqs) }).await.map(drop)
+    }
+
     async fn watch(&self, on_commit: &(dyn Fn(Seq) + Send + Sync)) {
         self.follow_changes(on_commit).await;
     }

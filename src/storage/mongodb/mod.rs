@@ -190,6 +190,10 @@ async fn exists(collection: &Collection<RawDocumentBuf>, filter: Document) -> Re
 
 #[async_trait]
 impl Store for MongoStore {
+    fn is_shared(&self) -> bool {
+        true
+    }
+
     /// A majority read misses a write that the primary has and the secondaries lack. So this makes
     /// another write, which is only acknowledged once all earlier ones have a majority too.
     async fn settle(&self) -> Result<()> {

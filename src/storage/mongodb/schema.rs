@@ -14,9 +14,11 @@ use crate::{
 
 /// The format's version is the number of these that have been applied. Each is a list of
 /// commands that can be run twice, and by two nodes at once.
-const MIGRATIONS: [&str; 2] = [
+const MIGRATIONS: [&str; 3] = [
     include_str!("../../../migrations/mongodb/0001_initial.json"),
     include_str!("../../../migrations/mongodb/0002.json"),
+    // It changes nothing, but keeps out older releases, which know nothing of retention's holds.
+    include_str!("../../../migrations/mongodb/0003.json"),
 ];
 const NO_COLLECTION: i32 = 26;
 
@@ -37,7 +39,7 @@ pub(super) async fn migrate(database: &Database, from: usize) -> Result<(), Open
     let applied = database.collection::<Document>("migrations");
     for (migration, version) in MIGRATIONS.iter().zip(1..).skip(from) {
         if from > 0 {
-            tracing::info!(format = version, "migrating the store, which reads the whole log");
+            tracing::info!(format = version, "migrating the store, which may read the whole log");
         }
         apply(database, migration).await?;
         let done = doc! { "$currentDate": { "appliedAt": true } };

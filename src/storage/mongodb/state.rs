@@ -10,7 +10,7 @@ use mongodb::{
 use uuid::Uuid;
 
 use super::MongoStore;
-use crate::storage::{LeaseStore, Result, StateStore, StateValue};
+use crate::storage::{LeaseStore, Result, SaveOutcome, StateStore, StateValue};
 
 const STATE: &str = "state";
 pub(super) const LEASES: &str = "leases";
@@ -67,17 +67,20 @@ impl StateStore for MongoStore {
         &self,
         expected: Option<u64>,
         state: StateValue,
-    ) -> Result<bool> {
+    ) -> Result<SaveOutcome> {
         let collection = self.collection(STATE);
         let fields = doc! { "version": state.version as i64, "value": state.value };
         self.run(async move {
             let Some(expected) = expected else {
                 let insert = doc! { "$setOnInsert": fields };
                 let update = collection.update_one(doc! { "_id": state.key }, insert).upsert(true);
-                return Ok(update.await?.upserted_id.is_some());
+                return Ok(SaveOutcome::of_changed_rows(
+                    update.await?.upserted_id.is_some().into(),
+                ));
             };
             let unchanged = doc! { "_id": state.key, "version": expected as i64 };
-            Ok(collection.update_one(unchanged, doc! { "$set": fields }).await?.matched_count == 1)
+            let updated = collection.update_one(unchanged, doc! { "$set": fields }).await?;
+            Ok(SaveOutcome::of_changed_rows(updated.matched_count))
         })
         .await
     }

@@ -23,16 +23,10 @@ impl ListStore for SqliteStore {
             Admission::Always => Growth::None,
         };
         let write = self.database.write(growth, move |connection| {
-            let sql = "INSERT OR IGNORE INTO subscriber_lists VALUES (?, ?, ?, ?, ?)";
+            let sql = "INSERT OR IGNORE INTO subscriber_lists VALUES (?, ?, ?, NULL, ?)";
             let mut insert = connection.prepare_cached(sql)?;
-            for ListItem { list, position, lane, body } in &items {
-                insert.execute((
-                    list.kind.as_str(),
-                    list.subscriber.as_bytes(),
-                    position,
-                    lane,
-                    body,
-                ))?;
+            for ListItem { list, position, body } in &items {
+                insert.execute((list.kind.as_str(), list.subscriber.as_bytes(), position, body))?;
             }
             Ok(())
         });
@@ -43,20 +37,18 @@ impl ListStore for SqliteStore {
         &self,
         list: List,
         positions: RangeInclusive<u64>,
-        lane: Option<i64>,
         order: Order,
         limit: usize,
     ) -> Result<Vec<ListItem>> {
         let read = self.database.read(move |connection| {
-            let in_lane = if lane.is_some() { "lane = ?5" } else { "?5 IS NULL" };
             let sql = format!(
-                "SELECT * {IN_LIST} AND position BETWEEN ?3 AND ?4 AND {in_lane} ORDER BY position {}",
+                "SELECT * {IN_LIST} AND position BETWEEN ?3 AND ?4 ORDER BY position {}",
                 direction(order)
             );
             let (first, last) = positions.into_inner();
-            let parameters = (list.kind.as_str(), list.subscriber.as_bytes(), first, last, lane);
+            let parameters = (list.kind.as_str(), list.subscriber.as_bytes(), first, last);
             let item = |row: &Row<'_>| {
-                Ok(ListItem { list, position: row.get("position")?, lane: row.get("lane")?, body: row.get("body")? })
+                Ok(ListItem { list, position: row.get("position")?, body: row.get("body")? })
             };
             page(connection, (&sql, parameters), limit, item, |item| item.body.len())
         });

@@ -27,6 +27,7 @@ use rusqlite::{Connection, Params, Row};
 use tokio::{sync::Notify, time::timeout};
 
 use super::{Order, PageLimit, Result, Store, StoreError, state::TRIMMED};
+use crate::runtime::memory::{CacheShare, MemoryBudget};
 use database::{Database, DatabaseError, damaged};
 
 /// How often the store looks for what retention and other deletes have left to clean up.
@@ -37,7 +38,7 @@ const COMPACTION_INTERVAL: Duration = Duration::from_secs(2);
 struct Sizes {
     /// The text of a sealed block. A larger one compresses better, but is more to read for one entry.
     block_bytes: usize,
-    /// How many ids wait in memory before they are written as a run.
+    /// How many ids wait in memory before they are written as a run, if there is memory for them.
     recent_ids: usize,
 }
 
@@ -50,6 +51,8 @@ impl Default for Sizes {
 pub struct SqliteStore {
     database: Arc<Database>,
     sizes: Sizes,
+    recent_ids_memory: CacheShare,
+    id_filters_memory: CacheShare,
     ids: Arc<ids::IdIndex>,
     leases: state::Leases,
     compaction_due: Notify,
@@ -62,10 +65,12 @@ pub struct SqliteStore {
 }
 
 impl SqliteStore {
-    pub fn new(database: Arc<Database>) -> Self {
+    pub fn new(database: Arc<Database>, memory: &MemoryBudget) -> Self {
         Self {
             database,
             sizes: Sizes::default(),
+            recent_ids_memory: memory.recent_ids(),
+            id_filters_memory: memory.id_filters(),
             ids: Arc::default(),
             leases: state::Leases::default(),
             compaction_due: Notify::new(),
@@ -117,6 +122,10 @@ fn page<T>(
 
 #[async_trait]
 impl Store for SqliteStore {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     async fn settle(&self) -> Result<()> {
         Ok(self.database.flush().await?)
     }
@@ -151,7 +160,7 @@ impl Store for SqliteStore {
     async fn compact(&self) -> Result<()> {
         loop {
             self.seal_blocks().await?;
-            self.save_ids(self.sizes.recent_ids).await?;
+            self.save_ids(self.max_recent_ids()).await?;
             let may_shrink_more = self.database.shrink().await?;
             if !self.compact_ids(TRIMMED.load(self).await?.removed).await? && !may_shrink_more {
                 return Ok(());

@@ -11,7 +11,9 @@ use rusqlite::{OptionalExtension, Row};
 use uuid::Uuid;
 
 use super::SqliteStore;
-use crate::storage::{LeaseStore, Result, StateStore, StateValue, sqlite::database::Growth};
+use crate::storage::{
+    LeaseStore, Result, SaveOutcome, StateStore, StateValue, sqlite::database::Growth,
+};
 
 fn state_value(row: &Row<'_>) -> rusqlite::Result<StateValue> {
     Ok(StateValue { key: row.get("key")?, version: row.get("version")?, value: row.get("value")? })
@@ -60,7 +62,7 @@ impl StateStore for SqliteStore {
         &self,
         expected: Option<u64>,
         state: StateValue,
-    ) -> Result<bool> {
+    ) -> Result<SaveOutcome> {
         let write = self.database.write(Growth::None, move |connection| {
             let StateValue { key, version, value } = &state;
             match expected {
@@ -74,7 +76,7 @@ impl StateStore for SqliteStore {
                 }
             }
         });
-        Ok(write.await? == 1)
+        Ok(SaveOutcome::of_changed_rows(write.await? as u64))
     }
 
     async fn delete_state(&self, key: &str) -> Result<()> {

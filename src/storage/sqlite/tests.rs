@@ -16,7 +16,10 @@ type Model = BTreeMap<Seq, Entry>;
 
 fn open(folder: &Path) -> SqliteStore {
     let sizes = Sizes { block_bytes: 2000, recent_ids: 25 };
-    SqliteStore { sizes, ..SqliteStore::new(Arc::new(Database::open(folder).unwrap())) }
+    SqliteStore {
+        sizes,
+        ..SqliteStore::new(Arc::new(Database::open(folder).unwrap()), &Default::default())
+    }
 }
 
 fn entry(seq: Seq, random: &mut fastrand::Rng) -> Entry {

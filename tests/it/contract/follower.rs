@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use throughline::{
     runtime::outage::TaskError,
     storage::{
+        SaveOutcome::{Conflict, Saved},
         StateValue, Store,
         log::{Follower, FollowerJob, Lease},
     },
@@ -59,14 +60,17 @@ async fn of_many_that_compare_and_set_at_once_one_wins(site: Site) {
     store.advance_state(value("key2", 1, 1)).await.unwrap();
     for (expected, version) in [(None, 5), (Some(5), 2)] {
         let set = |n| store.compare_and_set_state(expected, value("key", version, n));
-        let won: Vec<bool> =
-            join_all((0..8).map(set)).await.into_iter().map(Result::unwrap).collect();
+        let won: Vec<bool> = join_all((0..8).map(set))
+            .await
+            .into_iter()
+            .map(|outcome| outcome.unwrap() == Saved)
+            .collect();
         assert_eq!(won.iter().filter(|won| **won).count(), 1);
         let winner = won.iter().position(|won| *won).unwrap();
         assert_eq!(store.state_value("key").await.unwrap(), Some(value("key", version, winner)));
     }
     store.delete_state("key").await.unwrap();
-    assert!(!store.compare_and_set_state(Some(2), value("key", 3, 0)).await.unwrap());
+    assert_eq!(store.compare_and_set_state(Some(2), value("key", 3, 0)).await.unwrap(), Conflict);
     assert_eq!(store.state("key").await.unwrap(), [value("key2", 1, 1)]);
 }
 
@@ -146,9 +150,8 @@ async fn a_cursor_that_someone_else_has_moved_back_stands(site: Site) {
     let stored = async || store.state_value(CURSOR).await.unwrap();
     until("the save", async || stored().await.is_some_and(|cursor| cursor.value == "3")).await;
     let version = stored().await.unwrap().version;
-    assert!(
-        store.compare_and_set_state(Some(version), value(CURSOR, version + 1, 1)).await.unwrap()
-    );
+    let moved_back = store.compare_and_set_state(Some(version), value(CURSOR, version + 1, 1));
+    assert_eq!(moved_back.await.unwrap(), Saved);
 
     running.job.limit.send_replace(4);
     assert_eq!(running.done(7).await, [1, 2, 3, 4, 2, 3, 4]);

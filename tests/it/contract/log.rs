@@ -10,12 +10,13 @@ use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::{Value, json};
 use throughline::{
     app::Backend,
+    runtime::memory::MemoryBudget,
     storage::{
         Clash, Inserted, LogStore, Order, Select,
         log::{
-            Appender, Batch,
+            Appender, Batch, LogRead,
             Outcome::{self, *},
-            Tail, TailRead,
+            Tail,
         },
         state,
     },
@@ -187,12 +188,14 @@ async fn a_reader_catches_up_whole_from_any_cursor(site: Site) {
         head += events.len() as u64;
         readers.push((head as f64 * back) as u64);
     }
-    let restarted = Tail::open(backend.store.clone()).await.unwrap();
+    let restarted =
+        Tail::open(backend.store.clone(), MemoryBudget::default().tail()).await.unwrap();
     for (mut cursor, tail) in
         readers.into_iter().step_by(3).zip([&*backend.tail, &restarted].into_iter().cycle())
     {
         while cursor < head {
-            let TailRead::Entries(entries) = tail.next(cursor, usize::MAX).await.unwrap() else {
+            let LogRead::Entries { entries, .. } = tail.next(cursor, usize::MAX).await.unwrap()
+            else {
                 panic!("a gap")
             };
             assert!(
@@ -231,9 +234,12 @@ async fn frames_from_the_store_follow_each_other_whatever_their_size(site: Site)
     let events: Vec<_> =
         (0..5000).map(|n| event("t", json!({ "text": "x".repeat(size(n)) }))).collect();
     append(&backend, &events).await;
-    let (restarted, mut seqs) = (Tail::open(backend.store.clone()).await.unwrap(), Vec::new());
+    let (restarted, mut seqs) = (
+        Tail::open(backend.store.clone(), MemoryBudget::default().tail()).await.unwrap(),
+        Vec::new(),
+    );
     while seqs.len() < events.len() {
-        let TailRead::Entries(frames) =
+        let LogRead::Entries { entries: frames, .. } =
             restarted.next_json(seqs.len() as u64, usize::MAX).await.unwrap()
         else {
             panic!("a gap")

@@ -6,7 +6,18 @@ mod log;
 mod search;
 
 pub use log::append;
-use throughline::event::{Arrival, Catalog, Draft, EventLimits};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use throughline::{
+    app::Backend,
+    event::{Arrival, Catalog, Draft, Entry, EventLimits, Seq},
+    storage::{
+        self,
+        log::retention::{Claim, Claimants, Removal, Retention, RetentionPolicy},
+    },
+};
+use uuid::Uuid;
 
 /// An event as the consumer would hand it to the appender.
 pub fn draft(event: impl ToString) -> Draft {
@@ -24,4 +35,23 @@ pub fn samples<S: proptest::strategy::Strategy>(strategy: S, count: usize) -> Ve
     use proptest::{strategy::ValueTree, test_runner::TestRunner};
     let mut runner = TestRunner::deterministic();
     (0..count).map(|_| strategy.new_tree(&mut runner).unwrap().current()).collect()
+}
+
+struct NoSubscribers;
+
+#[async_trait]
+impl Claimants for NoSubscribers {
+    async fn claims(&self, _: &[Entry]) -> storage::Result<Vec<Claim>> {
+        Ok(Vec::new())
+    }
+
+    async fn done_through(&self, _: &[Uuid]) -> storage::Result<Vec<Seq>> {
+        Ok(Vec::new())
+    }
+}
+
+/// Retention for a store on which no node runs.
+pub fn retention(backend: &Backend, policy: RetentionPolicy) -> Retention {
+    let removal = Removal { store: backend.store.clone(), claimants: Arc::new(NoSubscribers) };
+    Retention::new(Arc::new(removal), backend.tail.clone(), policy)
 }

@@ -5,6 +5,7 @@ use proptest::{collection::vec, option, prelude::*};
 use serde_json::json;
 use throughline::{
     event::{Classification, Entry, Filter},
+    runtime::memory::MemoryBudget,
     storage::{Order, log::index::Index},
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -25,7 +26,11 @@ fn names(prefix: &'static str) -> impl Strategy<Value = Vec<String>> {
 
 async fn a_search_finds_what_a_scan_would(site: Site) {
     let backend = site.backend().await;
-    let index = Arc::new(Index::new(backend.store.clone(), backend.tail.clone()));
+    let index = Arc::new(Index::new(
+        backend.store.clone(),
+        backend.tail.clone(),
+        MemoryBudget::default().unsaved_index(),
+    ));
     let indexing = AbortOnDropHandle::new(tokio::spawn(index.clone().run()));
     let (mut random, mut all) = (fastrand::Rng::with_seed(1), Vec::<Entry>::new());
     let mut add = async |count: i64| {

@@ -174,7 +174,8 @@ async fn what_has_outlived_retention_is_erased_too(mut site: Site) {
     let copies = [
         [r#"{"entry":"#, r#""id":"theirs""#],
         [r#"{"audit":"#, r#""id":"theirs""#],
-        [r#"{"item":"#, r#""kind":"kept""#],
+        [r#"{"entry":"#, "an old address"],
+        [r#"{"state":"#, r#""key":"hold:"#],
         [r#"{"deadLetter":"#, "cut"],
         [r#"{"deadLetter":"#, "escaped"],
     ];

@@ -2,6 +2,8 @@
 
 mod api;
 mod from_file;
+mod held;
+mod idle;
 mod narrowing;
 mod pull;
 mod push;

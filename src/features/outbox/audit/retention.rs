@@ -14,7 +14,7 @@ use crate::{
             Age,
             damage::{Salvaged, salvage},
         },
-        trimming::Trimming,
+        trimming::{Step, Trimming},
     },
 };
 
@@ -41,8 +41,7 @@ impl AuditRetention {
         }
     }
 
-    /// Returns whether it made progress.
-    async fn step(&self, AuditCursor { removed, passed }: &mut AuditCursor) -> Result<bool> {
+    async fn step(&self, AuditCursor { removed, passed }: &mut AuditCursor) -> Result<Step> {
         let read = |range, limit| self.store.audit(range, Order::OldestFirst, limit);
         let (before, mut last_old) = (*passed, None);
         let rest = before + 1..=self.store.head().await?;
@@ -62,7 +61,7 @@ impl AuditRetention {
         if let Some(last_old) = last_old {
             self.store.remove_audit(std::mem::replace(removed, last_old) + 1..=last_old).await?;
         }
-        Ok(*passed > before)
+        Ok(if *passed > before { Step::Progressed } else { Step::Idle })
     }
 }
 

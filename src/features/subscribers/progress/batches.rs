@@ -46,12 +46,7 @@ impl DeliveryProgress {
 
     /// Up to `limit` facts that may go now, oldest first. Facts that have failed go only with those
     /// that they failed with, so that they cannot bring others down.
-    pub(in crate::features::subscribers) fn next_batch(
-        &self,
-        limit: usize,
-        choice: Choice,
-        now: Timestamp,
-    ) -> Vec<FactId> {
+    pub fn next_batch(&self, limit: usize, choice: Choice, now: Timestamp) -> Vec<FactId> {
         let mut due = self.heads().filter(|head| head.not_before().is_none_or(|at| at <= now));
         let chosen = match choice {
             _ if self.paused_until.is_some_and(|until| until > now) => None,
@@ -77,16 +72,16 @@ impl DeliveryProgress {
     }
 
     /// When something that is waiting may go. It may be in the past.
-    pub(in crate::features::subscribers) fn next_attempt_at(&self) -> Option<Timestamp> {
+    pub fn next_attempt_at(&self) -> Option<Timestamp> {
         self.heads().map(Owed::not_before).min()?.max(self.paused_until)
     }
 
-    pub(in crate::features::subscribers) fn is_in_memory(&self, id: FactId) -> bool {
+    pub fn is_in_memory(&self, id: FactId) -> bool {
         self.owed.get(&id).is_some_and(|owed| owed.fact.is_some())
     }
 
     /// Lends the first of `ids`, as far as they are in memory. `None` if the very first is not.
-    pub(in crate::features::subscribers) fn lend(&mut self, ids: &[FactId]) -> Option<Batch> {
+    pub fn lend(&mut self, ids: &[FactId]) -> Option<Batch> {
         let first = ids.first().copied().filter(|first| self.is_in_memory(*first))?;
         let is_first_attempt = self.owed.get(&first)?.failures.is_none();
         self.last_loan += 1;
@@ -104,24 +99,24 @@ impl DeliveryProgress {
     }
 
     /// The facts of a loan, each with its seq.
-    pub(in crate::features::subscribers) fn lent(&self, loan: LoanId) -> Vec<(FactId, Seq)> {
+    pub fn lent(&self, loan: LoanId) -> Vec<(FactId, Seq)> {
         let lent = self.owed.iter().filter(|(_, owed)| owed.loan == Some(loan));
         lent.filter_map(|(id, owed)| Some((*id, owed.seq.or(id.seq())?))).collect()
     }
 
     /// Its facts are done: delivered, or parked.
-    pub(in crate::features::subscribers) fn finish(&mut self, loan: LoanId) {
+    pub fn finish(&mut self, loan: LoanId) {
         self.owed.retain(|_, owed| owed.loan != Some(loan));
         self.pulled_at.remove(&loan);
     }
 
     /// For requests that will never be answered. They count as no attempt.
-    pub(in crate::features::subscribers) fn cancel_loans(&mut self) {
+    pub fn cancel_loans(&mut self) {
         self.owed.values_mut().for_each(|owed| owed.loan = None);
         self.pulled_at.clear();
     }
 
-    pub(in crate::features::subscribers) fn drop_facts_from_memory(&mut self) {
+    pub fn drop_facts_from_memory(&mut self) {
         self.owed.values_mut().for_each(|owed| owed.fact = None);
     }
 }

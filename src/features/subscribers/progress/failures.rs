@@ -110,7 +110,7 @@ impl Failures {
 impl DeliveryProgress {
     /// If the loan's one fact is to be parked, it stays on loan until the caller has done that and
     /// has finished the loan.
-    pub(in crate::features::subscribers) fn fail(
+    pub fn fail(
         &mut self,
         loan: LoanId,
         failure: &Failure,
@@ -160,12 +160,15 @@ impl DeliveryProgress {
         }
     }
 
-    pub(in crate::features::subscribers) fn is_failing(&self) -> bool {
+    pub fn is_failing(&self) -> bool {
         self.owed.values().any(|owed| owed.failures.is_some())
     }
 
-    /// Ends every pause, since the settings have changed. The counts stay.
-    pub(in crate::features::subscribers) fn retry_now(&mut self, now: Timestamp) {
+    /// Ends every pause, once for each request in the subscriber's definition. The counts stay.
+    pub fn retry_if_asked(&mut self, asked_at: Option<Timestamp>, now: Timestamp) {
+        if asked_at.is_none() || std::mem::replace(&mut self.retried_for, asked_at) == asked_at {
+            return;
+        }
         self.paused_until = None;
         for failures in self.owed.values_mut().filter_map(|owed| owed.failures.as_mut()) {
             failures.not_before = failures.not_before.min(now);

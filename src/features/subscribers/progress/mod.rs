@@ -55,17 +55,13 @@ pub(super) type LoanId = u64;
 /// The default is a subscriber that has been deleted. Serialised, it is part of the stored format.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct DeliveryProgress {
+pub(super) struct DeliveryProgress {
     pub(super) exists: bool,
     through: Seq,
     /// The order that the lanes were made for.
     order: DeliveryOrder,
     owed: BTreeMap<FactId, Owed>,
     behind: BTreeMap<Lane, Behind>,
-    /// The facts up to here are those that waited in the subscriber's queue, and not the log's.
-    pub(super) queued_through: Seq,
-    /// Those facts have not all been taken from the queue yet.
-    pub(super) awaits_queue: bool,
     last_loan: LoanId,
     /// When each worker got its facts.
     pub(super) pulled_at: BTreeMap<LoanId, Timestamp>,
@@ -74,6 +70,9 @@ pub struct DeliveryProgress {
     /// No request is made before this.
     pub(super) paused_until: Option<Timestamp>,
     pub(super) last_error: Option<(Timestamp, String)>,
+    /// The latest request to end all pauses that has been carried out: see `retry_if_asked`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    retried_for: Option<Timestamp>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -107,11 +106,6 @@ impl DeliveryProgress {
         Self { exists: true, through: seq, ..Self::default() }
     }
 
-    /// For a webhook whose facts up to `relayed` may still wait in its queue.
-    pub(super) fn after_queue(relayed: Seq) -> Self {
-        Self { queued_through: relayed, awaits_queue: true, ..Self::starting_after(0) }
-    }
-
     pub(super) fn through(&self) -> Seq {
         self.through
     }
@@ -127,6 +121,10 @@ impl DeliveryProgress {
         self.listed_through().min(first_listed.map_or(Seq::MAX, |seq| seq - 1))
     }
 
+    pub(super) fn has_listed(&self) -> bool {
+        !self.owed.is_empty()
+    }
+
     /// The listed facts of the log.
     pub(super) fn listed_count(&self) -> usize {
         self.owed.range(FactId::of_seq(0)..).count()
@@ -140,8 +138,7 @@ impl DeliveryProgress {
 
     /// Whether a wanted entry of the log has yet to be delivered.
     pub(super) fn owes(&self, seq: Seq, subject: Option<&str>) -> bool {
-        seq > self.queued_through
-            && (self.owed.contains_key(&FactId::of_seq(seq)) || self.owes_unlisted(seq, subject))
+        self.owed.contains_key(&FactId::of_seq(seq)) || self.owes_unlisted(seq, subject)
     }
 
     /// The listed fact of this seq.
@@ -185,7 +182,22 @@ impl DeliveryProgress {
 
     pub(super) fn seek(&mut self, after: Seq) {
         self.restart_after(after);
-        (self.queued_through, self.paused_until) = (0, None);
+        self.paused_until = None;
+    }
+
+    /// Treats every fact of the log up to `seq` as done.
+    pub(super) fn skip_through(&mut self, seq: Seq) {
+        self.through = self.through.max(seq);
+        self.owed.retain(|id, _| id.seq().is_none_or(|listed| listed > seq));
+        self.behind.values_mut().for_each(|behind| behind.after = behind.after.max(seq));
+        self.behind.retain(|_, behind| behind.after < self.through);
+        self.pulled_at.retain(|loan, _| self.owed.values().any(|owed| owed.loan == Some(*loan)));
+    }
+
+    /// Moves past entries that the subscriber does not want. `skip` gives the seq up to which no
+    /// wanted entry follows its argument.
+    pub(super) fn skip_unwanted(&mut self, skip: impl FnOnce(Seq) -> Seq) {
+        self.through = skip(self.through);
     }
 
     /// Keeps a restored subscriber within a log that has lost its end.
@@ -193,7 +205,6 @@ impl DeliveryProgress {
         if self.through > head {
             self.restart_after(self.cursor().min(head));
         }
-        self.queued_through = self.queued_through.min(head);
     }
 
     fn restart_after(&mut self, seq: Seq) {

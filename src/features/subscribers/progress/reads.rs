@@ -1,6 +1,9 @@
 //! What has to be read next, and what becomes of it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use super::{Behind, DeliveryProgress, FactId, Lane, Outgoing, Owed};
 use crate::{config::DeliveryOrder, event::Seq, features::subscribers::fact::Content};
@@ -65,8 +68,9 @@ pub enum Fetched {
         facts: Vec<(u64, Content)>,
         listed: Vec<FactId>,
     },
-    Lane {
-        lane: Lane,
+    Lanes {
+        /// The one lane whose facts the page has. With `None`, it has the facts of all lanes.
+        only: Option<Lane>,
         after: Seq,
         page: Page,
     },
@@ -105,7 +109,7 @@ impl DeliveryProgress {
     }
 
     /// The read that brings `ids` into memory, unless the facts on loan take all the room.
-    pub(in crate::features::subscribers) fn read_for(&mut self, ids: &[FactId]) -> Option<Read> {
+    pub fn read_for(&mut self, ids: &[FactId]) -> Option<Read> {
         if self.bytes_in_memory() >= MAX_BYTES {
             let waiting = self.owed.values_mut().filter(|owed| owed.loan.is_none());
             waiting.for_each(|owed| owed.fact = None);
@@ -116,21 +120,32 @@ impl DeliveryProgress {
 
     /// The read that lists more facts, if more are needed. It reads no further than it must, so a
     /// subscriber whose receiver is down does no work.
-    pub(in crate::features::subscribers) fn next_read(&self, demand: Demand) -> Option<Read> {
+    pub fn next_read(&self, demand: Demand) -> Option<Read> {
         if self.owed.len() >= MAX_LISTED {
             return None;
         }
         let (lanes, limit) = (self.count_lanes(), demand.batch.max(MIN_PAGE_FACTS));
-        let again = self.owed.range(..FactId::of_seq(0));
-        let untried_again =
-            again.clone().filter(|(_, owed)| owed.loan.is_none() && owed.failures.is_none());
-        if let Some(from) = demand.again_from.filter(|_| untried_again.count() < demand.batch) {
-            return Some(Read::Again { from, limit, listed: again.map(|(id, _)| *id).collect() });
-        }
-
         let untried: usize = lanes.values().map(|count| count.untried).sum();
         let free_lanes = lanes.values().filter(|count| !count.is_on_loan && !count.is_failing);
         let ready: usize = free_lanes.map(|count| count.untried).sum();
+        let other_lanes_may_go = demand.has_room && self.order == DeliveryOrder::Subject;
+        let needs_more =
+            if other_lanes_may_go { ready < demand.batch } else { untried < demand.batch };
+
+        // The whole list of facts to send again is read before any more of the log, which must not
+        // overtake them.
+        if let Some(from) = demand.again_from {
+            let again = self.owed.range(..FactId::of_seq(0));
+            let untried_again =
+                again.clone().filter(|(_, owed)| owed.loan.is_none() && owed.failures.is_none());
+            let is_needed = needs_more || untried_again.count() < demand.batch;
+            return is_needed.then(|| Read::Again {
+                from,
+                limit,
+                listed: again.map(|(id, _)| *id).collect(),
+            });
+        }
+
         let needs_refill = |(lane, _): &(&Lane, &Behind)| {
             let count = lanes.get(&Some(**lane)).copied().unwrap_or_default();
             let may_go = if count.is_on_loan {
@@ -153,15 +168,12 @@ impl DeliveryProgress {
             });
         }
 
-        let other_lanes_may_go = demand.has_room && self.order == DeliveryOrder::Subject;
-        let needs_more =
-            if other_lanes_may_go { ready < demand.batch } else { untried < demand.batch };
         needs_more.then_some(Read::Forward { after: self.through, limit })
     }
 
     /// Takes what was read. `make` brings a fact into memory, if there is room and it may be sent. A page that no
     /// longer follows on from the progress is dropped.
-    pub(in crate::features::subscribers) fn apply(
+    pub fn apply(
         &mut self,
         fetched: Fetched,
         batch: usize,
@@ -191,7 +203,7 @@ impl DeliveryProgress {
                     }
                 }
             }
-            Fetched::Lane { lane, after, page } => self.refill(lane, after, page, owed),
+            Fetched::Lanes { only, after, page } => self.refill(only, after, page, batch, owed),
             Fetched::Forward { after, page } if after == self.through => {
                 self.extend(page, batch, owed)
             }
@@ -199,25 +211,49 @@ impl DeliveryProgress {
         }
     }
 
+    /// Lists the page's facts for each lane that is behind within the page, as far as it has room.
     fn refill(
         &mut self,
-        lane: Lane,
+        only: Option<Lane>,
         after: Seq,
         page: Page,
+        batch: usize,
         mut owed: impl FnMut(Option<Lane>, &Content) -> Owed,
     ) {
-        let Some(behind) = self.behind.get_mut(&lane).filter(|behind| behind.after == after) else {
-            return;
+        let mut counts = self.count_lanes();
+        let is_in_page = |(lane, behind): &(&Lane, &Behind)| {
+            only.is_none_or(|only| only == **lane) && (after..page.through).contains(&behind.after)
         };
-        behind.after = page.through;
-        if let Some(first) = page.facts.first() {
-            behind.subject = short_subject(first.subject());
-        }
+        let mut open: HashSet<Lane> =
+            self.behind.iter().filter(is_in_page).map(|(lane, _)| *lane).collect();
         for content in &page.facts {
-            self.owed.insert(FactId::of_seq(content.seq()), owed(Some(lane), content));
+            let Some(lane) = self.lane(content.subject()).filter(|lane| open.contains(lane)) else {
+                continue;
+            };
+            let Some(behind) =
+                self.behind.get_mut(&lane).filter(|behind| behind.after < content.seq())
+            else {
+                continue;
+            };
+            behind.subject = short_subject(content.subject());
+            let count = counts.entry(Some(lane)).or_default();
+            if count.is_failing
+                || count.untried >= batch + MIN_LANE_FACTS
+                || self.owed.len() >= MAX_LISTED
+            {
+                behind.after = content.seq() - 1;
+                open.remove(&lane);
+            } else {
+                count.untried += 1;
+                self.owed.insert(FactId::of_seq(content.seq()), owed(Some(lane), content));
+            }
         }
-        if page.through >= self.through {
-            self.behind.remove(&lane);
+        for lane in open {
+            if page.through >= self.through {
+                self.behind.remove(&lane);
+            } else {
+                self.behind.entry(lane).and_modify(|behind| behind.after = page.through);
+            }
         }
     }
 

@@ -11,6 +11,7 @@ use super::*;
 use crate::{
     config::RetryPolicy,
     features::subscribers::fact::{Content, FactMaker, ReadyFact},
+    runtime::memory::MemoryBudget,
 };
 
 /// A subscriber on a log in memory, whose entries have these subjects.
@@ -35,7 +36,7 @@ impl Model {
         Self {
             subjects,
             progress,
-            maker: FactMaker::new(Uuid::nil(), Default::default()),
+            maker: FactMaker::new(Uuid::nil(), MemoryBudget::default().facts()),
             batch,
             now: Timestamp::UNIX_EPOCH,
             again: BTreeMap::new(),
@@ -74,7 +75,9 @@ impl Model {
                 Fetched::Listed(ids.into_iter().map(fact).collect())
             }
             Read::Lane { lane, after, through, limit, .. } => {
-                Fetched::Lane { lane, after, page: self.page(after, through, Some(lane), limit) }
+                // Every other read is answered as below the retention mark, with all lanes' facts.
+                let only = after.is_multiple_of(2).then_some(lane);
+                Fetched::Lanes { only, after, page: self.page(after, through, only, limit) }
             }
             Read::Forward { after, limit } => Fetched::Forward {
                 after,

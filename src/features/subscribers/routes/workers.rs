@@ -23,10 +23,14 @@ use crate::{
             actions::conflict,
             fact::json_array,
             progress::{Blame, Failure},
+            pull::Receipt,
             subscriber::{Origin, Subscriber},
         },
     },
-    http::{Answer, Caller, Departure, JsonBody, PageSize, Problem, Query, Shutdown, scope},
+    http::{
+        Answer, Caller, Departure, JsonBody, PageSize, Problem, Query, ResponseBudget, Shutdown,
+        scope,
+    },
 };
 
 const MAX_WAIT: Duration = Duration::from_secs(60);
@@ -95,7 +99,7 @@ impl Subscribers {
         let (subscriber, _) = self.find_pulled(name, access).await?;
         let loan = receipt.strip_prefix(&format!("{}-", subscriber.id().simple()));
         if let Some(Ok(loan)) = loan.map(str::parse)
-            && subscriber.settle_loan(loan, failure).await?
+            && subscriber.settle_loan(loan, failure).await? == Receipt::Taken
         {
             return Ok(HttpResponse::NoContent().finish());
         }
@@ -118,6 +122,7 @@ pub(super) async fn pull_facts(
     Query(PullWait { wait }): Query<PullWait>,
     departure: Departure,
     subscribers: Data<Subscribers>,
+    responses: Data<ResponseBudget>,
     shutdown: Data<Shutdown>,
 ) -> Answer {
     let (deadline, stopping) = (Instant::now() + wait.unwrap_or_default(), &shutdown.stopping);
@@ -144,9 +149,16 @@ pub(super) async fn pull_facts(
         pulled = departure.or(pulling) => pulled?,
         () = caller.clone().ended() => return Err(Problem::unauthorized("this key is revoked or has expired")),
     };
-    let data = json_array(&facts.iter().map(|fact| &fact.json).collect::<Vec<_>>());
-    let body = format!(r#"{{"data":{data},"receipt":{}}}"#, json::to_string(&receipt));
-    Ok(HttpResponse::Ok().content_type(ContentType::json()).body(body))
+    let body = {
+        let data = json_array(&facts.iter().map(|fact| &fact.json).collect::<Vec<_>>());
+        [r#"{"data":"#, &data, r#","receipt":"#, &json::to_string(&receipt), "}"].concat()
+    };
+    // The answer counts against the subscriber's share until the response budget has room for it.
+    let _memory: Vec<_> = facts.into_iter().filter_map(|fact| fact.memory.clone()).collect();
+    responses
+        .into_inner()
+        .send(HttpResponse::Ok().content_type(ContentType::json()).body(body))
+        .await
 }
 
 /// Say that the pulled facts are done

@@ -1,13 +1,13 @@
 //! Finds the events of a batch whose ids are already stored.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use uuid::Uuid;
 
 use super::{Batch, Outcome};
 use crate::{
     event::{Draft, Entry, Seq},
-    storage::{LogStore, Result, Store, StoreError, state},
+    storage::{LogStore, Result, Store, StoreError, log::retention::Hold, state},
 };
 
 /// The outcome of each pending event whose id is in the log, by its index.
@@ -19,11 +19,13 @@ pub(super) async fn find(store: &dyn Store, batch: &Batch) -> Result<HashMap<usi
     let ids: Vec<Uuid> = by_id.keys().copied().collect();
     let with_id = |id: &Uuid| by_id.get(id).into_iter().flatten();
 
-    let trimmed = state::TRIMMED.load(store).await?.through;
+    let trimmed = state::trimmed_through(store).await?;
+    let holds = Hold::load_all(store).await?;
+    let is_held = |seq| holds.values().any(|hold| hold.seqs().contains(&seq));
     let (mut outcomes, mut unreachable) = (HashMap::new(), Vec::new());
     let log: &dyn LogStore = store;
     let found = log.find_each(&ids, |stored| {
-        if is_unreachable(&stored, trimmed) {
+        if is_unreachable(&stored, trimmed) && !is_held(stored.seq()) {
             return unreachable.push((stored.seq(), stored.raw.id));
         }
         for (index, draft) in with_id(&stored.raw.id) {
@@ -43,7 +45,8 @@ pub(super) async fn find(store: &dyn Store, batch: &Batch) -> Result<HashMap<usi
 /// An event at or below the retention mark is in the store, but no reader will ever get it. Either
 /// retention is about to remove it, or a frozen node wrote it there: see
 /// [`super::AppendLock::is_below_retention`]. Treating a repeat of it as a duplicate would lose the
-/// event. A record's value is the exception, since it outlives retention.
+/// event. A record's value and an entry in a subscriber's hold are the exceptions, since they outlive
+/// retention.
 fn is_unreachable(stored: &Entry, trimmed: Seq) -> bool {
     stored.seq() <= trimmed && stored.record_change().is_none()
 }
@@ -51,9 +54,11 @@ fn is_unreachable(stored: &Entry, trimmed: Seq) -> bool {
 /// Removes the entries so that their events can be appended again. Returns the ids that could not
 /// be freed because of damage.
 async fn remove_unreachable(log: &dyn LogStore, entries: &[(Seq, Uuid)]) -> Result<Vec<Uuid>> {
-    let seqs = entries.iter().map(|(seq, _)| *seq);
-    let Some((first, last)) = seqs.clone().min().zip(seqs.max()) else { return Ok(Vec::new()) };
-    match log.remove_events(first..=last).await {
+    let seqs: BTreeSet<Seq> = entries.iter().map(|(seq, _)| *seq).collect();
+    if seqs.is_empty() {
+        return Ok(Vec::new());
+    }
+    match log.remove_entries(seqs.into_iter().collect()).await {
         Ok(()) => Ok(Vec::new()),
         Err(StoreError::Damaged(_)) => Ok(entries.iter().map(|(_, id)| *id).collect()),
         Err(error) => Err(error),

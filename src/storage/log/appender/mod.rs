@@ -142,7 +142,10 @@ impl AppendLock<'_> {
             }
         };
         if self.is_below_retention(head).await? {
-            return Ok(());
+            // Within a subscriber's hold, the next try would take these for the stored originals.
+            let trimmed = state::trimmed_through(self.store).await?;
+            let written = head.seq + 1..=trimmed.min(head.seq + count as Seq);
+            return self.store.remove_entries(written.collect()).await;
         }
 
         self.tail.extend(batch.take_stored(count));
@@ -174,6 +177,6 @@ impl AppendLock<'_> {
     /// more.
     async fn is_below_retention(&self, head: Head) -> Result<bool> {
         Ok(head.read_at.elapsed() > HEAD_LIFETIME
-            && state::TRIMMED.load(self.store).await?.through > head.seq)
+            && state::trimmed_through(self.store).await? > head.seq)
     }
 }

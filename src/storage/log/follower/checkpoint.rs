@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::storage::{Result, StateStore, StateValue};
+use crate::storage::{Result, SaveOutcome, StateStore, StateValue};
 
 pub struct Checkpoint {
     store: Arc<dyn StateStore>,
@@ -49,7 +49,7 @@ impl Checkpoint {
             let version = self.next_version();
             let value = StateValue { key: self.key.clone(), version, value: json.clone() };
             self.unanswered.push(hash);
-            if self.store.compare_and_set_state(self.version, value).await? {
+            if self.store.compare_and_set_state(self.version, value).await? == SaveOutcome::Saved {
                 self.confirm(Some(version));
                 return Ok(None);
             }

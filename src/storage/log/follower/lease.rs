@@ -30,15 +30,24 @@ pub struct Lease {
     holder: Uuid,
     last_answer: Mutex<Option<(Instant, Result<bool>)>>,
     users: AtomicUsize,
+    /// Only the user that has this lock waits for the lease on a timer. The others sleep.
+    taking: Mutex<()>,
+    /// Only the user that has this lock renews the lease. The others sleep.
+    renewing: Mutex<()>,
 }
 
-/// The lease is given up when the last of these is released.
+/// One follower of those that share a lease. The lease is given up when its last user is released.
 pub struct LeaseUser<'a>(&'a Lease);
 
 impl Lease {
     pub fn new(store: Arc<dyn LeaseStore>, name: &str) -> Arc<Self> {
-        let (last_answer, users) = Default::default();
-        Arc::new(Self { store, name: name.into(), holder: Uuid::new_v4(), last_answer, users })
+        let (name, holder) = (name.into(), Uuid::new_v4());
+        let (last_answer, users, taking, renewing) = Default::default();
+        Arc::new(Self { store, name, holder, last_answer, users, taking, renewing })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn user(&self) -> LeaseUser<'_> {
@@ -53,6 +62,7 @@ impl LeaseUser<'_> {
     where
         F: Future<Output = Result<(), TaskError>>,
     {
+        let _turn = self.0.taking.lock().await;
         loop {
             check_ready().await?;
             if self.try_hold().await? {
@@ -79,13 +89,13 @@ impl LeaseUser<'_> {
         answer
     }
 
+    /// When the lease is lost, each user in turn gets the lock, finds that out, and returns.
     pub async fn renew_until_lost(&self) -> Result<()> {
-        loop {
+        let _turn = self.0.renewing.lock().await;
+        while self.try_hold().await? {
             sleep(RENEWAL_INTERVAL).await;
-            if !self.try_hold().await? {
-                return Ok(());
-            }
         }
+        Ok(())
     }
 
     pub async fn release(self) -> Result<()> {

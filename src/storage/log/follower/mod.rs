@@ -7,20 +7,20 @@
 mod checkpoint;
 mod lease;
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     sync::{Mutex, Notify},
-    time::{Interval, MissedTickBehavior, interval, sleep},
+    time::{Interval, MissedTickBehavior, interval, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     event::{Seq, json},
     runtime::outage::TaskError,
-    storage::{Result, StateStore},
+    storage::{Result, SaveOutcome, StateStore},
 };
 pub use checkpoint::Checkpoint;
 pub use lease::{Lease, LeaseUser};
@@ -63,8 +63,11 @@ pub struct Follower<P = Seq> {
     /// It outlives an outage that keeps it from being saved.
     current: parking_lot::Mutex<Current<P>>,
     checkpoint: Mutex<Checkpoint>,
+    is_updated: Notify,
     wants_save: Notify,
     wants_refresh: Notify,
+    /// Someone else's progress has replaced this node's, so the job has to start again.
+    is_replaced: Notify,
 }
 
 #[derive(Default)]
@@ -73,6 +76,12 @@ struct Current<P> {
     updates: u64,
     saved_updates: u64,
     is_leading: bool,
+}
+
+impl<P> Current<P> {
+    fn is_saved(&self) -> bool {
+        self.updates == self.saved_updates
+    }
 }
 
 impl Follower {
@@ -96,6 +105,8 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
             checkpoint: Mutex::new(Checkpoint::new(store, key)),
             wants_save: Notify::new(),
             wants_refresh: Notify::new(),
+            is_updated: Notify::new(),
+            is_replaced: Notify::new(),
         }
     }
 
@@ -114,18 +125,20 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
 
     /// The progress is saved soon after.
     pub fn update<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
+        let result = self.update_quietly(change);
         self.wants_save.notify_one();
-        self.update_quietly(change)
+        result
     }
 
     /// For a change whose loss would repeat no work that anyone sees.
     pub fn update_quietly<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
         let mut current = self.current.lock();
         current.updates += 1;
+        self.is_updated.notify_one();
         change(&mut current.progress)
     }
 
-    /// For a change to a part of the progress that is never saved.
+    /// For a change that need not be saved at all, unless a later change is.
     pub fn touch_cache<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
         change(&mut self.current.lock().progress)
     }
@@ -135,10 +148,20 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         self.wants_refresh.notify_one();
     }
 
-    /// For a job that must not act on a change before it is durable. Returns false if someone else
-    /// has changed the progress. The job should then return, and is run again on theirs.
-    pub async fn save_now(&self) -> Result<bool> {
-        Ok(!self.save().await?)
+    /// Saves what is unsaved, for a job that must not act on a change before it is durable. After a
+    /// conflict the job should return, and it is run again on the other writer's progress.
+    pub async fn save_now(&self) -> Result<SaveOutcome> {
+        let mut checkpoint = self.checkpoint.lock().await;
+        let (json, updates) = match &*self.current.lock() {
+            current if current.is_saved() => return Ok(SaveOutcome::Saved),
+            current => (json::to_string(&current.progress), current.updates),
+        };
+        if let Some(theirs) = checkpoint.save(json).await? {
+            self.adopt(theirs);
+            return Ok(SaveOutcome::Conflict);
+        }
+        self.current.lock().saved_updates = updates;
+        Ok(SaveOutcome::Saved)
     }
 
     /// Runs `job` whenever this node holds the lease. At `stop` it saves the progress and gives the
@@ -163,61 +186,56 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         while let Some(taken) = stop.run_until_cancelled(lease.take(|| job.check_ready())).await {
             taken?;
             self.refresh().await?;
+            let is_replaced = self.is_replaced.notified();
             self.current.lock().is_leading = true;
+            // In this order, the job is never polled again once its progress has been replaced.
             let ended = tokio::select! {
-                ended = job.follow(self, stop) => ended,
+                biased;
+                () = is_replaced => Ok(()),
                 lost = lease.renew_until_lost() => lost.map_err(Into::into),
-                changed = self.save_until_changed_by_another() => changed.map_err(Into::into),
+                ended = job.follow(self, stop) => ended,
+                Err(error) = self.keep_saving() => Err(error.into()),
+                Err(error) = self.keep_refreshing() => Err(error.into()),
             };
             self.current.lock().is_leading = false;
-            self.save().await?;
+            let _ = self.save_now().await?;
             ended?;
         }
         Ok(())
     }
 
-    async fn save_until_changed_by_another(&self) -> Result<()> {
+    /// A follower whose progress is saved sleeps here, with no timer running.
+    async fn keep_saving(&self) -> Result<Infallible> {
         loop {
-            tokio::select! {
-                () = self.wants_save.notified() => {}
-                () = sleep(QUIET_SAVE_INTERVAL) => {}
-                () = self.wants_refresh.notified() => {
-                    if self.refresh().await? {
-                        return Ok(());
-                    }
-                }
+            while self.current.lock().is_saved() {
+                self.is_updated.notified().await;
             }
+            let _ = timeout(QUIET_SAVE_INTERVAL, self.wants_save.notified()).await;
             if let Some(SaveLimit(ticks)) = &self.save_limit {
                 ticks.lock().await.tick().await;
             }
-            if self.save().await? {
-                return Ok(());
-            }
+            let _ = self.save_now().await?;
             sleep(SAVE_INTERVAL).await;
         }
     }
 
-    /// Returns whether someone else has changed the progress. Theirs then stands.
-    async fn refresh(&self) -> Result<bool> {
-        Ok(self.adopt(self.checkpoint.lock().await.refresh().await?))
+    async fn keep_refreshing(&self) -> Result<Infallible> {
+        loop {
+            self.wants_refresh.notified().await;
+            self.refresh().await?;
+        }
     }
 
-    /// Returns the same as [`Self::refresh`].
-    async fn save(&self) -> Result<bool> {
+    /// Takes over the stored progress if someone else has changed it.
+    async fn refresh(&self) -> Result<()> {
         let mut checkpoint = self.checkpoint.lock().await;
-        let (json, updates) = match &*self.current.lock() {
-            current if current.updates == current.saved_updates => return Ok(false),
-            current => (json::to_string(&current.progress), current.updates),
-        };
-        let theirs = checkpoint.save(json).await?;
-        self.current.lock().saved_updates = updates;
-        Ok(self.adopt(theirs))
+        checkpoint.refresh().await?.into_iter().for_each(|theirs| self.adopt(theirs));
+        Ok(())
     }
 
-    fn adopt(&self, theirs: Option<P>) -> bool {
-        let Some(theirs) = theirs else { return false };
+    fn adopt(&self, theirs: P) {
         let mut current = self.current.lock();
         (current.progress, current.saved_updates) = (theirs, current.updates);
-        true
+        self.is_replaced.notify_waiters();
     }
 }

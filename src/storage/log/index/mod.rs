@@ -5,14 +5,12 @@
 //! segment. The newest segments live in memory. Each has a [`Summary`] too, for words and counts.
 
 mod columns;
-mod matches;
 mod rewrite;
 mod search;
 mod segment;
 mod summary;
 mod tally;
-mod time_slice;
-mod watch;
+mod unstored;
 mod word_filters;
 
 use std::{
@@ -24,30 +22,26 @@ use std::{
 };
 
 use tokio::{
-    sync::{self, Notify, Semaphore},
+    sync::{self, Notify},
     time::timeout,
 };
 
-use super::{Tail, TailRead};
+use super::{LogRead, Tail};
 use crate::{
-    event::{Filter, Seq},
-    runtime::outage::TaskError,
+    event::Seq,
+    runtime::{memory::CacheShare, outage::TaskError},
     storage::{
         Result, Store, StoreError,
         state::{self, Totals},
     },
 };
 pub use columns::{Row, Rows};
-pub use matches::Matches;
 pub use search::Found;
-use segment::Unstored;
 pub use segment::{Keys, Segment};
 use summary::SummaryBuilder;
 pub use summary::{Summary, SummaryPart};
 pub use tally::Tally;
-pub use time_slice::TimeSlice;
-pub use watch::Watch;
-use watch::Watches;
+use unstored::Unstored;
 
 /// Whatever was indexed and counted since the last save is processed again after a restart.
 const SAVE_INTERVAL: Duration = Duration::from_secs(2);
@@ -55,7 +49,6 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 /// segment is on a different page of the store's index, so saving segments together shares the page
 /// writes.
 const SAVE_THRESHOLD: usize = 32;
-const MAX_READER_SEARCHES: usize = 4;
 
 pub struct Index {
     store: Arc<dyn Store>,
@@ -65,18 +58,14 @@ pub struct Index {
     /// Once set, no more segments are stored, and searches scan the log instead of using the stored
     /// ones.
     is_damaged: AtomicBool,
-    watches: Arc<Watches>,
-    /// Bounds the memory and the load of the searches by readers that are catching up.
-    reader_searches: Semaphore,
-    /// Questions about the whole log take turns, and together get at most half of the cores.
-    tally_turns: Semaphore,
+    memory: CacheShare,
     wants_reload: Notify,
     /// How often what is in memory has been loaded anew.
     loads: sync::watch::Sender<u64>,
 }
 
 impl Index {
-    pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>) -> Self {
+    pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>, memory: CacheShare) -> Self {
         let unstored = sync::watch::Sender::new(Unstored::after(0));
         Self {
             store,
@@ -84,19 +73,15 @@ impl Index {
             unstored,
             totals: sync::watch::Sender::default(),
             is_damaged: false.into(),
-            watches: Arc::default(),
+            memory,
             wants_reload: Notify::new(),
             loads: sync::watch::Sender::default(),
-            reader_searches: Semaphore::new(MAX_READER_SEARCHES),
-            tally_turns: Semaphore::new(
-                std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
-            ),
         }
     }
 
-    /// `None` if the filter has nothing that a new entry could be looked up by.
-    pub fn watch(&self, filter: &Filter) -> Option<Watch> {
-        self.watches.add(filter, self.tail.clone())
+    /// How many full segments are saved together.
+    fn save_threshold(&self) -> usize {
+        (self.memory.limit() / Unstored::SEGMENT_BYTES).clamp(1, SAVE_THRESHOLD)
     }
 
     /// Waits until the totals have reached `seq`.
@@ -150,11 +135,11 @@ impl Index {
         let mut unstored = self.unstored.subscribe();
         let mut builder = SummaryBuilder::after(unstored.borrow().through());
         loop {
-            let _ = unstored.wait_for(|segments| segments.weight() < 2 * SAVE_THRESHOLD).await;
+            let _ =
+                unstored.wait_for(|segments| segments.weight() < 2 * self.save_threshold()).await;
             let cursor = unstored.borrow().through();
             match self.tail.next(cursor, usize::MAX).await? {
-                TailRead::Entries(entries) => {
-                    self.watches.observe(&entries);
+                LogRead::Entries { entries, .. } => {
                     self.totals.send_modify(|totals| {
                         let counted = totals.seq;
                         entries.iter().filter(|e| e.seq() > counted).for_each(|e| totals.count(e));
@@ -163,9 +148,10 @@ impl Index {
                     self.unstored.send_modify(|segments| {
                         entries.iter().for_each(|e| segments.add(e));
                         segments.summaries.extend(summaries);
+                        self.memory.set_held(segments.weight() * Unstored::SEGMENT_BYTES);
                     });
                 }
-                TailRead::Damaged(through) => {
+                LogRead::Damaged(through) => {
                     self.totals.send_modify(|totals| {
                         totals.damaged.add(&(cursor + 1..=through));
                         totals.seq = totals.seq.max(through);
@@ -173,10 +159,10 @@ impl Index {
                     self.unstored.send_modify(|segments| segments.skip_through(through));
                 }
                 // Another node has counted further than this one, and its totals are in the store.
-                TailRead::Trimmed(through) if through > self.totals.borrow().seq => {
+                LogRead::Trimmed(through) if through > self.totals.borrow().seq => {
                     return Err(TaskError::Restart);
                 }
-                TailRead::Trimmed(through) => {
+                LogRead::Trimmed(through) => {
                     builder = SummaryBuilder::after(through);
                     self.unstored.send_replace(Unstored::after(through));
                 }
@@ -189,7 +175,7 @@ impl Index {
         loop {
             let _ = timeout(
                 SAVE_INTERVAL,
-                unstored.wait_for(|segments| segments.weight() >= SAVE_THRESHOLD),
+                unstored.wait_for(|segments| segments.weight() >= self.save_threshold()),
             )
             .await;
             let (totals, full) = (self.totals.borrow().clone(), unstored.borrow().full.clone());
@@ -212,6 +198,7 @@ impl Index {
             self.unstored.send_modify(|segments| {
                 segments.full.retain(|full| Some(full.number) > last);
                 segments.summaries.retain(|summary| Some(summary.number) > last);
+                self.memory.set_held(segments.weight() * Unstored::SEGMENT_BYTES);
             });
         }
     }

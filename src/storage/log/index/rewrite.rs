@@ -31,7 +31,7 @@ impl Index {
         let (holder, mut rebuilt) = (Uuid::new_v4(), 0);
         let mut end = self.store.last_segment().await?.map_or(0, |last| last + 1);
         loop {
-            let oldest = Segment::holding(state::TRIMMED.load(&*self.store).await?.through + 1);
+            let oldest = Segment::holding(state::trimmed_through(&*self.store).await? + 1);
             let window = oldest.max(end.saturating_sub(REBUILD_WINDOW))..end;
             if window.is_empty() {
                 break;
@@ -77,8 +77,7 @@ impl Index {
 
     /// There is no summary if an entry cannot be read, and neither if all are trimmed.
     async fn build(&self, number: u64) -> Result<(Option<Segment>, Option<Arc<Summary>>)> {
-        let (seqs, trimmed) =
-            (Segment::seqs(number), state::TRIMMED.load(&*self.store).await?.through);
+        let (seqs, trimmed) = (Segment::seqs(number), state::trimmed_through(&*self.store).await?);
         let start = trimmed.max(seqs.start() - 1);
         let (mut postings, mut builder, mut summary) =
             (Unstored::after(start), SummaryBuilder::after(start), None);

@@ -1,13 +1,22 @@
 //! Finds a page of the entries that match a filter.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    ops::RangeInclusive,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
-use super::{Index, Keys, Segment, SummaryPart, TimeSlice, word_filters::likely_blocks};
+use super::{Index, Keys, Segment, SummaryPart, word_filters::likely_blocks};
 use crate::{
     event::{Entry, Filter, Seq, WordQuery},
+    runtime::read_scheduler::TURN_TIME,
     storage::{
         Order, PageLimit, Result, Select, Sifted, Store, StoreError,
-        log::damage::{Salvaged, read_consecutive},
+        log::{
+            damage::{Salvaged, read_consecutive},
+            read::with_mark,
+        },
         state,
     },
 };
@@ -30,12 +39,28 @@ pub struct Found {
     pub damaged: Option<RangeInclusive<Seq>>,
     /// The search has done its share of work, and ended after this seq with the page not full.
     pub gave_up_at: Option<Seq>,
+    /// The retention mark as it was after the search. The search says nothing of the seqs up to it.
+    pub trimmed: Seq,
 }
 
 impl Found {
     /// The seq to go on from, unless the whole range has been searched.
     pub fn reached(&self) -> Option<Seq> {
         self.gave_up_at.or(self.entries.last().map(Entry::seq)).filter(|_| self.more)
+    }
+
+    /// Takes out whatever lies at or below the retention mark, which may have moved during the search.
+    fn apply_mark(&mut self, trimmed: Seq, order: Order) {
+        self.trimmed = trimmed;
+        if let Some(damaged) = self.damaged.take_if(|damaged| *damaged.start() <= trimmed) {
+            let rest = trimmed + 1..=*damaged.end();
+            self.gave_up_at = rest.is_empty().then_some(trimmed);
+            self.damaged = Some(rest).filter(|rest| !rest.is_empty());
+        }
+        if self.damaged.is_none() && self.reached().is_some_and(|reached| reached <= trimmed) {
+            (self.more, self.gave_up_at) = (order == Order::OldestFirst, Some(trimmed));
+        }
+        self.entries.retain(|entry| entry.seq() > trimmed);
     }
 }
 
@@ -47,7 +72,31 @@ enum Part {
 }
 
 impl Index {
+    /// Finds a page of the matches in the part of `range` that retention has not taken.
     pub async fn search(
+        &self,
+        filter: &Filter,
+        range: RangeInclusive<Seq>,
+        order: Order,
+        limit: usize,
+    ) -> Result<Found> {
+        let range = self.untrimmed(range).await?;
+        let search = self.search_range(filter, range, order, limit);
+        let (mut found, trimmed) = with_mark(&*self.store, search).await?;
+        found.apply_mark(trimmed, order);
+        found.damaged.iter().for_each(|damaged| self.tail.record_damage(damaged));
+        Ok(found)
+    }
+
+    pub(super) async fn untrimmed(
+        &self,
+        range: RangeInclusive<Seq>,
+    ) -> Result<RangeInclusive<Seq>> {
+        let trimmed = state::trimmed_through(&*self.store).await?;
+        Ok((trimmed + 1).max(*range.start())..=*range.end())
+    }
+
+    async fn search_range(
         &self,
         filter: &Filter,
         mut range: RangeInclusive<Seq>,
@@ -92,6 +141,7 @@ impl Index {
             limit,
             found,
             passed_over_bytes: 0,
+            filter_time: Duration::ZERO,
         };
         for part in order.arrange(parts) {
             match part {
@@ -113,7 +163,6 @@ impl Index {
         if let Some(skipped) = skipped.filter(|_| !search.found.more) {
             search.end_at(skipped);
         }
-        search.found.damaged.iter().for_each(|damaged| self.tail.record_damage(damaged));
         Ok(search.found)
     }
 }
@@ -126,8 +175,10 @@ struct Search<'a> {
     order: Order,
     limit: PageLimit,
     found: Found,
-    /// Of the entries that were read and did not match.
+    /// The size of the entries that were read and did not match.
     passed_over_bytes: usize,
+    /// The time that has gone into trying the filter, which a `where` can make long.
+    filter_time: Duration,
 }
 
 impl Search<'_> {
@@ -246,7 +297,6 @@ impl Search<'_> {
     async fn scan(&mut self, mut range: RangeInclusive<Seq>) -> Result<()> {
         let mut count = self.limit.items_left() + 1;
         loop {
-            range = *range.start().max(self.range.start())..=*range.end();
             if range.is_empty() || self.found.more {
                 return Ok(());
             }
@@ -260,12 +310,7 @@ impl Search<'_> {
                     self.keep_matches(page);
                     (range, count) = (self.order.rest(&range, last), 1024);
                 }
-                Salvaged::Damaged(damaged) => {
-                    match state::TRIMMED.load(self.store).await?.through {
-                        trimmed if trimmed < *damaged.start() => self.end_at(damaged),
-                        trimmed => self.range = trimmed + 1..=*self.range.end(),
-                    }
-                }
+                Salvaged::Damaged(damaged) => self.end_at(damaged),
             }
         }
     }
@@ -289,7 +334,9 @@ impl Search<'_> {
 
     /// Returns how many entries it was given.
     fn keep_matches(&mut self, page: Vec<Entry>) -> usize {
-        let (count, time_slice) = (page.len(), TimeSlice::for_filter(self.filter));
+        let (count, started) = (page.len(), Instant::now());
+        let (is_costly, time_left) =
+            (self.filter.reads_content(), TURN_TIME.saturating_sub(self.filter_time));
         for entry in page {
             let seq = entry.seq();
             if !self.filter.matches(&entry) {
@@ -301,11 +348,13 @@ impl Search<'_> {
                 self.limit.count(entry.size());
                 self.found.entries.push(entry);
             }
-            if self.passed_over_bytes > MAX_PASSED_OVER_BYTES || time_slice.is_over() {
+            let is_out_of_time = is_costly && started.elapsed() > time_left;
+            if self.passed_over_bytes > MAX_PASSED_OVER_BYTES || is_out_of_time {
                 (self.found.more, self.found.gave_up_at) = (true, Some(seq));
                 break;
             }
         }
+        self.filter_time += started.elapsed();
         count
     }
 

@@ -5,14 +5,15 @@ use std::{ops::RangeInclusive, sync::atomic::Ordering::Relaxed};
 use super::{Index, Keys, Rows, Segment, SummaryPart};
 use crate::{
     event::{Entry, Filter, Seq},
-    storage::{Order, Result, StoreError, state},
+    runtime::read_scheduler::Turn,
+    storage::{Order, Result, StoreError},
 };
 
 /// How many segments the postings are asked about at once.
 const WINDOW_SEGMENTS: u64 = 4096;
-/// The work of one turn.
-const TURN_SEGMENTS: usize = 32;
-const TURN_ENTRIES: usize = 4096;
+/// The work of one step, after which the question may have to give up its turn.
+const STEP_SEGMENTS: usize = 32;
+const STEP_ENTRIES: usize = 4096;
 
 /// It is given each match once, in either form, and in no particular order.
 pub trait Tally: Send {
@@ -34,6 +35,7 @@ impl Index {
         filter: &Filter,
         range: RangeInclusive<Seq>,
         tally: &mut T,
+        turn: &mut Turn,
     ) -> Result<(), T::Error> {
         let range = self.untrimmed(range).await?;
         if let Some(damaged) = self.totals.borrow().damaged.first_within(&range, Order::NewestFirst)
@@ -43,7 +45,7 @@ impl Index {
         let uses_columns = !filter.reads_content() && !tally.reads_content();
         let sealed = if uses_columns { self.unstored.borrow().sealed_segments() } else { 0 };
         let first_unsealed = *Segment::seqs(sealed).start();
-        self.tally_entries(filter, first_unsealed.max(*range.start())..=*range.end(), tally)
+        self.tally_entries(filter, first_unsealed.max(*range.start())..=*range.end(), tally, turn)
             .await?;
 
         let mut range = *range.start()..=(first_unsealed - 1).min(*range.end());
@@ -51,19 +53,14 @@ impl Index {
             let last = Segment::holding(*range.end());
             let first =
                 Segment::holding(*range.start()).max(last.saturating_sub(WINDOW_SEGMENTS - 1));
-            for numbers in self.likely_segments(filter, first..=last).await?.rchunks(TURN_SEGMENTS)
+            for numbers in self.likely_segments(filter, first..=last).await?.rchunks(STEP_SEGMENTS)
             {
                 range = self.untrimmed(range).await?;
-                self.tally_segments(filter, numbers, &range, tally).await?;
+                self.tally_segments(filter, numbers, &range, tally, turn).await?;
             }
             range = *range.start()..=Segment::seqs(first).start() - 1;
         }
         Ok(())
-    }
-
-    async fn untrimmed(&self, range: RangeInclusive<Seq>) -> Result<RangeInclusive<Seq>> {
-        let trimmed = state::TRIMMED.load(&*self.store).await?.through;
-        Ok((trimmed + 1).max(*range.start())..=*range.end())
     }
 
     /// Those of `window` that the postings do not rule out, in rising order.
@@ -97,9 +94,10 @@ impl Index {
         numbers: &[u64],
         range: &RangeInclusive<Seq>,
         tally: &mut T,
+        turn: &mut Turn,
     ) -> Result<(), T::Error> {
         let mut unread = numbers.to_vec();
-        let turn = self.tally_turns.acquire().await;
+        turn.yield_if_over().await;
         let visit = |number, columns: &[u8]| match Rows::matching(columns, filter, range) {
             Some(rows) => {
                 unread.retain(|other| *other != number);
@@ -108,12 +106,12 @@ impl Index {
             None => Ok(()),
         };
         self.each_summary(SummaryPart::Columns, numbers, visit).await?;
-        drop(turn);
         for seqs in unread.into_iter().rev().map(Segment::seqs) {
             self.tally_entries(
                 filter,
                 *seqs.start().max(range.start())..=*seqs.end().min(range.end()),
                 tally,
+                turn,
             )
             .await?;
         }
@@ -125,20 +123,16 @@ impl Index {
         filter: &Filter,
         mut range: RangeInclusive<Seq>,
         tally: &mut T,
+        turn: &mut Turn,
     ) -> Result<(), T::Error> {
         while !range.is_empty() {
-            let _turn = self.tally_turns.acquire().await;
+            turn.yield_if_over().await;
             let found =
-                self.search(filter, range.clone(), Order::NewestFirst, TURN_ENTRIES).await?;
-            // Retention moves its mark before it removes anything, so the mark is read second.
-            range = self.untrimmed(range).await?;
-            if let Some(damaged) =
-                found.damaged.as_ref().filter(|damaged| range.contains(damaged.end()))
-            {
+                self.search(filter, range.clone(), Order::NewestFirst, STEP_ENTRIES).await?;
+            if let Some(damaged) = &found.damaged {
                 return Err(damage(damaged).into());
             }
-            let mut entries = found.entries.iter().filter(|entry| range.contains(&entry.seq()));
-            entries.try_for_each(|entry| tally.add_entry(entry))?;
+            found.entries.iter().try_for_each(|entry| tally.add_entry(entry))?;
             range = Order::NewestFirst.rest(&range, found.reached().unwrap_or(0));
         }
         Ok(())

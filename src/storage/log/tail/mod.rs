@@ -6,41 +6,25 @@
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, RwLock};
-use tokio::{
-    sync::{Semaphore, watch},
-    time::Instant,
-};
+use tokio::{sync::watch, time::Instant};
 use uuid::Uuid;
 
 use super::{
-    damage::{DamagedRanges, Salvaged, read_consecutive},
+    damage::DamagedRanges,
     head::head_at_least,
+    read::{LogRead, read_page, with_mark},
 };
 use crate::{
     event::{Entry, EntryJson, Seq},
-    runtime::outage::TaskError,
-    storage::{Order, PageLimit, Result, Select, Store, StoreError, state},
+    runtime::{memory::CacheShare, outage::TaskError},
+    storage::{PageLimit, Result, Store, StoreError, state},
 };
 
-/// Counted by [`Entry::size`]. With its JSON, an entry takes about three times that.
-const RING_BYTES: usize = 6 << 20;
 const PAGE_ENTRIES: usize = 2048;
 /// The head is also polled, since the change stream may be backing off or may have missed a commit.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// When the ring is further behind than this, it skips to the head instead of loading every entry.
 const MAX_BEHIND: Seq = 50_000;
-/// Bounds the memory and the load that any number of slow readers can cause.
-const MAX_STORE_READS: usize = 4;
-
-/// What comes next for a reader.
-pub enum TailRead<T = Arc<Entry>> {
-    /// Consecutive entries, beginning right after the reader's cursor.
-    Entries(Vec<T>),
-    /// Retention has removed everything from the cursor up to and including this seq.
-    Trimmed(Seq),
-    /// Nothing can be read from the cursor up to and including this seq.
-    Damaged(Seq),
-}
 
 pub struct Tail {
     store: Arc<dyn Store>,
@@ -54,7 +38,7 @@ pub struct Tail {
     fell_behind_at: Mutex<Instant>,
     /// The damage that readers on this node have found.
     damaged: Mutex<DamagedRanges>,
-    store_reads: Semaphore,
+    memory: CacheShare,
 }
 
 #[derive(Default)]
@@ -90,7 +74,7 @@ impl Ring {
 }
 
 impl Tail {
-    pub async fn open(store: Arc<dyn Store>) -> Result<Self> {
+    pub async fn open(store: Arc<dyn Store>, memory: CacheShare) -> Result<Self> {
         let head = head_at_least(&*store, state::reached(&*store).await?).await?;
         Ok(Self {
             log: state::LOG_ID.load_or_create(&*store).await?,
@@ -100,7 +84,7 @@ impl Tail {
             committed: watch::Sender::new(head),
             fell_behind_at: Mutex::new(Instant::now()),
             damaged: Mutex::default(),
-            store_reads: Semaphore::new(MAX_STORE_READS),
+            memory,
         })
     }
 
@@ -160,61 +144,49 @@ impl Tail {
         self.ring.read().after(cursor, limit)
     }
 
+    /// The entries that have the first of these seqs, as far as they are in the ring and fit a page.
+    pub fn each_in_memory(&self, seqs: &[Seq]) -> Vec<Arc<Entry>> {
+        let (ring, mut limit) = (self.ring.read(), PageLimit::new(seqs.len()));
+        let within_page = |seq| {
+            let (entry, size) = ring.entries.get(seq).filter(|_| !limit.is_full())?;
+            limit.count(*size);
+            Some(entry.clone())
+        };
+        seqs.iter().map_while(within_page).collect()
+    }
+
     /// Waits until there is something after `cursor`, and returns a page of `limit` entries or
     /// fewer.
-    pub async fn next(&self, cursor: Seq, limit: usize) -> Result<TailRead> {
-        let read =
-            |range| async { Ok(self.read(range).await?.into_iter().map(Arc::new).collect()) };
-        self.next_as(cursor, limit, Arc::clone, |entry| entry.seq(), read).await
+    pub async fn next(&self, cursor: Seq, limit: usize) -> Result<LogRead> {
+        let (head, limit) = (self.wait_past(cursor).await, limit.min(PAGE_ENTRIES));
+        let cached = self.in_memory(cursor, limit);
+        if !cached.is_empty() {
+            return Ok(LogRead::consecutive(cursor, cached));
+        }
+        let page = read_page(&*self.store, cursor + 1..=head, limit).await?;
+        if let LogRead::Damaged(through) = page {
+            self.record_damage(&(cursor + 1..=through));
+        }
+        Ok(page.map(Arc::new))
     }
 
     /// Like [`Self::next`], for a reader that forwards each entry's JSON without parsing it.
-    pub async fn next_json(&self, cursor: Seq, limit: usize) -> Result<TailRead<EntryJson>> {
-        let read = |range| self.store.read_json(range, PAGE_ENTRIES);
-        self.next_as(cursor, limit, |entry| entry.to_json(), |json| json.seq, read).await
-    }
-
-    async fn next_as<T, F: Future<Output = Result<Vec<T>>>>(
-        &self,
-        cursor: Seq,
-        limit: usize,
-        from_ring: fn(&Arc<Entry>) -> T,
-        seq_of: fn(&T) -> Seq,
-        from_store: impl FnOnce(RangeInclusive<Seq>) -> F,
-    ) -> Result<TailRead<T>> {
-        self.wait_past(cursor).await;
-        let limit = limit.min(PAGE_ENTRIES);
-        let cached = self.in_memory(cursor, limit);
-        if !cached.is_empty() {
-            return Ok(TailRead::Entries(cached.iter().map(from_ring).collect()));
-        }
-
-        let _permit = self.store_reads.acquire().await;
-        let page = from_store(cursor + 1..=self.head().min(cursor + limit as Seq)).await;
-        let (mut page, mut damaged) = (consecutive(page, cursor, seq_of)?, None);
-        if page.is_empty() {
-            let rest = cursor + 1..=self.head();
-            match read_consecutive(&*self.store, rest, Order::OldestFirst, limit).await? {
-                Salvaged::Intact(entries) => {
-                    page.extend(entries.into_iter().map(|entry| from_ring(&Arc::new(entry))));
-                }
-                Salvaged::Damaged(range) => damaged = Some(range),
+    pub async fn next_json(&self, cursor: Seq, limit: usize) -> Result<LogRead<EntryJson>> {
+        let (head, limit) = (self.wait_past(cursor).await, limit.min(PAGE_ENTRIES));
+        if self.in_memory(cursor, 1).is_empty() {
+            let read = self.store.read_json(cursor + 1..=head.min(cursor + limit as Seq), limit);
+            let (mut page, trimmed) = match with_mark(&*self.store, read).await {
+                Err(StoreError::Damaged(_)) => Default::default(),
+                read => read?,
+            };
+            let in_place = page.iter().zip(cursor + 1..).take_while(|(json, seq)| json.seq == *seq);
+            page.truncate(in_place.count());
+            if !page.is_empty() && trimmed <= cursor {
+                return Ok(LogRead::consecutive(cursor, page));
             }
         }
-        // Retention moves its mark before it removes anything, so the mark is read second.
-        let trimmed = state::TRIMMED.load(&*self.store).await?.through;
-        Ok(match damaged {
-            _ if trimmed > cursor => TailRead::Trimmed(trimmed),
-            Some(range) => {
-                self.record_damage(&range);
-                TailRead::Damaged(*range.end())
-            }
-            None => TailRead::Entries(page),
-        })
-    }
-
-    async fn read(&self, range: RangeInclusive<Seq>) -> Result<Vec<Entry>> {
-        self.store.read(Select::Range(range), Order::OldestFirst, PAGE_ENTRIES).await
+        // The entry is in memory, or else this read finds out why it is missing.
+        Ok(self.next(cursor, limit).await?.map(|entry| entry.to_json()))
     }
 
     /// Adds committed entries to the ring, and wakes the readers if there is no gap before them.
@@ -230,12 +202,18 @@ impl Tail {
         let head = self.head();
         let ahead = ring.entries.range(head + 1..).zip(head + 1..);
         let head = head + ahead.take_while(|((seq, _), wanted)| *seq == wanted).count() as Seq;
-        let erased_through = ring.erased_through;
-        ring.evict_while(|seq, bytes| bytes > RING_BYTES || seq <= erased_through);
+        self.shrink(&mut ring);
         drop(ring);
 
         raise(&self.head, head);
         self.record_committed(last);
+    }
+
+    /// Evicts erased entries, and as many of the oldest as the ring's share of memory requires.
+    fn shrink(&self, ring: &mut Ring) {
+        let (limit, erased_through) = (self.memory.limit(), ring.erased_through);
+        ring.evict_while(|seq, bytes| bytes > limit || seq <= erased_through);
+        self.memory.set_held(ring.bytes);
     }
 
     pub(super) fn forget_through(&self, trimmed: Seq) {
@@ -268,37 +246,30 @@ impl Tail {
             let (head, target) = (self.head(), *committed.borrow_and_update());
             if target <= head {
                 if tokio::time::timeout(POLL_INTERVAL, committed.changed()).await.is_err() {
+                    // An idle stream gives back the memory that busier streams have come to need.
+                    self.shrink(&mut self.ring.write());
                     self.fresh_head().await?;
                 }
                 continue;
             }
-            let cached = self.ring.read().entries.range(head + 1..).next().map(|(seq, _)| *seq);
-            let page = if target - head > MAX_BEHIND {
-                Vec::new()
-            } else {
-                let page = self.read(head + 1..=cached.map_or(target, |seq| seq - 1)).await;
-                consecutive(page, head, Entry::seq)?
-            };
-            // What lies below the retention mark may be a frozen node's write, and no part of the log.
-            if page.is_empty() || state::TRIMMED.load(&*self.store).await?.through > head {
+            if target - head > MAX_BEHIND {
                 raise(&self.head, target);
-            } else {
-                self.extend(page);
+                continue;
+            }
+            let cached = self.ring.read().entries.range(head + 1..).next().map(|(seq, _)| *seq);
+            let missing = head + 1..=cached.map_or(target, |seq| seq - 1);
+            // A commit of this node may have filled the gap since the head was read.
+            if missing.is_empty() {
+                raise(&self.head, head + 1);
+                continue;
+            }
+            match read_page(&*self.store, missing, PAGE_ENTRIES).await? {
+                LogRead::Entries { entries, .. } => self.extend(entries),
+                // Each reader finds these gaps by itself when it gets to them.
+                LogRead::Trimmed(_) | LogRead::Damaged(_) => raise(&self.head, target),
             }
         }
     }
-}
-
-/// The prefix of `page` that follows `cursor` without a gap. Empty if the page is damaged.
-fn consecutive<T>(page: Result<Vec<T>>, cursor: Seq, seq_of: fn(&T) -> Seq) -> Result<Vec<T>> {
-    let mut page = match page {
-        Err(StoreError::Damaged(_)) => Vec::new(),
-        page => page?,
-    };
-    let count =
-        page.iter().zip(cursor + 1..).take_while(|(item, seq)| seq_of(item) == *seq).count();
-    page.truncate(count);
-    Ok(page)
 }
 
 fn raise(mark: &watch::Sender<Seq>, seq: Seq) {

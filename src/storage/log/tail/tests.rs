@@ -9,13 +9,15 @@ use tempfile::TempDir;
 use super::*;
 use crate::{
     event::example,
+    runtime::memory::MemoryBudget,
     storage::sqlite::{SqliteStore, database::Database},
 };
 
 async fn empty_log() -> (Arc<Tail>, TempDir) {
     let folder = tempfile::tempdir().unwrap();
-    let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
-    (Arc::new(Tail::open(Arc::new(store)).await.unwrap()), folder)
+    let store =
+        SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()), &Default::default());
+    (Arc::new(Tail::open(Arc::new(store), MemoryBudget::default().tail()).await.unwrap()), folder)
 }
 
 /// A reader on another thread may run at the very moment that it is woken.
@@ -49,5 +51,5 @@ async fn a_write_below_the_retention_mark_reaches_no_reader() {
     state::Trimmed { through: 2, bytes: 0, removed: 2 }.save(&*tail.store).await.unwrap();
     tail.store.insert(&entries.each_ref()).await.unwrap();
     tokio::spawn(tail.clone().follow());
-    assert!(matches!(tail.next(0, 10).await.unwrap(), TailRead::Trimmed(2)));
+    assert!(matches!(tail.next(0, 10).await.unwrap(), LogRead::Trimmed(2)));
 }

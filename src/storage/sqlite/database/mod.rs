@@ -118,6 +118,14 @@ impl Database {
         AbortOnDropHandle::new(read).await.map_err(closed)?
     }
 
+    /// Sets the size of the writer's page cache, from its next transaction on.
+    pub fn set_cache_bytes(&self, bytes: usize) {
+        let kibibytes = (bytes >> 10) as i64;
+        // SQLite takes a negative size as KiB, and a positive one as pages.
+        let set = move |writer: &Connection| writer.pragma_update(None, "cache_size", -kibibytes);
+        self.submit(Growth::None, set, drop);
+    }
+
     /// Checks that senders' writes would work. If the last commit failed, it tries a real write.
     pub async fn writable(&self) -> Result<(), DatabaseError> {
         let is_healthy = self.writer.as_ref().is_some_and(Writer::is_healthy);

@@ -22,7 +22,8 @@ use super::{
 use crate::runtime::outage::OpenError;
 
 const FILE_NAME: &str = "throughline.db";
-pub(super) const READERS: usize = 4;
+/// There are more than the scheduler's usual turns, so that costly reads leave some for the others.
+pub(super) const READERS: usize = 6;
 
 impl Database {
     /// Every commit is synced. What is deleted is overwritten, since an erasure could not find it later.

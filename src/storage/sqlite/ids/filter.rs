@@ -5,8 +5,6 @@
 
 use super::run::HASH_BITS;
 
-/// The memory for all the filters of a log.
-const MAX_BYTES: u64 = 60 << 20;
 /// The bits for each id of a large run, from which the most that fit are chosen. A new id then seems
 /// to be in the run one time in 200, in 30, in 10 or in 3.
 const LARGE_RUN_BITS: [u64; 4] = [12, 8, 6, 4];
@@ -46,17 +44,17 @@ pub struct Filter(Vec<Words>);
 impl Filter {
     /// The size in bytes that the filter of each run may have, given the runs' numbers of ids in
     /// rising order. If even the thinnest filters do not fit, the largest runs get none.
-    pub fn sizes(runs: &[u64]) -> Vec<Option<u64>> {
+    pub fn sizes(runs: &[u64], max_bytes: u64) -> Vec<Option<u64>> {
         let with = |large_run_bits| {
             let bits =
                 move |ids| if ids <= SMALL_RUN_IDS { SMALL_RUN_BITS } else { large_run_bits };
             runs.iter().map(move |ids| ids * bits(*ids) / 8)
         };
-        let bits = LARGE_RUN_BITS.into_iter().find(|bits| with(*bits).sum::<u64>() <= MAX_BYTES);
+        let bits = LARGE_RUN_BITS.into_iter().find(|bits| with(*bits).sum::<u64>() <= max_bytes);
         let mut total = 0;
         let if_it_fits = |bytes| {
             total += bytes;
-            (total <= MAX_BYTES).then_some(bytes)
+            (total <= max_bytes).then_some(bytes)
         };
         with(bits.unwrap_or(LARGE_RUN_BITS[3])).map(if_it_fits).collect()
     }
@@ -99,7 +97,7 @@ mod tests {
 
     #[test]
     fn filters_get_thinner_as_the_log_grows_and_never_pass_their_budget() {
-        let sizes = |largest| Filter::sizes(&[1000, 2_000_000, largest]);
+        let sizes = |largest| Filter::sizes(&[1000, 2_000_000, largest], 60 << 20);
         assert_eq!(sizes(8_000_000), [2000, 3_000_000, 12_000_000].map(Some));
         assert_eq!(sizes(50_000_000), [2000, 2_000_000, 50_000_000].map(Some));
         assert_eq!(sizes(900_000_000), [Some(2000), Some(1_000_000), None]);

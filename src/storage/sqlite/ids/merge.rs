@@ -215,7 +215,9 @@ impl SqliteStore {
     async fn add_filters(&self) -> Result<(), DatabaseError> {
         let mut runs = self.runs();
         runs.sort_by_key(|run| run.ids);
-        let sizes = Filter::sizes(&Vec::from_iter(runs.iter().map(|run| run.ids)));
+        let max_bytes = self.id_filters_memory.limit() as u64;
+        let sizes = Filter::sizes(&Vec::from_iter(runs.iter().map(|run| run.ids)), max_bytes);
+        self.id_filters_memory.set_held(sizes.iter().flatten().sum::<u64>() as usize);
         for (run, bytes) in runs.into_iter().zip(sizes) {
             let mut is_missing = false;
             self.ids.change_filter(run, |filter| {

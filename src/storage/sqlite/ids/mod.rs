@@ -32,6 +32,8 @@ use filter::{Filter, Probe};
 use run::Run;
 
 const IDS_PER_LOCK: usize = 256;
+/// It allows for the free slots of a hash table, and for the copy that a run is made from.
+const BYTES_PER_RECENT_ID: usize = 80;
 
 /// An id, and the seq of an entry that may have it.
 type Candidate = (Uuid, Seq);
@@ -205,13 +207,19 @@ impl SqliteStore {
 
     /// Compaction saves the ids in memory. If that is busy with a merge, an append does it instead.
     pub(super) async fn make_room_for_ids(&self) -> Result<()> {
-        let recent = self.ids.recent.lock().len();
-        if recent >= 2 * self.sizes.recent_ids {
-            self.save_ids(2 * self.sizes.recent_ids).await?;
-        } else if recent >= self.sizes.recent_ids {
+        let (recent, max) = (self.ids.recent.lock().len(), self.max_recent_ids());
+        if recent >= 2 * max {
+            self.save_ids(2 * max).await?;
+        } else if recent >= max {
             self.compaction_due.notify_one();
         }
         Ok(())
+    }
+
+    /// How many ids may wait in memory now. It also tells the budget how many do.
+    pub(super) fn max_recent_ids(&self) -> usize {
+        self.recent_ids_memory.set_held(self.ids.recent.lock().len() * BYTES_PER_RECENT_ID);
+        self.sizes.recent_ids.min(self.recent_ids_memory.limit() / BYTES_PER_RECENT_ID)
     }
 
     /// Writes the ids that are in memory as a run, if there are at least `min_ids`.
@@ -247,7 +255,9 @@ impl SqliteStore {
         let publish = move |inserted: Result<bool, DatabaseError>| {
             if inserted? {
                 index.change_runs(|runs| runs.push((run, Some(filter))));
-                index.recent.lock().retain(|_, seq| *seq > run.last_seq);
+                let mut recent = index.recent.lock();
+                recent.retain(|_, seq| *seq > run.last_seq);
+                recent.shrink_to(min_ids);
             }
             Ok(())
         };

@@ -176,6 +176,12 @@ impl LogStore for SqliteStore {
         Ok(blocks.and(rows)?)
     }
 
+    async fn remove_entries(&self, seqs: Vec<Seq>) -> Result<()> {
+        let block_bytes = self.sizes.block_bytes;
+        let remove = move |db: &Connection| rewrite::remove_entries(db, &seqs, block_bytes);
+        Ok(self.database.write(Growth::None, remove).await?)
+    }
+
     /// There are no other nodes, so there is nothing to report.
     async fn watch(&self, _on_commit: &(dyn Fn(Seq) + Send + Sync)) {
         std::future::pending().await

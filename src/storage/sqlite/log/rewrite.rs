@@ -64,6 +64,27 @@ pub fn remove_from_blocks(
     Ok(())
 }
 
+/// Removes the entries that have these rising seqs, from the blocks and from the records' rows.
+pub fn remove_entries(
+    connection: &Connection,
+    seqs: &[Seq],
+    block_bytes: usize,
+) -> rusqlite::Result<()> {
+    let mut delete_row = connection.prepare_cached("DELETE FROM record_entries WHERE seq = ?")?;
+    let mut rewritten = Block::default();
+    for seq in seqs {
+        if rewritten.seqs().binary_search(seq).is_ok() || delete_row.execute([seq])? > 0 {
+            continue;
+        }
+        let Some((block, is_sealed)) = block_around(connection, *seq)? else { continue };
+        let stays = |line: &Line<'_>| seqs.binary_search(&line.seq).is_err();
+        let kept: Vec<_> = block.lines().filter(stays).collect();
+        replace_blocks(connection, &block, &kept, is_sealed, block_bytes)?;
+        rewritten = block;
+    }
+    Ok(())
+}
+
 /// Replaces the stored forms of the first of `entries`, whose seqs rise. Returns how many it covered.
 pub fn replace(
     connection: &Connection,

@@ -147,7 +147,8 @@ mod tests {
     #[tokio::test]
     async fn a_sealing_does_not_bring_back_what_was_erased_while_it_compressed() {
         let folder = tempfile::tempdir().unwrap();
-        let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()));
+        let store =
+            SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()), &Default::default());
         let entry = example(serde_json::json!({ "secret": 1 }));
         store.insert(&[&entry]).await.unwrap();
         let sealing = store.database.read(|db| gather(db, 1, 10)).await.unwrap().unwrap();

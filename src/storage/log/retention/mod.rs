@@ -1,22 +1,22 @@
 //! Trims the oldest entries, in small steps. All nodes may run it concurrently: each step has the
 //! same result on any node, and is idempotent.
+//!
+//! Two kinds of entry stay in the store when the retention mark passes them: the value of a record,
+//! and an entry that a subscriber is still owed. No other reader sees an entry below the mark.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    ops::RangeInclusive,
-    sync::Arc,
-    time::Duration,
-};
+mod holds;
+mod removal;
 
-use async_trait::async_trait;
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
     Tail,
-    damage::{Salvaged, read_consecutive, salvage},
     index::Segment,
+    read::{LogRead, read_kept, read_page},
 };
 use crate::{
     event::{Entry, Seq},
@@ -24,11 +24,15 @@ use crate::{
     storage::{
         Order, Result, Select, Store, StoreError,
         state::{self, Trimmed},
+        trimming::Step,
     },
 };
 
-const STEP_ENTRIES: usize = 2000;
-const IDLE_PAUSE: Duration = Duration::from_secs(1);
+pub use holds::{HOLD_PREFIX, Hold};
+pub use removal::{Claim, Claimants, Removal};
+use removal::{STEP_ENTRIES, unless_damaged};
+
+const HEAD_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct RetentionPolicy {
@@ -58,16 +62,9 @@ impl Age {
     }
 }
 
-/// Whoever must not lose entries to retention.
-#[async_trait]
-pub trait BeforeTrim: Send + Sync {
-    /// The entries are trimmed only once this has succeeded. It may be given them again.
-    async fn before_trim(&self, entries: &[Entry]) -> Result<()>;
-}
-
 pub struct Retention {
-    before_trim: Option<Arc<dyn BeforeTrim>>,
     store: Arc<dyn Store>,
+    removal: Arc<Removal>,
     tail: Arc<Tail>,
     policy: RetentionPolicy,
     /// Samples of the head, taken about once a second. An entry's own timestamps do not show when
@@ -76,18 +73,14 @@ pub struct Retention {
 }
 
 impl Retention {
-    pub fn new(store: Arc<dyn Store>, tail: Arc<Tail>, policy: RetentionPolicy) -> Self {
-        Self { before_trim: None, store, tail, policy, heads: Mutex::default() }
-    }
-
-    pub fn notifying(self, before_trim: Arc<dyn BeforeTrim>) -> Self {
-        Self { before_trim: Some(before_trim), ..self }
+    pub fn new(removal: Arc<Removal>, tail: Arc<Tail>, policy: RetentionPolicy) -> Self {
+        Self { store: removal.store.clone(), removal, tail, policy, heads: Mutex::default() }
     }
 
     /// The newest sampled head that is at least `min_age` old, or 0 if there is none.
     fn old_head(&self) -> Seq {
         let mut heads = self.heads.lock();
-        if heads.back().is_none_or(|(at, _)| at.elapsed() >= IDLE_PAUSE) {
+        if heads.back().is_none_or(|(at, _)| at.elapsed() >= HEAD_SAMPLE_INTERVAL) {
             heads.push_back((Instant::now(), self.tail.head()));
         }
         let old = heads.partition_point(|(at, _)| at.elapsed() >= self.policy.min_age);
@@ -98,20 +91,19 @@ impl Retention {
     pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
         loop {
             let started = Instant::now();
-            let trimmed_some = self.step().await?;
-            // Sleep as long as the step took, which leaves half of the time to ingestion.
-            sleep(if trimmed_some { started.elapsed() } else { IDLE_PAUSE }).await;
+            sleep(self.step().await?.pause_after(started.elapsed())).await;
         }
     }
 
-    /// Runs one step, and returns whether it found anything to trim.
-    pub async fn step(&self) -> Result<bool> {
+    pub async fn step(&self) -> Result<Step> {
         let store = &*self.store;
         let mut mark = state::TRIMMED.load(store).await?;
         self.tail.forget_through(mark.through);
         if mark.removed < mark.through {
-            self.remove(mark, &self.intact_entries(mark.removed + 1..=mark.through).await?).await?;
-            return Ok(true);
+            // A step covers one page, so one read finds all that an interrupted step has left.
+            let rest = mark.removed + 1..=mark.through;
+            self.remove(mark, &read_kept(store, rest, STEP_ENTRIES).await?.0).await?;
+            return Ok(Step::Progressed);
         }
 
         // Three things must stay: entries that the relay or the totals have not reached; entries
@@ -127,26 +119,26 @@ impl Retention {
             self.policy.max_bytes.is_some_and(|max| totals.bytes.saturating_sub(mark.bytes) > max)
         };
         if oldest.is_empty() {
-            return Ok(false);
+            return Ok(Step::Idle);
         }
         let old_through = self.old_through(mark.through).await?;
         if old_through == mark.through && !is_too_large(&mark) {
-            return Ok(false);
+            return Ok(Step::Idle);
         }
 
         let mut expired = Vec::new();
-        match read_consecutive(store, oldest, Order::OldestFirst, STEP_ENTRIES).await? {
+        match read_page(store, oldest, STEP_ENTRIES).await? {
             // Another node has just trimmed these, and counted their bytes.
-            _ if state::TRIMMED.load(store).await?.through > mark.through => return Ok(true),
-            Salvaged::Damaged(range) => {
+            LogRead::Trimmed(_) => return Ok(Step::Progressed),
+            LogRead::Damaged(through) => {
                 // Their sizes were counted but cannot be read again, so use the mean size.
-                let counted = totals.damaged.count_outside(&range);
+                let counted = totals.damaged.count_outside(&(mark.through + 1..=through));
                 let all_counted = totals.damaged.count_outside(&(mark.through + 1..=totals.seq));
                 mark.bytes +=
                     totals.bytes.saturating_sub(mark.bytes) / all_counted.max(1) * counted;
-                mark.through = *range.end();
+                mark.through = through;
             }
-            Salvaged::Intact(entries) => {
+            LogRead::Entries { entries, .. } => {
                 for entry in entries {
                     let is_old = entry.seq() <= old_through || self.age(&entry) == Age::Old;
                     if !is_old && !is_too_large(&mark) {
@@ -158,14 +150,12 @@ impl Retention {
                 }
             }
         }
-        if let Some(keeper) = &self.before_trim {
-            keeper.before_trim(&expired).await?;
-        }
-        // Move the mark first, so that a reader that misses an entry can tell that it was trimmed.
+        // The holds are stored before the mark moves, and the mark moves before anything is removed.
+        self.removal.hold_owed(&expired).await?;
         mark.save(store).await?;
         self.tail.forget_through(mark.through);
         self.remove(mark, &expired).await?;
-        Ok(true)
+        Ok(Step::Progressed)
     }
 
     fn age(&self, entry: &Entry) -> Age {
@@ -193,46 +183,11 @@ impl Retention {
         Ok(trimmed)
     }
 
-    /// Reads what an interrupted step left behind. A step covers one page, so one read is enough.
-    async fn intact_entries(&self, range: RangeInclusive<Seq>) -> Result<Vec<Entry>> {
-        let read = |range, limit| self.store.read(Select::Range(range), Order::OldestFirst, limit);
-        Ok(match salvage(range, Order::OldestFirst, STEP_ENTRIES, read).await? {
-            Salvaged::Intact(entries) => entries,
-            Salvaged::Damaged(_) => Vec::new(),
-        })
-    }
-
-    /// A record's value stays until the change that replaces it is trimmed too.
+    /// Removes what the mark has passed since the last removal. `entries` are the intact ones.
     async fn remove(&self, mark: Trimmed, entries: &[Entry]) -> Result<()> {
-        let (mut replaced, mut tombstones) = (HashMap::new(), Vec::new());
-        for entry in entries {
-            let Some(change) = entry.record_change() else { continue };
-            if change.value.is_none() {
-                tombstones.push((change.key.clone(), entry.seq()));
-            }
-            replaced.insert(change.key, entry.seq() - 1);
-        }
-        // Remove tombstones last, or a crash in between would bring the old value back.
-        for versions in [replaced.into_iter().collect(), tombstones] {
-            if !versions.is_empty() {
-                match self.store.remove_record_versions(versions).await {
-                    Err(StoreError::Damaged(_)) => break,
-                    removed => removed?,
-                }
-            }
-        }
-        let unless_damaged = |removed| match removed {
-            Err(StoreError::Damaged(_)) => Ok(false),
-            removed => removed.map(|()| true),
-        };
-        // Entries on or next to a damaged page cannot be removed. They stay below the retention
-        // mark, where no reader sees them.
-        if !unless_damaged(self.store.remove_events(mark.removed + 1..=mark.through).await)? {
-            for seq in entries.iter().map(Entry::seq) {
-                unless_damaged(self.store.remove_events(seq..=seq).await)?;
-            }
-        }
-        unless_damaged(self.store.remove_segments_below(Segment::holding(mark.through + 1)).await)?;
+        self.removal.remove(mark.removed + 1..=mark.through, entries, mark.through).await?;
+        let first_needed = Segment::holding(mark.through + 1);
+        unless_damaged(self.store.remove_segments_below(first_needed).await)?;
         Trimmed { removed: mark.through, ..mark }.save(&*self.store).await
     }
 }

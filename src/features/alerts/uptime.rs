@@ -1,0 +1,81 @@
+//! Records when this node could take events, once for all the alerts of a stream.
+//!
+//! After a crash, an alert counts all the time that no stored record covers as an outage, which makes
+//! it late. An alert's own state can be megabytes, so it is saved only when it changes. While any
+//! alert is waiting for a time, this small record is saved every few seconds in its place.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::outages::{Millis, Outages};
+use crate::{
+    event::{json, time},
+    runtime::{
+        health::{Component, Health},
+        outage::TaskError,
+    },
+    storage::{Result, StateStore, StateValue, state},
+};
+
+/// The name of a lease follows this prefix, since the alerts under one lease run on one node.
+pub(super) const UPTIME_PREFIX: &str = "alert-uptime:";
+const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Uptime {
+    store: Arc<dyn StateStore>,
+    health: Arc<Health>,
+    outages: Mutex<Outages>,
+    /// For each lease, when the record was last saved.
+    saved_at: Mutex<HashMap<String, Instant>>,
+}
+
+pub(super) fn now() -> Millis {
+    time::now().as_millisecond()
+}
+
+pub(super) fn key(lease: &str) -> String {
+    format!("{UPTIME_PREFIX}{lease}")
+}
+
+impl Uptime {
+    pub fn new(store: Arc<dyn StateStore>, health: Arc<Health>) -> Self {
+        Self { store, health, outages: Mutex::default(), saved_at: Mutex::default() }
+    }
+
+    pub async fn run(self: Arc<Self>) -> Result<(), TaskError> {
+        loop {
+            self.current();
+            sleep(LOOK_INTERVAL).await;
+        }
+    }
+
+    /// This node's record, from its start until now.
+    pub(super) fn current(&self) -> Outages {
+        let faults = self.health.faults();
+        let is_accepting = faults.iter().all(|fault| fault.component == Component::Task);
+        let mut outages = self.outages.lock();
+        outages.look(now(), is_accepting);
+        outages.clone()
+    }
+
+    /// The record of the node that last ran the alerts under `lease`. A damaged record is empty.
+    pub(super) async fn load(&self, lease: &str) -> Result<Outages> {
+        let stored = self.store.state_value(&key(lease)).await?;
+        Ok(stored.and_then(|stored| serde_json::from_str(&stored.value).ok()).unwrap_or_default())
+    }
+
+    /// Saves the record, unless another alert under `lease` has had it saved within `max_age`.
+    pub(super) async fn save(&self, lease: &str, max_age: Duration) -> Result<()> {
+        {
+            let mut saved_at = self.saved_at.lock();
+            if saved_at.get(lease).is_some_and(|at| at.elapsed() < max_age) {
+                return Ok(());
+            }
+            saved_at.insert(lease.into(), Instant::now());
+        }
+        let (version, value) = (state::latest(), json::to_string(&self.current()));
+        self.store.advance_state(StateValue { key: key(lease), version, value }).await
+    }
+}

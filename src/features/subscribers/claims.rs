@@ -1,0 +1,93 @@
+//! Tells retention which entries subscribers are still owed.
+//!
+//! Holding retention back for a stuck subscriber would also keep all the entries that it does not
+//! want. So retention goes on, and leaves only the owed entries in place.
+
+use std::{collections::HashMap, sync::Arc};
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use super::{
+    DeliveryProgress, Subscribers, definition::load_each_progress, subscriber::Subscriber,
+};
+use crate::{
+    event::{Entry, MAX_SEQ, Seq},
+    storage::{
+        Result, StoreError,
+        log::retention::{Claim, Claimants},
+    },
+};
+
+#[async_trait]
+impl Claimants for Subscribers {
+    /// Only the subscribers whose filters may match an entry are looked at.
+    async fn claims(&self, entries: &[Entry]) -> Result<Vec<Claim>> {
+        self.refresh().await?;
+        let mut candidates = HashMap::<Uuid, (Arc<Subscriber>, Vec<&Entry>)>::new();
+        let unfiled: Vec<_> = self.by_filter.read().unfiled().cloned().collect();
+        for entry in entries {
+            self.by_filter.read().for_each_filed(entry, |subscriber| {
+                let new = || (subscriber.clone(), Vec::new());
+                let (_, own) = candidates.entry(subscriber.id()).or_insert_with(new);
+                if own.last().is_none_or(|last| last.seq() != entry.seq()) {
+                    own.push(entry);
+                }
+            });
+        }
+        let all: Vec<&Entry> = entries.iter().collect();
+        let filed = candidates.values().map(|(subscriber, own)| (subscriber, own));
+        let each: Vec<_> =
+            filed.chain(unfiled.iter().map(|subscriber| (subscriber, &all))).collect();
+
+        let ids: Vec<_> = each.iter().map(|(subscriber, _)| subscriber.id()).collect();
+        let stored = self.stored_progress(&ids).await?;
+        let claim = |(subscriber, entries): (&Arc<Subscriber>, &Vec<&Entry>)| {
+            subscriber.claim(stored.get(&subscriber.id())?, entries)
+        };
+        Ok(each.into_iter().filter_map(claim).collect())
+    }
+
+    async fn done_through(&self, owners: &[Uuid]) -> Result<Vec<Seq>> {
+        let stored = self.stored_progress(owners).await?;
+        let cursor = |owner| {
+            stored.get(owner).filter(|progress| progress.exists).map(DeliveryProgress::cursor)
+        };
+        Ok(owners.iter().map(|owner| cursor(owner).unwrap_or(MAX_SEQ)).collect())
+    }
+}
+
+impl Subscriber {
+    fn claim(&self, progress: &DeliveryProgress, entries: &[&Entry]) -> Option<Claim> {
+        if !progress.exists || entries.last()?.seq() <= progress.cursor() {
+            return None;
+        }
+        let is_owed = |entry: &&&Entry| {
+            progress.owes(entry.seq(), entry.processed.subject.as_deref())
+                && self.spec.selection.wants(entry)
+        };
+        let owed: Vec<_> = entries.iter().filter(is_owed).collect();
+        (!owed.is_empty()).then(|| Claim {
+            owner: self.id(),
+            name: self.spec.name.clone(),
+            seqs: owed.iter().map(|entry| entry.seq()).collect(),
+            bytes: owed.iter().map(|entry| entry.size() as u64).sum(),
+        })
+    }
+}
+
+impl Subscribers {
+    /// Fails with the name of a subscriber whose progress is damaged.
+    pub(super) async fn stored_progress(
+        &self,
+        ids: &[Uuid],
+    ) -> Result<HashMap<Uuid, DeliveryProgress>> {
+        let each = load_each_progress(&*self.context.store, ids).await?.into_iter();
+        let damaged = |id: Uuid| {
+            let owner = self.all().into_iter().find(|subscriber| subscriber.id() == id);
+            let name = owner.map_or_else(|| id.to_string(), |owner| owner.spec.name.clone());
+            StoreError::Damaged(format!("the subscriber {name}. It is enough to delete it"))
+        };
+        each.map(|(id, progress)| Ok((id, progress.map_err(|_| damaged(id))?))).collect()
+    }
+}
