@@ -19,7 +19,7 @@ pub(super) struct Export {
 }
 
 pub(super) async fn export(setup: &Setup, Export { stream }: Export) -> Result<(), Failure> {
-    let progress = output::progress(Some(0), false);
+    let progress = output::progress(Some(0), output::Unit::Entries);
     let found = match setup.unconfigured_streams().await {
         // A stream on services of its own can be exported while those of `main` are down.
         Err(error) if stream != MAIN_STREAM && setup.stream(&stream).is_ok() => {

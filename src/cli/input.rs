@@ -30,7 +30,7 @@ pub(super) fn open(path: &Path) -> Result<(impl BufRead + Send + use<>, Progress
         let length = Some(file.metadata().map_err(unreadable)?.len()).filter(|length| *length > 0);
         (Box::new(file), length)
     };
-    let progress = output::progress(length, true);
+    let progress = output::progress(length, output::Unit::Bytes);
     let text = DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)

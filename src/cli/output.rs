@@ -27,13 +27,18 @@ pub(super) fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
+pub(super) enum Unit {
+    Bytes,
+    Entries,
+}
+
 /// A progress bar that counts bytes or entries. It is drawn on standard error, if that is a
 /// terminal.
-pub(super) fn progress(length: Option<u64>, bytes: bool) -> ProgressBar {
-    let template = match (bytes, length) {
-        (true, None) => "{spinner} {bytes} {msg}",
-        (true, Some(_)) => "{bar:30} {bytes}/{total_bytes}, {eta} left {msg}",
-        (false, _) => "{bar:30} {human_pos}/{human_len} entries, {eta} left",
+pub(super) fn progress(length: Option<u64>, unit: Unit) -> ProgressBar {
+    let template = match (unit, length) {
+        (Unit::Bytes, None) => "{spinner} {bytes} {msg}",
+        (Unit::Bytes, Some(_)) => "{bar:30} {bytes}/{total_bytes}, {eta} left {msg}",
+        (Unit::Entries, _) => "{bar:30} {human_pos}/{human_len} entries, {eta} left",
     };
     let style =
         ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());

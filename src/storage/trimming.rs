@@ -9,7 +9,7 @@ use crate::runtime::outage::LogThrottle;
 
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 
-/// Whether a step of removal has found anything to do.
+/// Whether a step of background work has found anything to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     Progressed,

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Uptime,
-    outages::Millis,
+    outages::{Intake, Millis},
     stored::{AlertState, settings_key},
     uptime::now,
 };
@@ -68,10 +68,17 @@ impl Context {
     }
 }
 
+/// Where an alert's settings come from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    File,
+    Api,
+}
+
 pub(super) struct Alert {
     context: Arc<Context>,
     pub spec: Arc<AlertSpec>,
-    pub is_from_file: bool,
+    pub origin: Origin,
     pub follower: Follower<AlertState>,
     pub reader: Arc<Reader>,
     lease: Arc<Lease>,
@@ -109,7 +116,7 @@ impl FollowerJob<AlertState> for Alert {
         self.follower.update_quietly(|progress| {
             progress.tracker.outages.extend(&last_node);
             // Since that record, no node has been running this alert.
-            progress.tracker.outages.look(now(), true);
+            progress.tracker.outages.look(now(), Intake::Accepting);
         });
         self.adopt_settings(self.context.tail.fresh_head().await?);
         tokio::select! {
@@ -129,13 +136,13 @@ impl Alert {
         context: Arc<Context>,
         spec: Arc<AlertSpec>,
         lease: Arc<Lease>,
-        is_from_file: bool,
+        origin: Origin,
     ) -> Self {
         let follower =
             Follower::new(context.store.clone(), lease.clone(), &AlertState::key(&spec.name));
         let (reader, keys_changed) =
             (context.readers.reader(spec.filter.clone()), Default::default());
-        Self { context, spec, is_from_file, follower, reader, lease, keys_changed }
+        Self { context, spec, origin, follower, reader, lease, keys_changed }
     }
 
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
@@ -159,7 +166,8 @@ impl Alert {
         let (store, name) = (&*self.context.store, &self.spec.name);
         let is_defined = async || {
             Ok::<_, StoreError>(
-                self.is_from_file || store.state_value(&settings_key(name)).await?.is_some(),
+                self.origin == Origin::File
+                    || store.state_value(&settings_key(name)).await?.is_some(),
             )
         };
         if is_defined().await? {

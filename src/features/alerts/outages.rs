@@ -9,6 +9,13 @@ pub(super) type Millis = i64;
 const MAX_PAUSE: Millis = 1000;
 const MAX_KEPT: usize = 64;
 
+/// Whether a node is taking senders' events.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Intake {
+    Accepting,
+    Refusing,
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Outages {
     /// The record covers the time from `began_at` to `looked_at`.
@@ -22,10 +29,10 @@ pub(super) struct Outages {
 impl Outages {
     /// Extends the record to `now`. The time since the last call is an outage if the node is refusing
     /// events, or if that time is long.
-    pub fn look(&mut self, now: Millis, is_accepting: bool) {
+    pub fn look(&mut self, now: Millis, intake: Intake) {
         self.began_at.get_or_insert(now);
         if let Some(before) = self.looked_at.replace(now).filter(|before| *before < now)
-            && (!is_accepting || now - before > MAX_PAUSE)
+            && (intake == Intake::Refusing || now - before > MAX_PAUSE)
         {
             self.add(before, now);
         }
@@ -79,7 +86,7 @@ mod tests {
 
     fn record(times: impl IntoIterator<Item = Millis>) -> Outages {
         let mut outages = Outages::default();
-        times.into_iter().for_each(|now| outages.look(now, true));
+        times.into_iter().for_each(|now| outages.look(now, Intake::Accepting));
         outages
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{
     Context,
-    alert::{Alert, log_damage},
+    alert::{Alert, Origin, log_damage},
     stored::{AlertState, SETTINGS_PREFIX, settings_key},
     uptime,
 };
@@ -71,7 +71,7 @@ impl Definitions for Alerts {
         let spec = compile(name, &stored).inspect_err(|error| log_damage(name, error));
         let running = spec.map(|spec| {
             let (context, lease) = (self.context.clone(), self.shared_lease.clone());
-            let alert = Arc::new(Alert::new(context, Arc::new(spec), lease, false));
+            let alert = Arc::new(Alert::new(context, Arc::new(spec), lease, Origin::Api));
             Running { task: spawn(&self.tasks, &alert), alert }
         });
         self.stored.lock().insert(name.into(), running);
@@ -112,7 +112,7 @@ impl Alerts {
             (context.store.clone(), Arc::new(context), BTreeMap::new());
         for (name, spec) in &config.alerts {
             let lease = Lease::new(store.clone(), &settings_key(name));
-            let alert = Arc::new(Alert::new(context.clone(), spec.clone(), lease, true));
+            let alert = Arc::new(Alert::new(context.clone(), spec.clone(), lease, Origin::File));
             spawn(&tasks, &alert);
             in_file.insert(name.clone(), alert);
         }

@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 
 use super::{
     Alerts, Tracker,
-    alert::Alert,
+    alert::{Alert, Origin},
     change::timestamp,
     registry::{PutOutcome, no_alert},
     stored::AlertState,
@@ -77,7 +77,7 @@ impl Alerts {
         let text = |duration| humantime::format_duration(duration).to_string();
         let view = |AlertState { cursor, tracker, .. }: &AlertState| AlertView {
             name: spec.name.clone(),
-            read_only: alert.is_from_file,
+            read_only: alert.origin == Origin::File,
             filter: given.filter.clone(),
             by: given.by.clone(),
             above: given.above,

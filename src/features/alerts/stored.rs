@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Change, Tracker, uptime::UPTIME_PREFIX};
+use super::{Change, Tracker, outages::Intake, uptime::UPTIME_PREFIX};
 use crate::{
     event::{Seq, json, time},
     storage::{Result, StateStore, StateValue, Store, StoreError, state},
@@ -49,7 +49,7 @@ impl AlertState {
         let mut progress =
             Self { id: Uuid::new_v4(), cursor: store.head().await?, ..Self::default() };
         // An outage can begin before the alert has saved anything else.
-        progress.tracker.outages.look(time::now().as_millisecond(), true);
+        progress.tracker.outages.look(time::now().as_millisecond(), Intake::Accepting);
         let value = StateValue {
             key: Self::key(name),
             version: state::latest(),

@@ -118,7 +118,7 @@ impl Tracker {
             // A replayed event that arrived before the silence does not end it.
             Trigger::Silence(_) if is_newest => {
                 let firing = tracked.firing.take_if(|firing| time >= firing.since);
-                firing.map(|firing| firing.change(key, false, 1, time))
+                firing.map(|firing| firing.resolved(key, 1, time))
             }
             Trigger::Silence(_) => None,
         });
@@ -159,9 +159,8 @@ impl Tracker {
     /// Resolves what is firing, and forgets all keys.
     pub(super) fn reset(&mut self, now: Millis, changes: &mut Vec<Change>) {
         let keys = std::mem::take(&mut self.keys).into_iter();
-        changes.extend(
-            keys.filter_map(|(key, tracked)| Some(tracked.firing?.change(&key, false, 0, now))),
-        );
+        changes
+            .extend(keys.filter_map(|(key, tracked)| Some(tracked.firing?.resolved(&key, 0, now))));
         self.full_at = None;
     }
 }
@@ -190,16 +189,11 @@ impl Tracked {
         match trigger {
             Trigger::Above { window, .. } => {
                 let recent = self.arrivals.iter().filter(|(time, _)| time + millis(window) > due);
-                Some(self.firing.take()?.change(
-                    key,
-                    false,
-                    recent.map(|(_, count)| count).sum(),
-                    due,
-                ))
+                Some(self.firing.take()?.resolved(key, recent.map(|(_, count)| count).sum(), due))
             }
             Trigger::Silence(_) => {
                 let firing = Firing { since: due, cause: self.seen.1, above_until: 0 };
-                Some(self.firing.insert(firing).change(key, true, 0, due))
+                Some(self.firing.insert(firing).began(key, 0, due))
             }
         }
     }
@@ -236,13 +230,17 @@ impl Tracked {
             cause: seq,
             above_until,
         })?;
-        Some(self.firing.insert(firing).change(key, true, total, time))
+        Some(self.firing.insert(firing).began(key, total, time))
     }
 }
 
 impl Firing {
-    fn change(self, key: &str, is_firing: bool, count: u64, at: Millis) -> Change {
-        Change { key: key.into(), is_firing, count, at, since: self.since, cause: self.cause }
+    fn began(self, key: &str, count: u64, at: Millis) -> Change {
+        Change { key: key.into(), is_firing: true, count, at, since: self.since, cause: self.cause }
+    }
+
+    fn resolved(self, key: &str, count: u64, at: Millis) -> Change {
+        Change { is_firing: false, ..self.began(key, count, at) }
     }
 }
 
@@ -252,7 +250,10 @@ mod tests {
 
     use proptest::prelude::*;
 
-    use super::*;
+    use super::{
+        super::outages::Intake::{Accepting, Refusing},
+        *,
+    };
 
     fn above(count: u64, window: u64) -> Trigger {
         Trigger::Above { count, window: Duration::from_millis(window) }
@@ -316,8 +317,10 @@ mod tests {
         let wanted = [(15_000, true), (30_000, false), (40_000, true)];
         assert_eq!(changes(Tracker::default(), SILENCE, &[0, 5000, 30_000, 6000], 50_000), wanted);
         let mut tracker = Tracker::default();
-        for (now, is_accepting) in [(8000, true), (28_000, true), (28_500, false), (29_000, true)] {
-            tracker.outages.look(now, is_accepting);
+        for (now, intake) in
+            [(8000, Accepting), (28_000, Accepting), (28_500, Refusing), (29_000, Accepting)]
+        {
+            tracker.outages.look(now, intake);
         }
         assert_eq!(changes(tracker, SILENCE, &[0, 5000], 50_000), [(35_500, true)]);
     }

@@ -9,7 +9,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::outages::{Millis, Outages};
+use super::outages::{Intake, Millis, Outages};
 use crate::{
     event::{json, time},
     runtime::{
@@ -56,7 +56,7 @@ impl Uptime {
         let faults = self.health.faults();
         let is_accepting = faults.iter().all(|fault| fault.component == Component::Task);
         let mut outages = self.outages.lock();
-        outages.look(now(), is_accepting);
+        outages.look(now(), if is_accepting { Intake::Accepting } else { Intake::Refusing });
         outages.clone()
     }
 

@@ -21,7 +21,10 @@ use crate::{
     runtime::outage::{Outage, TaskError},
     storage::{
         Order, SaveOutcome, Select, StoreError,
-        log::{Batch, Follower, FollowerJob, Lease, index::Segment},
+        log::{
+            Batch, Follower, FollowerJob, Lease,
+            index::{Rewrite, Segment},
+        },
         state,
     },
 };
@@ -288,7 +291,7 @@ impl<'a> Run<'a> {
         let trimmed = state::trimmed_through(&**store).await?;
         numbers.extend((trimmed > 0).then(|| Segment::holding(trimmed + 1)));
         for number in numbers {
-            if index.rewrite(number).await? {
+            if index.rewrite(number).await? == Rewrite::Done {
                 self.follower.update(|job| job.segments.remove(&number));
             }
         }

@@ -36,27 +36,37 @@ impl Unanswered {
     pub async fn settle(&mut self, store: &dyn Store) -> Result<()> {
         store.settle().await?;
         for (entries, _) in self.0.iter().filter(|(_, sent_at)| sent_at.elapsed() < LIFETIME) {
-            while resend_rest(store, entries).await? {}
+            while resend_rest(store, entries).await? == Resend::FoundSeqTaken {}
         }
         self.0.clear();
         Ok(())
     }
 }
 
-/// A resend either takes the seqs or finds one taken. Returns true for the second, since it may be
-/// the first copy that is landing part by part.
-async fn resend_rest(store: &dyn Store, entries: &[Entry]) -> Result<bool> {
+#[derive(PartialEq)]
+enum Resend {
+    /// No more of the entries can land.
+    Settled,
+    /// The first copy may be landing part by part, so the rest has to be sent again.
+    FoundSeqTaken,
+}
+
+async fn resend_rest(store: &dyn Store, entries: &[Entry]) -> Result<Resend> {
     let (log, head): (&dyn LogStore, _) = (store, store.head().await?);
     let Some(next) = entries.iter().position(|entry| entry.seq() == head + 1) else {
-        return Ok(false);
+        return Ok(Resend::Settled);
     };
     // The first copy has stopped at another writer's entry, and the rest was not checked against that.
     if next > 0 && log.find(entries[next - 1].raw.id).await?.is_none() {
-        return Ok(false);
+        return Ok(Resend::Settled);
     }
     let inserted = store.insert_for_senders(&Vec::from_iter(&entries[next..])).await?;
     store.settle().await?;
-    Ok(inserted.stopped_by == Some(Clash::Seq))
+    Ok(if inserted.stopped_by == Some(Clash::Seq) {
+        Resend::FoundSeqTaken
+    } else {
+        Resend::Settled
+    })
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ use crate::{
     runtime::outage::TaskError,
     storage::{
         Clash, Inserted, Order, Result, Select, Store, StoreError,
-        log::{AppendLock, Appender, Head},
+        log::{AppendLock, Appender, Head, Landed},
     },
 };
 
@@ -166,8 +166,8 @@ impl RecordWriter {
         let mut unanswered = self.unanswered.lock().await;
         let earlier = unanswered.clone();
         unanswered.add(entries.clone());
-        let (Inserted { count, stopped_by }, is_visible) =
-            lock.append_after(head, &entries).await?;
+        let (Inserted { count, stopped_by }, landed) = lock.append_after(head, &entries).await?;
+        let is_visible = landed == Landed::InLog;
         // An earlier write can only still land if this one has taken no seq.
         *unanswered = if count == 0 { earlier } else { Unanswered::default() };
 

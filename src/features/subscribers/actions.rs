@@ -83,7 +83,7 @@ impl Subscribers {
             let (settings, secret) =
                 with_hidden_settings(given.clone(), old.as_ref().map(|(old, _)| old))?;
             let spec = self.check(name, &settings)?;
-            let definition = Definition::new(settings, false);
+            let definition = Definition::new(settings);
             let outcome = match &old {
                 None => {
                     let progress = self.first_progress(&spec).await?;

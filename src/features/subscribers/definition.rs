@@ -56,10 +56,10 @@ pub(super) fn progress_key(id: Uuid) -> String {
 }
 
 impl Definition {
-    pub(super) fn new(settings: Map<String, Value>, is_from_file: bool) -> Self {
+    pub(super) fn new(settings: Map<String, Value>) -> Self {
         Self {
             id: Uuid::now_v7(),
-            is_from_file,
+            is_from_file: false,
             settings,
             previous_secret: None,
             retry_asked_at: None,
@@ -76,7 +76,8 @@ impl Definition {
             ("secret", json!(given.secret.as_ref().map(ExposeSecret::expose_secret))),
         ];
         let given = settings.into_iter().filter(|(_, value)| !value.is_null());
-        Self::new(given.map(|(name, value)| (name.into(), value)).collect(), true)
+        let settings = given.map(|(name, value)| (name.into(), value)).collect();
+        Self { is_from_file: true, ..Self::new(settings) }
     }
 
     pub(super) fn secret(&self) -> Option<&str> {

@@ -13,7 +13,7 @@ mod tail;
 mod watch;
 mod watchdog;
 
-pub use appender::{AppendLock, Appender, Batch, Head, Outcome};
+pub use appender::{AppendLock, Appender, Batch, Head, Landed, Outcome};
 pub use follower::{Checkpoint, Follower, FollowerJob, Lease, LeaseUser, SaveLimit};
 pub use read::{LogRead, read_kept, read_seqs};
 pub use reader::{Reader, Readers};

@@ -20,6 +20,11 @@ const INTERVAL_WHILE_FAILING: Duration = Duration::from_millis(100);
 /// As long as a sender waits for a write.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
+enum Schema {
+    Complete,
+    Incomplete,
+}
+
 pub struct Watchdog {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
@@ -67,8 +72,8 @@ impl Watchdog {
                 timeout(PROBE_TIMEOUT, self.probe()).await.unwrap_or_else(|_| Err(timed_out()));
             self.health.record(Check::StoreProbe, &probe);
             match probe {
-                Ok(true) => sleep(INTERVAL).await,
-                Ok(false) => self.restore().await?,
+                Ok(Schema::Complete) => sleep(INTERVAL).await,
+                Ok(Schema::Incomplete) => self.restore().await?,
                 Err(error @ StoreError::Unavailable(_)) => {
                     outage.log(&error);
                     sleep(INTERVAL_WHILE_FAILING).await;
@@ -78,12 +83,11 @@ impl Watchdog {
         }
     }
 
-    /// Returns whether the schema is complete.
-    async fn probe(&self) -> Result<bool> {
+    async fn probe(&self) -> Result<Schema> {
         if !self.store.missing_schema().await?.is_empty() {
-            return Ok(false);
+            return Ok(Schema::Incomplete);
         }
-        self.store.check_writable().await.map(|()| true)
+        self.store.check_writable().await.map(|()| Schema::Complete)
     }
 
     /// Without the index on ids an event could be stored twice, so this node appends nothing until

@@ -26,7 +26,7 @@ use async_trait::async_trait;
 use rusqlite::{Connection, Params, Row};
 use tokio::{sync::Notify, time::timeout};
 
-use super::{Order, PageLimit, Result, Store, StoreError, state::TRIMMED};
+use super::{Order, PageLimit, Result, Store, StoreError, state::TRIMMED, trimming::Step};
 use crate::runtime::memory::{CacheShare, MemoryBudget};
 use database::{Database, DatabaseError, damaged};
 
@@ -152,8 +152,9 @@ impl Store for SqliteStore {
     async fn recover(&self) -> Result<()> {
         self.recover_ids().await?;
         while self.has_too_many_runs()
-            && self.compact_ids(TRIMMED.load(self).await?.removed).await?
-        {}
+            && self.compact_ids(TRIMMED.load(self).await?.removed).await? == Step::Progressed
+        {
+        }
         Ok(())
     }
 
@@ -161,8 +162,9 @@ impl Store for SqliteStore {
         loop {
             self.seal_blocks().await?;
             self.save_ids(self.max_recent_ids()).await?;
-            let may_shrink_more = self.database.shrink().await?;
-            if !self.compact_ids(TRIMMED.load(self).await?.removed).await? && !may_shrink_more {
+            let shrinking = self.database.shrink().await?;
+            let merging = self.compact_ids(TRIMMED.load(self).await?.removed).await?;
+            if shrinking == Step::Idle && merging == Step::Idle {
                 return Ok(());
             }
         }

@@ -26,6 +26,13 @@ pub use batch::{Batch, Outcome};
 /// an insert at those seqs would wrongly succeed.
 const HEAD_LIFETIME: Duration = Duration::from_secs(2);
 
+#[derive(PartialEq)]
+pub enum Landed {
+    InLog,
+    /// Retention had passed these seqs, so no reader will see the entries.
+    BelowRetention,
+}
+
 pub struct Appender {
     store: Arc<dyn Store>,
     tail: Arc<Tail>,
@@ -100,19 +107,18 @@ impl AppendLock<'_> {
         }
     }
 
-    /// Appends entries numbered from `head.seq + 1`, up to the first whose seq is taken. Also returns
-    /// whether readers will see them, which they do not below the retention mark.
+    /// Appends entries numbered from `head.seq + 1`, up to the first whose seq is taken.
     pub async fn append_after(
         &mut self,
         head: Head,
         entries: &[Entry],
-    ) -> Result<(Inserted, bool)> {
+    ) -> Result<(Inserted, Landed)> {
         let inserted = self.store.insert_for_senders(&Vec::from_iter(entries)).await?;
-        let is_visible = !self.is_below_retention(head).await?;
-        if is_visible {
-            self.tail.extend(entries[..inserted.count].iter().cloned());
+        if self.is_below_retention(head).await? {
+            return Ok((inserted, Landed::BelowRetention));
         }
-        Ok((inserted, is_visible))
+        self.tail.extend(entries[..inserted.count].iter().cloned());
+        Ok((inserted, Landed::InLog))
     }
 
     /// Runs one insert, and records the outcomes that it determines.

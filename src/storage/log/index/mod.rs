@@ -36,6 +36,7 @@ use crate::{
     },
 };
 pub use columns::{Row, Rows};
+pub use rewrite::Rewrite;
 pub use search::Found;
 pub use segment::{Keys, Segment};
 use summary::SummaryBuilder;

@@ -20,6 +20,13 @@ const REBUILD_TERM: Duration = Duration::from_secs(5);
 /// How many segments are checked for a summary at once.
 const REBUILD_WINDOW: u64 = 1024;
 
+#[derive(PartialEq)]
+pub enum Rewrite {
+    Done,
+    /// The segment is still in memory, and will be built from the log anyway.
+    NotStoredYet,
+}
+
 impl Index {
     /// Writes the summaries that stored segments lack, newest first, and then has nothing more to do.
     pub async fn rebuild(self: Arc<Self>) -> Result<(), TaskError> {
@@ -60,19 +67,19 @@ impl Index {
         Ok(())
     }
 
-    /// Returns false if the segment is not stored yet, and so will be built from the log anyway.
-    pub async fn rewrite(&self, number: u64) -> Result<bool> {
+    /// Builds a stored segment and its summary again, from the log as it is now.
+    pub async fn rewrite(&self, number: u64) -> Result<Rewrite> {
         let rewrite = async {
             if self.store.last_segment().await? < Some(number) {
-                return Ok(false);
+                return Ok(Rewrite::NotStoredYet);
             }
             let (segment, summary) = self.build(number).await?;
             if let Some(segment) = segment {
                 self.store.replace_segment(segment).await?;
             }
-            self.store.put_summaries(Vec::from_iter(summary)).await.map(|()| true)
+            self.store.put_summaries(Vec::from_iter(summary)).await.map(|()| Rewrite::Done)
         };
-        Ok(self.unless_damaged(rewrite.await)?.unwrap_or(true))
+        Ok(self.unless_damaged(rewrite.await)?.unwrap_or(Rewrite::Done))
     }
 
     /// There is no summary if an entry cannot be read, and neither if all are trimmed.

@@ -3,6 +3,7 @@
 use rusqlite::Connection;
 
 use super::{Database, DatabaseError, Growth, checkpoint::PAGE_BYTES};
+use crate::storage::trimming::Step;
 
 /// Free pages are reused, so some are kept: a sixteenth of the file, and at least this many.
 const MIN_KEPT_PAGES: u64 = (1 << 20) / PAGE_BYTES;
@@ -19,31 +20,30 @@ fn surplus(connection: &Connection) -> rusqlite::Result<u64> {
     Ok(pages(connection, "freelist_count")?.saturating_sub(kept))
 }
 
-/// Returns whether any page was released.
-fn release_some(connection: &Connection) -> rusqlite::Result<bool> {
-    let mut released = false;
+fn release_some(connection: &Connection) -> rusqlite::Result<Step> {
+    let mut step = Step::Idle;
     if surplus(connection)? > 0 {
         // The statement gives a row for each page, and only works as far as it is read.
         connection.pragma(None, "incremental_vacuum", STEP_PAGES, |_| {
-            released = true;
+            step = Step::Progressed;
             Ok(())
         })?;
     }
-    Ok(released)
+    Ok(step)
 }
 
 impl Database {
-    /// Does one step, and returns whether more may be due.
-    pub async fn shrink(&self) -> Result<bool, DatabaseError> {
+    /// Gives some free pages back to the file system, if there are too many.
+    pub async fn shrink(&self) -> Result<Step, DatabaseError> {
         if self.read(surplus).await? > 0 {
             match self.write(Growth::None, release_some).await {
-                Ok(true) => return Ok(true),
+                Ok(Step::Progressed) => return Ok(Step::Progressed),
                 // A damaged page cannot be moved. The free pages before it are still reused.
-                Ok(false) | Err(DatabaseError::Damaged(_)) => {}
+                Ok(Step::Idle) | Err(DatabaseError::Damaged(_)) => {}
                 Err(error) => return Err(error),
             }
         }
-        self.cut_released_pages().await.map(|()| false)
+        self.cut_released_pages().await.map(|()| Step::Idle)
     }
 
     /// Only a checkpoint cuts the file, and an idle node would not reach one. A reader of an older
@@ -69,7 +69,7 @@ mod tests {
         let database = Database::open(folder.path()).unwrap();
         let write = |sql| database.write(Growth::None, move |writer| writer.execute_batch(sql));
         let shrunk_bytes = async || {
-            while database.shrink().await.unwrap() {}
+            while database.shrink().await.unwrap() == Step::Progressed {}
             database.flush().await.unwrap();
             database.path.metadata().unwrap().len()
         };

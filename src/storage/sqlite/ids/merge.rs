@@ -23,6 +23,7 @@ use crate::{
             SqliteStore,
             database::{DatabaseError, Growth, is_damage},
         },
+        trimming::Step,
     },
 };
 
@@ -97,17 +98,17 @@ impl Survivors {
     }
 }
 
-/// Deletes some buckets that belong to no run. Returns whether there were any.
-fn delete_orphans(connection: &Connection) -> rusqlite::Result<bool> {
+/// Deletes some buckets that belong to no run.
+fn delete_orphans(connection: &Connection) -> rusqlite::Result<Step> {
     let sql = "DELETE FROM id_buckets WHERE key IN
                (SELECT key FROM id_buckets WHERE key >= ? AND key < ? LIMIT ?)";
     let mut delete = connection.prepare_cached(sql)?;
     for keys in orphan_keys(connection)? {
         if delete.execute((keys.start, keys.end, MAX_DELETED_BUCKETS))? > 0 {
-            return Ok(true);
+            return Ok(Step::Progressed);
         }
     }
-    Ok(false)
+    Ok(Step::Idle)
 }
 
 /// The ranges of bucket keys between those of the runs.
@@ -120,9 +121,8 @@ fn orphan_keys(connection: &Connection) -> rusqlite::Result<Vec<Range<u64>>> {
 }
 
 impl SqliteStore {
-    /// Does one merge, if any is due, and returns whether it did. Retention has removed the events
-    /// up to `removed`.
-    pub(in crate::storage::sqlite) async fn compact_ids(&self, removed: Seq) -> Result<bool> {
+    /// Does one merge, if any is due. Retention has removed the events up to `removed`.
+    pub(in crate::storage::sqlite) async fn compact_ids(&self, removed: Seq) -> Result<Step> {
         self.recover_ids().await?;
         let _turn = self.ids.rewriting.lock().await;
         let step = async {
@@ -130,15 +130,18 @@ impl SqliteStore {
             let runs = self.runs();
             let sources = choose(&runs, removed, self.database.room());
             if self.may_have_orphans.load(Relaxed) {
-                while self.database.write(Growth::None, delete_orphans).await? {}
+                while self.database.write(Growth::None, delete_orphans).await? == Step::Progressed {
+                }
             }
             self.may_have_orphans.store(sources.is_some(), Relaxed);
             match sources {
-                Some(sources) => self.merge(sources.into(), removed).await.map(|()| true),
-                None => Ok(false),
+                Some(sources) => {
+                    self.merge(sources.into(), removed).await.map(|()| Step::Progressed)
+                }
+                None => Ok(Step::Idle),
             }
         };
-        Ok(self.ids.unless_damaged(step.await)?.unwrap_or(true))
+        Ok(self.ids.unless_damaged(step.await)?.unwrap_or(Step::Progressed))
     }
 
     pub(in crate::storage::sqlite) fn has_too_many_runs(&self) -> bool {

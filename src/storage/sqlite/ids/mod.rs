@@ -207,7 +207,8 @@ impl SqliteStore {
 
     /// Compaction saves the ids in memory. If that is busy with a merge, an append does it instead.
     pub(super) async fn make_room_for_ids(&self) -> Result<()> {
-        let (recent, max) = (self.ids.recent.lock().len(), self.max_recent_ids());
+        let max = self.max_recent_ids();
+        let recent = self.ids.recent.lock().len();
         if recent >= 2 * max {
             self.save_ids(2 * max).await?;
         } else if recent >= max {
