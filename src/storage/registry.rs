@@ -37,6 +37,11 @@ pub trait Definitions: Send + Sync {
     /// Brings the node in step with one definition, which is `None` if it has been deleted. The
     /// registry makes one call at a time. If a call fails or is dropped, it is made again later.
     async fn apply(&self, name: &str, stored: Option<StateValue>) -> Result<()>;
+
+    /// Takes note that the store cannot read the definition `name`. An error fails the refresh.
+    fn note_damage(&self, _name: &str, error: StoreError) -> Result<()> {
+        Err(error)
+    }
 }
 
 pub struct Registry {
@@ -212,17 +217,28 @@ impl Registry {
     ) -> Result<()> {
         let mut loaded = HashMap::new();
         if names.len() > MAX_SINGLE_READS {
-            let all = self.store.state(self.prefix).await?.into_iter();
-            loaded.extend(all.map(|stored| (stored.key.clone(), stored)));
+            let all = match self.store.state(self.prefix).await {
+                Err(StoreError::Damaged(_)) => Vec::new(),
+                all => all?,
+            };
+            loaded.extend(all.into_iter().map(|stored| (stored.key.clone(), stored)));
         }
         let mut outcome = Ok(());
         for name in names {
             let key = [self.prefix, &name].concat();
             let stored = match loaded.remove(&key) {
-                Some(stored) => Some(stored),
-                None => self.store.state_value(&key).await?,
+                Some(stored) => Ok(Some(stored)),
+                None => self.store.state_value(&key).await,
             };
-            match applied.apply(definitions, &name, stored).await {
+            let applying = match stored {
+                Err(error @ StoreError::Damaged(_)) => {
+                    // No stored value has this version, so any later change or deletion is applied.
+                    applied.versions.insert(name.clone(), u64::MAX);
+                    definitions.note_damage(&name, error)
+                }
+                stored => applied.apply(definitions, &name, stored?).await,
+            };
+            match applying {
                 Err(error @ StoreError::Damaged(_)) => outcome = Err(error),
                 other => other?,
             }

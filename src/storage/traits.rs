@@ -118,6 +118,10 @@ pub trait LogStore: Send + Sync {
         self.insert(entries).await
     }
 
+    /// Puts entries back below the retention mark, and skips those whose seqs are taken. The seqs
+    /// are rising.
+    async fn put_back(&self, entries: Vec<Entry>) -> Result<()>;
+
     /// One page of at most `limit` entries: see [`PageLimit`].
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>>;
 

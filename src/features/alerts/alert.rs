@@ -14,7 +14,7 @@ use super::{
     Uptime,
     outages::{Intake, Millis},
     stored::{AlertState, settings_key},
-    uptime::now,
+    uptime::{MAX_SAVE_INTERVAL, now},
 };
 use crate::{
     broker::{Broker, roll_call::RollCall, topology::WORK_QUEUE},
@@ -35,8 +35,8 @@ use crate::{
 /// An alert that has caught up rests for this long, so that it takes many commits at once.
 const BATCH_PAUSE: Duration = Duration::from_millis(100);
 /// While the log grows and nothing in it matches, an alert moves its stored cursor up this often. If
-/// retention passed that cursor, the alert would be late after a crash.
-const CURSOR_INTERVAL: Duration = Duration::from_mins(10);
+/// retention passed that cursor, which by default takes five minutes, a crash would make it late.
+const CURSOR_INTERVAL: Duration = Duration::from_mins(2);
 const DAMAGE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_ENTRIES: usize = 1024;
 
@@ -213,7 +213,7 @@ impl Alert {
                 let page = self.reader.read(cursor + 1..=head, PAGE_ENTRIES).await?;
                 // A page that was read before an erasure may hold what that has erased.
                 if erasures == tail.erasures() {
-                    self.observe(page);
+                    self.observe(cursor, page);
                 }
             }
             let mut keys_changed = self.keys_changed.subscribe();
@@ -230,11 +230,14 @@ impl Alert {
         Ok(())
     }
 
-    fn observe(&self, page: LogRead) {
+    /// `page` follows the seq `after`. Here and below, an erasure may have replaced the state with an
+    /// older one since the job last looked at it.
+    fn observe(&self, after: Seq, page: LogRead) {
         if !matches!(&page, LogRead::Entries { entries, .. } if entries.is_empty()) {
             self.keys_changed.send_replace(());
         }
         self.update(|AlertState { cursor, tracker, pending, .. }| match page {
+            _ if *cursor != after => {}
             LogRead::Entries { entries, through } => {
                 let was_full = tracker.full_at.is_some();
                 entries.iter().for_each(|entry| tracker.observe(&self.spec, entry, pending));
@@ -282,7 +285,11 @@ impl Alert {
                 }
             }
         }
-        self.follower.update(|progress| _ = progress.pending.drain(..changes.len()));
+        self.follower.update(|progress| {
+            if progress.pending.starts_with(&changes) {
+                progress.pending.drain(..changes.len());
+            }
+        });
         Ok(SaveOutcome::Saved)
     }
 
@@ -310,7 +317,9 @@ impl Alert {
                 sleep(BATCH_PAUSE / 4).await;
             }
             self.update(|progress| {
-                progress.tracker.pass_time(trigger, time, &mut progress.pending)
+                if self.reader.skip(progress.cursor) >= seq {
+                    progress.tracker.pass_time(trigger, time, &mut progress.pending);
+                }
             });
             self.keys_changed.send_replace(());
         }
@@ -338,6 +347,6 @@ impl Alert {
 
     fn save_interval(&self) -> Duration {
         let (Trigger::Above { window: time, .. } | Trigger::Silence(time)) = self.spec.trigger;
-        (time / 10).clamp(Duration::from_secs(1), Duration::from_secs(5))
+        (time / 10).clamp(Duration::from_secs(1), MAX_SAVE_INTERVAL)
     }
 }

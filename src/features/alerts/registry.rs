@@ -77,6 +77,15 @@ impl Definitions for Alerts {
         self.stored.lock().insert(name.into(), running);
         Ok(())
     }
+
+    /// An alert that is running goes on with the settings that it has.
+    fn note_damage(&self, name: &str, error: StoreError) -> Result<()> {
+        self.stored.lock().entry(name.into()).or_insert_with(|| {
+            log_damage(name, &error);
+            Err(error)
+        });
+        Ok(())
+    }
 }
 
 fn compile(name: &str, stored: &StateValue) -> Result<AlertSpec> {

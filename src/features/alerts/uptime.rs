@@ -21,6 +21,7 @@ use crate::{
 
 /// The name of a lease follows this prefix, since the alerts under one lease run on one node.
 pub(super) const UPTIME_PREFIX: &str = "alert-uptime:";
+pub(super) const MAX_SAVE_INTERVAL: Duration = Duration::from_secs(5);
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Uptime {
@@ -66,16 +67,23 @@ impl Uptime {
         Ok(stored.and_then(|stored| serde_json::from_str(&stored.value).ok()).unwrap_or_default())
     }
 
-    /// Saves the record, unless another alert under `lease` has had it saved within `max_age`.
+    /// Extends the stored record of `lease` to now, unless this node has done so within `max_age`.
     pub(super) async fn save(&self, lease: &str, max_age: Duration) -> Result<()> {
-        {
+        let last_save = {
             let mut saved_at = self.saved_at.lock();
             if saved_at.get(lease).is_some_and(|at| at.elapsed() < max_age) {
                 return Ok(());
             }
-            saved_at.insert(lease.into(), Instant::now());
+            saved_at.insert(lease.into(), Instant::now())
+        };
+        // The stored record stays a part of the new one, since an alert may not have loaded it yet.
+        let mut record = self.load(lease).await?;
+        if last_save.is_none_or(|at| at.elapsed() > 2 * MAX_SAVE_INTERVAL) {
+            // This node may have taken the alerts over, and their node may have been down until now.
+            record.look(now(), Intake::Accepting);
         }
-        let (version, value) = (state::latest(), json::to_string(&self.current()));
+        record.extend(&self.current());
+        let (version, value) = (state::latest(), json::to_string(&record));
         self.store.advance_state(StateValue { key: key(lease), version, value }).await
     }
 }

@@ -16,7 +16,7 @@ use crate::{
         lists::{ALL_POSITIONS, ListItem, ListKind},
         log::{
             damage::{Salvaged, read_consecutive, salvage},
-            retention::HOLD_PREFIX,
+            retention::{HOLD_PREFIX, Hold},
         },
         state::{self, Totals, Trimmed},
     },
@@ -49,7 +49,6 @@ pub async fn export(
         Err(StoreError::Damaged(_)) => None,
         saved => Some(saved?),
     };
-    // After the retention mark, so that the holds cover all that is owed up to it.
     let values = match saved_state(store).await {
         Err(StoreError::Damaged(_)) => None,
         saved => Some(saved?),
@@ -70,19 +69,25 @@ pub async fn export(
     if subscribers.is_none() {
         writer.record_loss("the subscribers and their cursors".into());
     }
+    // They are read after the retention mark, so that they cover all that is owed up to it.
+    let holds = match store.state(HOLD_PREFIX).await {
+        Err(StoreError::Damaged(_)) => {
+            let widest = |saved: &Saved| Hold::up_to(trimmed).to_state(saved.definition.id, 0);
+            subscribers.iter().flatten().map(widest).collect()
+        }
+        holds => holds?,
+    };
     let mut lists = Vec::new();
     for saved in subscribers.into_iter().flatten() {
         lists.extend(ListKind::ALL.map(|kind| kind.of(saved.definition.id)));
         writer.write(&Line::Subscriber(saved))?;
     }
+    holds.into_iter().try_for_each(|hold| writer.write(&Line::State(hold)))?;
     match values {
         Some(values) => {
             values.into_iter().try_for_each(|value| writer.write(&Line::State(value)))?
         }
-        None => writer.record_loss(
-            "the alerts, the erasures, and the facts that retention has kept for subscribers"
-                .into(),
-        ),
+        None => writer.record_loss("the alerts and erasures".into()),
     }
     match StoredKey::load_all(store).await {
         Err(StoreError::Damaged(_)) => writer.record_loss("the keys".into()),
@@ -90,9 +95,13 @@ pub async fn export(
     }
     // The log goes first, oldest entries first, to stay ahead of retention.
     writer.log(trimmed + 1..=head).await?;
-    let records = |range, limit| store.read(Select::Range(range), Order::OldestFirst, limit);
+    // Newest first, since retention may remove a record's old value and then its tombstone meanwhile.
+    // In the other order, the backup could have the value alone.
+    let kept = |range, limit| store.read(Select::Range(range), Order::NewestFirst, limit);
     writer
-        .write_range("the records of seqs", 1..=trimmed, records, |e| Ok((e.seq(), Line::Entry(e))))
+        .write_range("the records of seqs", (1..=trimmed, Order::NewestFirst), kept, |e| {
+            Ok((e.seq(), Line::Entry(e)))
+        })
         .await?;
     // If retention has passed our head, it may have removed a record's value because of a newer one
     // that is not in the backup.
@@ -101,12 +110,16 @@ pub async fn export(
     }
     let audit = |range, limit| store.audit(range, Order::OldestFirst, limit);
     writer
-        .write_range("the audit of seqs", 1..=head, audit, |line| Ok((line.seq, Line::Audit(line))))
+        .write_range("the audit of seqs", (1..=head, Order::OldestFirst), audit, |line| {
+            Ok((line.seq, Line::Audit(line)))
+        })
         .await?;
     for list in lists {
         let items = |positions, limit| store.items(list, positions, Order::OldestFirst, limit);
         let line = |item: ListItem| Ok((item.position, Line::Item(item)));
-        writer.write_range("a subscriber's items", ALL_POSITIONS, items, line).await?;
+        writer
+            .write_range("a subscriber's items", (ALL_POSITIONS, Order::OldestFirst), items, line)
+            .await?;
     }
     writer.dead_letters().await?;
     if let Some(queues) = queues {
@@ -119,9 +132,7 @@ pub async fn export(
 
 async fn saved_state(store: &dyn Store) -> Result<Vec<StateValue>> {
     let mut values = Vec::new();
-    for prefix in
-        alerts::STATE_PREFIXES.into_iter().chain(erasure::STATE_PREFIXES).chain([HOLD_PREFIX])
-    {
+    for prefix in alerts::STATE_PREFIXES.into_iter().chain(erasure::STATE_PREFIXES) {
         values.extend(store.state(prefix).await?);
     }
     Ok(values)
@@ -285,13 +296,13 @@ impl Writer<'_> {
     async fn write_range<T, F: Future<Output = Result<Vec<T>>>>(
         &mut self,
         what: &str,
-        mut range: RangeInclusive<u64>,
+        (mut range, order): (RangeInclusive<u64>, Order),
         read: impl Fn(RangeInclusive<u64>, usize) -> F,
         numbered_line: impl Fn(T) -> Result<(u64, Line), BackupError>,
     ) -> Result<(), BackupError> {
         while !range.is_empty() {
-            let mut last = *range.end();
-            match salvage(range.clone(), Order::OldestFirst, PAGE, &read).await? {
+            let mut last = order.last(&range);
+            match salvage(range.clone(), order, PAGE, &read).await? {
                 Salvaged::Intact(page) => {
                     for item in page {
                         let line;
@@ -300,11 +311,11 @@ impl Writer<'_> {
                     }
                 }
                 Salvaged::Damaged(damaged) => {
-                    last = *damaged.end();
-                    self.record_loss(format!("{what} {} to {last}", damaged.start()));
+                    last = order.last(&damaged);
+                    self.record_loss(format!("{what} {} to {}", damaged.start(), damaged.end()));
                 }
             }
-            range = Order::OldestFirst.rest(&range, last);
+            range = order.rest(&range, last);
         }
         Ok(())
     }
@@ -344,7 +355,7 @@ impl Writer<'_> {
             ids => ids?,
         };
         let read = |ids, limit| queues.messages(ids, limit);
-        self.write_range("the queued messages", ids, read, |message| {
+        self.write_range("the queued messages", (ids, Order::OldestFirst), read, |message| {
             let QueuedMessage { id, queue, properties, body } = message;
             Ok((id, Line::Message { queue, properties, body: Body::new(&body) }))
         })

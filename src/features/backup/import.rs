@@ -20,7 +20,7 @@ use crate::{
     },
     runtime::outage::OpenError,
     storage::{
-        AuditLine, Clash, DeadLetter, Inserted, Order, Store,
+        AuditLine, DeadLetter, Inserted, Order, Store,
         lists::{Admission, ListItem},
         state,
     },
@@ -226,26 +226,23 @@ impl Import<'_> {
         Ok(())
     }
 
-    async fn write_entries(&self, mut entries: Vec<Entry>) -> Result<(), BackupError> {
-        while !entries.is_empty() {
+    async fn write_entries(&self, entries: Vec<Entry>) -> Result<(), BackupError> {
+        let (mut kept, entries): (Vec<_>, Vec<_>) =
+            entries.into_iter().partition(|entry| entry.seq() <= self.header.trimmed.through);
+        if !entries.is_empty() {
             let Inserted { count, stopped_by } =
                 self.store.insert(&Vec::from_iter(&entries)).await?;
-            entries.drain(..count);
-            match (entries.first_mut(), stopped_by) {
-                // The id of an entry that stays only for a subscriber may have been used again since,
-                // and a store takes each id once.
-                (Some(entry), Some(Clash::Id)) if entry.seq() <= self.header.trimmed.through => {
-                    entry.raw.id = Uuid::new_v5(&entry.raw.id, &entry.seq().to_be_bytes());
-                    entry.renumber(entry.seq());
-                }
-                (Some(entry), clash) => {
-                    let cause = clash.map(|clash| format!(": {clash:?}")).unwrap_or_default();
-                    return Err(format!("entry {} was not taken{cause}", entry.seq()).into());
-                }
-                (None, _) => self.store.compact().await?,
+            if let Some(clash) = stopped_by {
+                return Err(
+                    format!("entry {} was not taken: {clash:?}", entries[count].seq()).into()
+                );
             }
         }
-        Ok(())
+        if !kept.is_empty() {
+            kept.sort_by_key(Entry::seq);
+            self.store.put_back(kept).await?;
+        }
+        Ok(self.store.compact().await?)
     }
 
     async fn write(&self, batch: Batch) -> Result<(), BackupError> {

@@ -19,7 +19,7 @@ use super::DeliveryProgress;
 use crate::{
     config::SubscriberSpec,
     event::{Seq, json},
-    storage::{Result, SaveOutcome, StateStore, StateValue, log::Checkpoint, state},
+    storage::{Result, SaveOutcome, StateStore, StateValue, Store, log::Checkpoint, state},
 };
 
 pub(super) const DEFINITION_PREFIX: &str = "subscriber:";
@@ -40,6 +40,9 @@ pub struct Definition {
     /// the subscriber then ends its pauses, since the new settings may have fixed the cause.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) retry_asked_at: Option<Timestamp>,
+    /// The head when the settings last changed. A wider filter applies to the entries after it.
+    #[serde(default)]
+    pub(super) changed_at: Seq,
 }
 
 /// A subscriber in a backup.
@@ -63,6 +66,7 @@ impl Definition {
             settings,
             previous_secret: None,
             retry_asked_at: None,
+            changed_at: 0,
         }
     }
 
@@ -85,7 +89,7 @@ impl Definition {
     }
 
     /// Returns these settings as the next definition of the subscriber that `old` defines.
-    pub(super) async fn replacing(self, old: &Self, store: &dyn StateStore) -> Result<Self> {
+    pub(super) async fn replacing(self, old: &Self, store: &dyn Store) -> Result<Self> {
         let now = Timestamp::now();
         let progress = load_progress(store, old.id).await?;
         let is_pausing = progress.is_failing() || progress.paused_until > Some(now);
@@ -96,7 +100,9 @@ impl Definition {
             }
             _ => old.previous_secret.clone().filter(|(_, until)| now < *until),
         };
-        Ok(Self { id: old.id, previous_secret, retry_asked_at, ..self })
+        let changed_at =
+            if self.settings == old.settings { old.changed_at } else { store.head().await? };
+        Ok(Self { id: old.id, previous_secret, retry_asked_at, changed_at, ..self })
     }
 
     /// With its version.

@@ -1,10 +1,9 @@
 //! Migrates the facts that older formats kept outside the log. It runs when a node starts, before any
 //! subscriber does, and every step of it can be repeated after a kill.
 //!
-//! In format 1 a webhook had a queue, and in format 2 retention copied the owed facts for each
-//! subscriber. Both kinds move to the subscriber's list of facts to send again, which goes ahead of
-//! the log. They cannot go back into the log: a queued fact is not a whole entry, an event's id may
-//! have been used again, and an old value would bring a deleted record back.
+//! In format 2, retention copied the owed entries for each subscriber. The copies go back into the
+//! log, once, under a hold. In format 1, a webhook had a queue. A queued fact is not a whole entry, so
+//! it moves to the subscriber's list of facts to send again, which goes ahead of the log.
 
 use std::sync::Arc;
 
@@ -16,22 +15,23 @@ use uuid::Uuid;
 use super::{
     DeliveryProgress,
     again::send_again,
-    definition::{Definition, PROGRESS_PREFIX, change_progress, load_progress, progress_key},
+    definition::{DEFINITION_PREFIX, Definition, change_progress, load_progress, progress_key},
     fact::Content,
 };
 use crate::{
     broker::{Broker, Keeper, topology::Queue},
     config::{Config, SubscriberSpec},
-    event::{FactHeader, Seq},
+    event::{Entry, FactHeader, RecordChange, Seq},
     runtime::outage::{LogThrottle, TaskError},
     storage::{
-        Order, Result, Store,
-        lists::{ALL_POSITIONS, Admission, ListItem, ListKind, ListStore, Positions},
+        Order, Result, Store, StoreError,
+        lists::{ALL_POSITIONS, Admission, ListKind, ListStore, Positions},
+        log::retention::Hold,
         state,
     },
 };
 
-/// A migrated fact's position is this plus its seq. Those positions keep the log's order, and lie
+/// A queued fact's position is this plus its seq. Those positions keep the log's order, and lie
 /// above the positions that are made from a time, so a resend still goes first.
 const FIRST_POSITION: u64 = 1 << 62;
 const PAGE_ITEMS: usize = 2000;
@@ -51,7 +51,13 @@ pub async fn run(
     config: &Config,
     log: Uuid,
 ) -> Result<(), TaskError> {
-    move_copies(store).await?;
+    // A node has to start even so, since only then can the damaged subscriber be deleted.
+    match move_all_copies(store).await {
+        Err(StoreError::Damaged(cause)) => {
+            tracing::error!(cause, "the copies of format 2 cannot all be migrated")
+        }
+        moved => moved?,
+    }
     let mut queues = state::BINDINGS.load(&**store).await?;
     for spec in config.subscribers.iter().filter(|spec| !spec.has_queue()) {
         if queues.remove(&spec.name).is_none() {
@@ -71,63 +77,116 @@ pub async fn run(
     Ok(())
 }
 
-/// Drops a subscriber's migrated facts up to `seq`, for a seek past them.
+/// Drops a subscriber's queued facts up to `seq`, for a seek past them.
 pub(super) async fn drop_through(lists: &dyn ListStore, id: Uuid, seq: Seq) -> Result<()> {
     lists.remove_range(ListKind::Again.of(id), FIRST_POSITION..=FIRST_POSITION + seq).await
 }
 
-async fn move_copies(store: &Arc<dyn Store>) -> Result<()> {
-    let with_copies = store.list_owners(ListKind::Kept).await?;
-    let trimmed = state::trimmed_through(&**store).await?;
-    for stored in store.state(PROGRESS_PREFIX).await? {
-        // A subscriber whose progress is damaged is reported once the node runs.
-        let (Ok(id), Ok(OldProgress { queued_through }), Ok(progress)) = (
-            stored.key[PROGRESS_PREFIX.len()..].parse::<Uuid>(),
-            serde_json::from_str(&stored.value),
-            serde_json::from_str(&stored.value),
-        ) else {
-            continue;
-        };
-        let has_copies = with_copies.contains(&id);
-        if has_copies || queued_through > 0 {
-            move_copies_of(&**store, id, &progress, queued_through.max(trimmed)).await?;
-            let skip = |progress: &mut DeliveryProgress| {
-                progress.skip_through(queued_through.max(trimmed));
-                true
-            };
-            change_progress(store.clone(), id, skip).await?;
-        }
-    }
-    Ok(())
+async fn queued_through(store: &dyn Store, id: Uuid) -> Result<Seq> {
+    let Some(stored) = store.state_value(&progress_key(id)).await? else { return Ok(0) };
+    Ok(serde_json::from_str::<OldProgress>(&stored.value)?.queued_through)
 }
 
-/// Moves the copies up to `through` that are still owed, and drops the others.
-async fn move_copies_of(
-    store: &dyn Store,
-    id: Uuid,
-    progress: &DeliveryProgress,
-    through: Seq,
-) -> Result<()> {
-    let (copies, mut throttle) = (ListKind::Kept.of(id), LogThrottle::default());
-    loop {
-        let items = store.items(copies, ALL_POSITIONS, Order::OldestFirst, PAGE_ITEMS).await?;
-        let positions: Vec<Seq> = items.iter().map(|item| item.position).collect();
-        let Some(seq) = positions.first() else { return Ok(()) };
-        if throttle.is_due() {
-            tracing::info!(subscriber = %id, seq, through, "migrating the facts that retention had copied");
-        }
-        let is_owed = |item: &ListItem| {
-            let is_owed = |content: Content| progress.owes(item.position, content.subject());
-            item.position <= through && serde_json::from_str(&item.body).map_or(true, is_owed)
+/// A damaged subscriber fails the migration, but only after all the others are migrated.
+async fn move_all_copies(store: &Arc<dyn Store>) -> Result<()> {
+    let with_copies = store.list_owners(ListKind::Kept).await?;
+    let mut outcome = Ok(());
+    for stored in store.state(DEFINITION_PREFIX).await? {
+        let migrate = async {
+            let definition: Definition = serde_json::from_str(&stored.value)?;
+            if with_copies.contains(&definition.id) {
+                move_copies(&**store, &stored.key[DEFINITION_PREFIX.len()..], definition.id)
+                    .await?;
+            }
+            // Only a subscriber from the file can have had a queue.
+            if definition.is_from_file || with_copies.contains(&definition.id) {
+                pass_queued_facts(store, definition.id).await?;
+            }
+            Ok(())
         };
-        let moved = items.into_iter().filter(is_owed).map(|item| ListItem {
-            list: ListKind::Again.of(id),
-            position: FIRST_POSITION + item.position,
-            body: item.body,
-        });
-        store.add_items(moved.collect(), Admission::Always).await?;
-        store.remove_items(copies, positions).await?;
+        match migrate.await {
+            Err(error @ StoreError::Damaged(_)) => outcome = Err(error),
+            other => other?,
+        }
     }
+    outcome
+}
+
+/// Moves the cursor past the seqs whose facts came from a queue, so that the log does not repeat them.
+async fn pass_queued_facts(store: &Arc<dyn Store>, id: Uuid) -> Result<()> {
+    let through = queued_through(&**store, id).await?.min(store.head().await?);
+    let pass = |progress: &mut DeliveryProgress| {
+        let is_behind = progress.cursor() < through;
+        if is_behind {
+            progress.seek(through);
+        }
+        is_behind
+    };
+    change_progress(store.clone(), id, pass).await
+}
+
+/// Moves one subscriber's copies that are still owed, and drops the others. It goes newest first, so
+/// that a record's tombstone is back in the log before the values that it has deleted.
+async fn move_copies(store: &dyn Store, name: &str, id: Uuid) -> Result<()> {
+    let (copies, mut throttle) = (ListKind::Kept.of(id), LogThrottle::default());
+    let (progress, trimmed) =
+        (load_progress(store, id).await?, state::trimmed_through(store).await?);
+    loop {
+        let items = store.items(copies, ALL_POSITIONS, Order::NewestFirst, PAGE_ITEMS).await?;
+        let Some(seq) = items.first().map(|item| item.position) else { return Ok(()) };
+        if throttle.is_due() {
+            tracing::info!(
+                subscriber = name,
+                seq,
+                "migrating the facts that retention had copied, newest first"
+            );
+        }
+        let (mut entries, mut others) = (Vec::new(), Vec::new());
+        for item in items.iter().rev() {
+            match serde_json::from_str::<Content>(&item.body)? {
+                content if !progress.owes(item.position, content.subject()) => {}
+                Content::Entry(entry) if entry.seq() > trimmed => {}
+                Content::Entry(entry) => entries.push(Arc::unwrap_or_clone(entry)),
+                fact => others.push(fact),
+            }
+        }
+        let deleted = take_deleted_values(store, &mut entries, trimmed).await?;
+        others.extend(deleted.into_iter().map(|entry| Content::Entry(Arc::new(entry))));
+
+        if let Some((first, last)) =
+            entries.first().map(Entry::seq).zip(entries.last().map(Entry::seq))
+        {
+            let bytes = entries.iter().map(|entry| entry.size() as u64).sum();
+            store.put_back(entries).await?;
+            Hold::extend(store, id, Hold { name: name.into(), first, last, bytes }).await?;
+        }
+        let to_item = |content: &Content| {
+            content.to_item(ListKind::Again.of(id), FIRST_POSITION + content.seq())
+        };
+        store.add_items(others.iter().map(to_item).collect(), Admission::Always).await?;
+        store.remove_items(copies, items.iter().map(|item| item.position).collect()).await?;
+    }
+}
+
+/// Takes out the values of deleted records whose tombstones are gone, since in the log they would
+/// bring those records back.
+async fn take_deleted_values(
+    store: &dyn Store,
+    entries: &mut Vec<Entry>,
+    trimmed: Seq,
+) -> Result<Vec<Entry>> {
+    let keys = entries.iter().filter_map(|entry| Some(entry.record_change()?.key));
+    let mut newest = store.newest_seqs(keys.collect(), trimmed).await?;
+    for entry in entries.iter() {
+        if let Some(RecordChange { key, value: None }) = entry.record_change() {
+            let seq = newest.entry(key).or_default();
+            *seq = entry.seq().max(*seq);
+        }
+    }
+    let is_deleted = |entry: &mut Entry| {
+        entry.record_change().is_some_and(|change| newest.get(&change.key) < Some(&entry.seq()))
+    };
+    Ok(entries.extract_if(.., is_deleted).collect())
 }
 
 /// Takes the facts that wait in the queue of one webhook of format 1.
@@ -155,9 +214,8 @@ impl QueueTakeover {
             let progress = DeliveryProgress::starting_after(relayed);
             let _ = Definition::of_file(spec).create(&*store, &spec.name, &progress).await?;
         };
-        let stored = store.state_value(&progress_key(id)).await?.map(|stored| stored.value);
-        let old: OldProgress = serde_json::from_str(stored.as_deref().unwrap_or("{}"))?;
-        let cursor = load_progress(&*store, id).await?.cursor().max(old.queued_through);
+        let cursor =
+            load_progress(&*store, id).await?.cursor().max(queued_through(&*store, id).await?);
         Ok(Self { store, name: spec.name.clone(), id, log, cursor })
     }
 

@@ -1,6 +1,9 @@
 //! Sends a webhook its facts, on the node that holds its lease.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use futures_util::{
@@ -150,6 +153,10 @@ impl<'a> Pusher<'a> {
                 self.again_from = Some(0);
             }
             let unread = self.start_requests();
+            if self.requests.is_empty() && !unread.is_empty() {
+                // A subscriber that holds no memory gets room for its next fact the soonest.
+                follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
+            }
             let forward = self.start_read(unread);
             let next_attempt = self.pause_before_next_attempt();
             if self.requests.is_empty() && self.reading.is_terminated() {
@@ -172,11 +179,12 @@ impl<'a> Pusher<'a> {
                 () = stop.cancelled() => {}
             }
         }
-        // The next settings may have a wider filter, which must apply only from the head on.
+        // The next settings may have a wider filter, which must not apply to older entries.
         let through = follower.read(DeliveryProgress::through);
-        if source.reader.skip(through) > through {
-            follower
-                .update_quietly(|progress| progress.skip_unwanted(|seq| source.reader.skip(seq)));
+        let unwanted_through =
+            source.reader.skip(through).min(self.subscriber.skip_limit.load(Relaxed));
+        if unwanted_through > through {
+            follower.update_quietly(|progress| progress.skip_unwanted(through, unwanted_through));
         }
         while let Some(Some(sent)) = context.overdue.run_until_cancelled(self.requests.next()).await
         {
@@ -230,10 +238,6 @@ impl<'a> Pusher<'a> {
         let read = if unread.is_empty() {
             follower.read(|progress| progress.next_read(demand))?
         } else {
-            // A subscriber that holds no memory gets room for its next fact the soonest.
-            if self.requests.is_empty() {
-                follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
-            }
             follower.touch_cache(|progress| progress.read_for(&unread))?
         };
         match read {

@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, atomic::AtomicUsize},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -75,6 +78,9 @@ impl Definitions for Subscribers {
             return Ok(());
         }
         let new = definition.map(|definition| self.build(name, definition)).transpose()?;
+        if let Some((old, new)) = old.as_ref().zip(new.as_ref()) {
+            old.subscriber.skip_limit.store(new.definition.changed_at, Relaxed);
+        }
         // The old entry stays until its task has ended, in case this future is dropped meanwhile.
         if let Some(task) = old.as_ref().and_then(|old| old.task.as_ref()) {
             task.stop(CHANGE_DRAIN).await;

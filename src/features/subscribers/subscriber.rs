@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -76,6 +76,9 @@ pub(super) struct Subscriber {
     pub changed: Notify,
     /// Cancelled once its definition has been changed or deleted.
     pub replaced: CancellationToken,
+    /// When a webhook stops, its cursor passes the entries that it does not want, up to this seq. The
+    /// limit keeps it from passing an entry that its next filter wants.
+    pub skip_limit: AtomicU64,
     has_news: AtomicBool,
 }
 
@@ -126,6 +129,7 @@ impl Subscriber {
             was_behind: AtomicBool::new(false),
             changed: Notify::new(),
             replaced: CancellationToken::new(),
+            skip_limit: AtomicU64::new(Seq::MAX),
             has_news: AtomicBool::new(false),
         }
     }

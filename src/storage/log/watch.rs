@@ -5,6 +5,7 @@
 
 use std::{
     collections::VecDeque,
+    ops::Range,
     sync::{
         Arc,
         atomic::{
@@ -42,10 +43,17 @@ struct Watcher {
 
 /// A hit is an entry that meets all conditions of the filter except `where` and `q`, which are left
 /// to the reader.
+#[derive(Default)]
 struct Hits {
     /// `seqs` has every hit after this seq. Nothing is known of the entries up to it.
     complete_after: Seq,
     seqs: VecDeque<Seq>,
+    /// The cursor with which the reader last began to wait.
+    waiting_after: Seq,
+    /// From any cursor in this range, there is no hit up to the range's end. It outlasts a burst that
+    /// overflows `seqs`, so that a reader that has slept long is not sent to search what it slept
+    /// through, which retention may have taken.
+    slept_through: Range<Seq>,
 }
 
 impl Watcher {
@@ -60,6 +68,9 @@ impl Watcher {
         if hits.seqs.len() > MAX_HITS
             && let Some(oldest) = hits.seqs.pop_front()
         {
+            if (hits.complete_after..oldest).contains(&hits.waiting_after) {
+                hits.slept_through = hits.waiting_after..oldest - 1;
+            }
             hits.complete_after = hits.complete_after.max(oldest);
         }
         drop(hits);
@@ -83,7 +94,7 @@ impl Watches {
             self.through.fetch_max(self.tail.head(), Release);
             self.has_watchers.notify_one();
         }
-        let hits = Hits { complete_after: self.through.load(Acquire), seqs: VecDeque::new() };
+        let hits = Hits { complete_after: self.through.load(Acquire), ..Hits::default() };
         let watcher = Arc::new(Watcher {
             filter: filter.clone(),
             hits: Mutex::new(hits),
@@ -137,6 +148,7 @@ pub(super) struct Watch {
 impl Watch {
     /// Returns once an entry after `cursor` may match.
     pub async fn wait_past(&self, cursor: Seq) {
+        self.watcher.hits.lock().waiting_after = cursor;
         loop {
             let has_hit = self.watcher.has_hit.notified();
             if let hits = self.watcher.hits.lock()
@@ -154,6 +166,9 @@ impl Watch {
         // The hits up to `through` were added before it moved, so it has to be loaded first.
         let through = self.watches.through.load(Acquire);
         let hits = self.watcher.hits.lock();
+        if hits.slept_through.contains(&cursor) {
+            return Some((Vec::new(), hits.slept_through.end));
+        }
         let mut later = hits.seqs.range(hits.seqs.partition_point(|seq| *seq <= cursor)..).copied();
         let seqs: Vec<Seq> = later.by_ref().take(limit).collect();
         let through = match later.next() {
@@ -167,5 +182,47 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         self.watches.watchers.lock().remove(&self.watcher.filter, self.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use serde_json::json;
+
+    use super::*;
+    use crate::{
+        event::example,
+        runtime::memory::MemoryBudget,
+        storage::sqlite::{SqliteStore, database::Database},
+    };
+
+    #[tokio::test]
+    async fn a_reader_sleeps_through_other_entries_and_skips_them_even_after_a_burst() {
+        let (folder, memory) = (tempfile::tempdir().unwrap(), MemoryBudget::default());
+        let store = SqliteStore::new(Arc::new(Database::open(folder.path()).unwrap()), &memory);
+        let watches =
+            Watches::new(Arc::new(Tail::open(Arc::new(store), memory.tail()).await.unwrap()));
+        let watch = watches
+            .add(&Arc::new(Filter { sources: vec!["a".into()], ..Filter::default() }))
+            .unwrap();
+        let commit = |seqs: Range<Seq>, source: &str| {
+            for seq in seqs {
+                let mut entry = example(json!({}));
+                entry.raw.source = source.into();
+                entry.renumber(seq);
+                watches.look_up(&[Arc::new(entry)], seq);
+            }
+        };
+        commit(1..3, "a");
+        commit(3..100, "b");
+        assert_eq!(watch.hits_after(0, 10), Some((vec![1, 2], 99)));
+        assert_eq!(watch.hits_after(0, 1), Some((vec![1], 1)));
+        assert!(watch.wait_past(2).now_or_never().is_none());
+
+        commit(100..1000, "a");
+        assert!(watch.wait_past(2).now_or_never().is_some());
+        assert_eq!(watch.hits_after(2, 10), Some((Vec::new(), 99)));
+        assert_eq!(watch.hits_after(99, 10), None);
     }
 }

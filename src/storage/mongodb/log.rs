@@ -9,6 +9,7 @@ use mongodb::{
     error::IndexedWriteError,
     options::FindOptions,
 };
+use uuid::Uuid;
 
 use super::{
     DUPLICATE_KEY, EVENTS, MongoStore, document, exists,
@@ -73,6 +74,26 @@ impl LogStore for MongoStore {
             Err(error.into())
         })
         .await
+    }
+
+    async fn put_back(&self, mut entries: Vec<Entry>) -> Result<()> {
+        let seqs = doc! { "_id": any_of(entries.iter().map(Entry::seq).collect()) };
+        let taken =
+            self.ids(EVENTS, (seqs, by_id(Order::OldestFirst)), entries.len().max(1)).await?;
+        entries.retain(|entry| taken.binary_search(&entry.seq()).is_err());
+        loop {
+            let Inserted { count, stopped_by } = self.insert(&Vec::from_iter(&entries)).await?;
+            entries.drain(..count);
+            match (entries.first_mut(), stopped_by) {
+                (None, _) | (_, None) => return Ok(()),
+                (_, Some(Clash::Seq)) => drop(entries.remove(0)),
+                // A later event has used the id again since, and the collection takes each id once.
+                (Some(entry), Some(Clash::Id)) => {
+                    entry.raw.id = Uuid::new_v5(&entry.raw.id, &entry.seq().to_be_bytes());
+                }
+                (_, Some(Clash::Refused(cause))) => return Err(StoreError::Denied(cause)),
+            }
+        }
     }
 
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>> {

@@ -41,6 +41,7 @@ crate::on_both_backends!(
     a_reader_catches_up_whole_from_any_cursor,
     an_event_that_lies_below_the_trim_mark_is_appended_again,
     a_page_is_bounded_in_bytes,
+    entries_are_removed_and_put_back_in_any_order,
     frames_from_the_store_follow_each_other_whatever_their_size,
     a_frame_from_the_store_is_the_one_that_went_out_live,
     state_only_moves_forward,
@@ -216,6 +217,35 @@ async fn an_event_that_lies_below_the_trim_mark_is_appended_again(site: Site) {
     append(&backend, items(&events)).await;
     state::Trimmed { through: 1, bytes: 0, removed: 1 }.save(&*backend.store).await.unwrap();
     assert_eq!(append(&backend, items(&events)).await, [Stored(3), Duplicate(2)]);
+}
+
+async fn entries_are_removed_and_put_back_in_any_order(site: Site) {
+    const HEAD: u64 = 600;
+    let (backend, mut random) = (site.backend().await, fastrand::Rng::with_seed(1));
+    append(&backend, items(&apps(HEAD as usize))).await;
+    let read = async || {
+        backend.store.read(Select::Range(1..=HEAD), Order::OldestFirst, 1000).await.unwrap()
+    };
+    let all = read().await;
+    let mut present = std::collections::BTreeSet::from_iter(1..=HEAD);
+    for round in 0..30 {
+        let (first, share) = (random.u64(1..HEAD), random.f64());
+        let chosen: Vec<_> =
+            (first..HEAD.min(first + 300)).filter(|_| random.f64() < share).collect();
+        if round % 3 == 2 {
+            backend
+                .store
+                .put_back(chosen.iter().map(|seq| all[*seq as usize - 1].clone()).collect())
+                .await
+                .unwrap();
+            present.extend(chosen);
+        } else {
+            present.retain(|seq| !chosen.contains(seq));
+            backend.store.remove_entries(chosen).await.unwrap();
+        }
+        let wanted = present.iter().map(|seq| all[*seq as usize - 1].json());
+        assert!(read().await.iter().map(|entry| entry.json()).eq(wanted), "round {round}");
+    }
 }
 
 async fn a_page_is_bounded_in_bytes(site: Site) {

@@ -174,8 +174,7 @@ async fn what_has_outlived_retention_is_erased_too(mut site: Site) {
     let copies = [
         [r#"{"entry":"#, r#""id":"theirs""#],
         [r#"{"audit":"#, r#""id":"theirs""#],
-        [r#"{"entry":"#, "an old address"],
-        [r#"{"state":"#, r#""key":"hold:"#],
+        [r#"{"entry":"#, r#""seq":4,"#],
         [r#"{"deadLetter":"#, "cut"],
         [r#"{"deadLetter":"#, "escaped"],
     ];

@@ -13,7 +13,7 @@ crate::on_both_backends!(
     an_owed_entry_is_kept_once_and_only_for_those_that_are_owed_it,
     subjects_that_are_behind_keep_their_order_below_the_mark,
     owed_versions_of_a_record_do_not_bring_it_back,
-    a_seek_passes_the_copies_that_format_2_made,
+    the_copies_of_format_2_go_back_into_the_log,
 );
 crate::on_backend!(embedded: a_store_that_is_full_names_the_subscriber_that_holds_entries);
 
@@ -125,14 +125,16 @@ async fn owed_versions_of_a_record_do_not_bring_it_back(mut site: Site) {
 }
 
 /// The fixture's subscriber has copies of the facts 2 to 5, and was told to send 1 again.
-async fn a_seek_passes_the_copies_that_format_2_made(site: Site) {
+async fn the_copies_of_format_2_go_back_into_the_log(site: Site) {
     let backup = std::fs::read_to_string(fixture(2, "backup.jsonl")).unwrap();
     import(&site, &backup, &[]).await.expect(0, &[]);
     let node = site.node().await;
-    wait_for_stored(&site, json!([6])).await;
-    assert_eq!(node.get("/subscribers/w").await.json["backlog"], 6);
+    wait_for_stored(&site, json!([2, 3, 4, 5, 6])).await;
+    assert_eq!(column(&node.log().await, "/seq"), json!([6]));
+    assert_eq!(node.get("/subscribers/w").await.json["cursor"], 1);
     node.post("/subscribers/w/seek", json!({ "after": 4 })).await.expect(204);
     assert_eq!(work(&node, "w", 10).await, json!([1, 5, 6]));
+    wait_for_stored(&site, json!([6])).await;
 }
 
 async fn a_store_that_is_full_names_the_subscriber_that_holds_entries(mut site: Site) {

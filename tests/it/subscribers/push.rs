@@ -61,7 +61,6 @@ async fn a_stuck_subject_holds_up_no_other_and_outlasts_retention_and_a_restart(
     let shown = node.get("/subscribers/a").await.expect(200);
     assert_eq!(json!([shown["cursor"], shown["backlog"]]), json!([0, 100]));
 
-    // The receiver accepts only after the PUT, since a PUT amid deliveries can repeat some of them.
     receiver.answer(|call| if call.header("x-mended").is_empty() { 500 } else { 200 });
     let settings = json!({
         "handler": "webhook", "filter": {}, "ordered": "subject", "headers": { "x-mended": "yes" },

@@ -185,19 +185,11 @@ impl DeliveryProgress {
         self.paused_until = None;
     }
 
-    /// Treats every fact of the log up to `seq` as done.
-    pub(super) fn skip_through(&mut self, seq: Seq) {
-        self.through = self.through.max(seq);
-        self.owed.retain(|id, _| id.seq().is_none_or(|listed| listed > seq));
-        self.behind.values_mut().for_each(|behind| behind.after = behind.after.max(seq));
-        self.behind.retain(|_, behind| behind.after < self.through);
-        self.pulled_at.retain(|loan, _| self.owed.values().any(|owed| owed.loan == Some(*loan)));
-    }
-
-    /// Moves past entries that the subscriber does not want. `skip` gives the seq up to which no
-    /// wanted entry follows its argument.
-    pub(super) fn skip_unwanted(&mut self, skip: impl FnOnce(Seq) -> Seq) {
-        self.through = skip(self.through);
+    /// Takes note that the subscriber wants no entry after `after` and up to `through`.
+    pub(super) fn skip_unwanted(&mut self, after: Seq, through: Seq) {
+        if self.through == after {
+            self.through = through;
+        }
     }
 
     /// Keeps a restored subscriber within a log that has lost its end.

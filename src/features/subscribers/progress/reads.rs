@@ -125,27 +125,16 @@ impl DeliveryProgress {
             return None;
         }
         let (lanes, limit) = (self.count_lanes(), demand.batch.max(MIN_PAGE_FACTS));
+        let again = self.owed.range(..FactId::of_seq(0));
+        let untried_again =
+            again.clone().filter(|(_, owed)| owed.loan.is_none() && owed.failures.is_none());
+        if let Some(from) = demand.again_from.filter(|_| untried_again.count() < demand.batch) {
+            return Some(Read::Again { from, limit, listed: again.map(|(id, _)| *id).collect() });
+        }
+
         let untried: usize = lanes.values().map(|count| count.untried).sum();
         let free_lanes = lanes.values().filter(|count| !count.is_on_loan && !count.is_failing);
         let ready: usize = free_lanes.map(|count| count.untried).sum();
-        let other_lanes_may_go = demand.has_room && self.order == DeliveryOrder::Subject;
-        let needs_more =
-            if other_lanes_may_go { ready < demand.batch } else { untried < demand.batch };
-
-        // The whole list of facts to send again is read before any more of the log, which must not
-        // overtake them.
-        if let Some(from) = demand.again_from {
-            let again = self.owed.range(..FactId::of_seq(0));
-            let untried_again =
-                again.clone().filter(|(_, owed)| owed.loan.is_none() && owed.failures.is_none());
-            let is_needed = needs_more || untried_again.count() < demand.batch;
-            return is_needed.then(|| Read::Again {
-                from,
-                limit,
-                listed: again.map(|(id, _)| *id).collect(),
-            });
-        }
-
         let needs_refill = |(lane, _): &(&Lane, &Behind)| {
             let count = lanes.get(&Some(**lane)).copied().unwrap_or_default();
             let may_go = if count.is_on_loan {
@@ -168,6 +157,9 @@ impl DeliveryProgress {
             });
         }
 
+        let other_lanes_may_go = demand.has_room && self.order == DeliveryOrder::Subject;
+        let needs_more =
+            if other_lanes_may_go { ready < demand.batch } else { untried < demand.batch };
         needs_more.then_some(Read::Forward { after: self.through, limit })
     }
 

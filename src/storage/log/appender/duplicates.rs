@@ -20,13 +20,11 @@ pub(super) async fn find(store: &dyn Store, batch: &Batch) -> Result<HashMap<usi
     let with_id = |id: &Uuid| by_id.get(id).into_iter().flatten();
 
     let trimmed = state::trimmed_through(store).await?;
-    let holds = Hold::load_all(store).await?;
-    let is_held = |seq| holds.values().any(|hold| hold.seqs().contains(&seq));
     let (mut outcomes, mut unreachable) = (HashMap::new(), Vec::new());
     let log: &dyn LogStore = store;
     let found = log.find_each(&ids, |stored| {
-        if is_unreachable(&stored, trimmed) && !is_held(stored.seq()) {
-            return unreachable.push((stored.seq(), stored.raw.id));
+        if is_unreachable(&stored, trimmed) {
+            unreachable.push((stored.seq(), stored.raw.id));
         }
         for (index, draft) in with_id(&stored.raw.id) {
             let is_same = draft.is_duplicate_of(&stored);
@@ -35,6 +33,13 @@ pub(super) async fn find(store: &dyn Store, batch: &Batch) -> Result<HashMap<usi
         }
     });
     let mut damaged_ids = found.await?;
+    if !unreachable.is_empty() {
+        let holds = Hold::load_all(store).await?;
+        unreachable.retain(|(seq, _)| !holds.values().any(|hold| hold.seqs().contains(seq)));
+    }
+    for (index, _) in unreachable.iter().flat_map(|(_, id)| with_id(id)) {
+        outcomes.remove(index);
+    }
     damaged_ids.extend(remove_unreachable(log, &unreachable).await?);
     for (index, _) in damaged_ids.iter().flat_map(with_id) {
         outcomes.insert(*index, Outcome::OriginalDamaged);

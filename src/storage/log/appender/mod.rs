@@ -148,10 +148,7 @@ impl AppendLock<'_> {
             }
         };
         if self.is_below_retention(head).await? {
-            // Within a subscriber's hold, the next try would take these for the stored originals.
-            let trimmed = state::trimmed_through(self.store).await?;
-            let written = head.seq + 1..=trimmed.min(head.seq + count as Seq);
-            return self.store.remove_entries(written.collect()).await;
+            return Ok(());
         }
 
         self.tail.extend(batch.take_stored(count));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    event::{Seq, json},
+    event::{MAX_SEQ, Seq, json},
     storage::{Result, SaveOutcome, StateStore, StateValue, state},
 };
 
@@ -32,30 +32,43 @@ fn key(owner: Uuid) -> String {
 }
 
 impl Hold {
+    /// Stands in for a hold that is damaged. A hold that is too wide loses nothing.
+    pub fn up_to(last: Seq) -> Self {
+        Self { name: "(unknown)".into(), first: 1, last, bytes: 0 }
+    }
+
+    fn parse(stored: &StateValue) -> Self {
+        serde_json::from_str(&stored.value).unwrap_or_else(|_| Self::up_to(MAX_SEQ))
+    }
+
+    pub fn to_state(&self, owner: Uuid, version: u64) -> StateValue {
+        StateValue { key: key(owner), version, value: json::to_string(self) }
+    }
+
     pub fn seqs(&self) -> RangeInclusive<Seq> {
         self.first..=self.last
     }
 
     pub async fn load(store: &dyn StateStore, owner: Uuid) -> Result<Option<Self>> {
-        let stored = store.state_value(&key(owner)).await?;
-        Ok(stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?)
+        Ok(store.state_value(&key(owner)).await?.as_ref().map(Self::parse))
     }
 
     pub async fn load_all(store: &dyn StateStore) -> Result<HashMap<Uuid, Self>> {
         let mut holds = HashMap::new();
         for stored in store.state(HOLD_PREFIX).await? {
             if let Ok(owner) = stored.key[HOLD_PREFIX.len()..].parse() {
-                holds.insert(owner, serde_json::from_str(&stored.value)?);
+                holds.insert(owner, Self::parse(&stored));
             }
         }
         Ok(holds)
     }
 
     /// Widens the owner's hold to include `added`. Adding the same range again changes nothing.
-    pub(super) async fn extend(store: &dyn StateStore, owner: Uuid, added: Self) -> Result<()> {
+    pub async fn extend(store: &dyn StateStore, owner: Uuid, added: Self) -> Result<()> {
         let widen = |old: Option<Self>| {
             let Some(old) = old else { return Some(added.clone()) };
-            let bytes = old.bytes + if added.last > old.last { added.bytes } else { 0 };
+            let is_new = added.last > old.last || added.first < old.first;
+            let bytes = old.bytes + if is_new { added.bytes } else { 0 };
             let (first, last) = (old.first.min(added.first), old.last.max(added.last));
             Some(Self { first, last, bytes, ..old })
         };
@@ -82,14 +95,12 @@ impl Hold {
         loop {
             let stored = store.state_value(&key(owner)).await?;
             let expected = stored.as_ref().map(|stored| stored.version);
-            let old = stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?;
-            let Some(new) = change(old) else {
+            let Some(new) = change(stored.as_ref().map(Self::parse)) else {
                 // A hold that another node has extended meanwhile has a higher version, and stays.
                 let above = expected.map_or(0, |version| version + 1);
                 return store.delete_state_below(&key(owner), above).await;
             };
-            let version = state::version_after(expected);
-            let value = StateValue { key: key(owner), version, value: json::to_string(&new) };
+            let value = new.to_state(owner, state::version_after(expected));
             if store.compare_and_set_state(expected, value).await? == SaveOutcome::Saved {
                 return Ok(());
             }

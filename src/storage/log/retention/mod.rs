@@ -100,9 +100,14 @@ impl Retention {
         let mut mark = state::TRIMMED.load(store).await?;
         self.tail.forget_through(mark.through);
         if mark.removed < mark.through {
-            // A step covers one page, so one read finds all that an interrupted step has left.
-            let rest = mark.removed + 1..=mark.through;
-            self.remove(mark, &read_kept(store, rest, STEP_ENTRIES).await?.0).await?;
+            // A step was interrupted.
+            let mut rest = mark.removed + 1..=mark.through;
+            while !rest.is_empty() {
+                let (entries, through) = read_kept(store, rest.clone(), STEP_ENTRIES).await?;
+                self.removal.remove(*rest.start()..=through, &entries, mark.through).await?;
+                rest = through + 1..=mark.through;
+            }
+            self.finish(mark).await?;
             return Ok(Step::Progressed);
         }
 
@@ -154,7 +159,8 @@ impl Retention {
         self.removal.hold_owed(&expired).await?;
         mark.save(store).await?;
         self.tail.forget_through(mark.through);
-        self.remove(mark, &expired).await?;
+        self.removal.remove(mark.removed + 1..=mark.through, &expired, mark.through).await?;
+        self.finish(mark).await?;
         Ok(Step::Progressed)
     }
 
@@ -183,9 +189,8 @@ impl Retention {
         Ok(trimmed)
     }
 
-    /// Removes what the mark has passed since the last removal. `entries` are the intact ones.
-    async fn remove(&self, mark: Trimmed, entries: &[Entry]) -> Result<()> {
-        self.removal.remove(mark.removed + 1..=mark.through, entries, mark.through).await?;
+    /// Ends a step whose entries have been removed.
+    async fn finish(&self, mark: Trimmed) -> Result<()> {
         let first_needed = Segment::holding(mark.through + 1);
         unless_damaged(self.store.remove_segments_below(first_needed).await)?;
         Trimmed { removed: mark.through, ..mark }.save(&*self.store).await

@@ -79,7 +79,7 @@ impl SqliteStore {
         growth: fn(usize) -> Growth,
     ) -> Result<Inserted> {
         let mut count = 0;
-        // An import goes back to lower seqs, for the records that have outlived retention.
+        // The seqs of one block must rise.
         for rising in entries.chunk_by(|before, after| before.seq() < after.seq()) {
             let inserted = self.append_rising(rising, growth).await?;
             count += inserted.count;

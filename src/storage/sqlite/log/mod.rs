@@ -66,6 +66,17 @@ impl LogStore for SqliteStore {
         self.append(entries, Growth::Intake).await
     }
 
+    async fn put_back(&self, entries: Vec<Entry>) -> Result<()> {
+        let (block_bytes, bytes) = (self.sizes.block_bytes, entries.iter().map(Entry::size).sum());
+        let records = entries.iter().filter(|entry| entry.record_change().is_some());
+        let record_ids: Vec<_> = records.map(|entry| (entry.raw.id, entry.seq())).collect();
+        let put_back = move |db: &Connection| rewrite::put_back(db, &entries, block_bytes);
+        self.database.write(Growth::Dequeued(bytes), put_back).await?;
+        // Below the retention mark, only a record's value is found by its id.
+        self.ids.add(&record_ids);
+        self.make_room_for_ids().await
+    }
+
     async fn read(&self, select: Select, order: Order, limit: usize) -> Result<Vec<Entry>> {
         let (mut seqs, ids) = match select {
             Select::Range(range) => {

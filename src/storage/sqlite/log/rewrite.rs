@@ -1,11 +1,11 @@
-//! Writes blocks anew: to trim and to erase. Each function runs within one
+//! Writes blocks anew: to trim, to erase and to restore. Each function runs within one
 //! transaction, so a reader or a crash sees the old blocks or the new ones.
 
 use std::ops::RangeInclusive;
 
 use rusqlite::Connection;
 
-use super::{Block, BlockRow, Content, Line};
+use super::{Block, BlockRow, Content, Line, RecordRow};
 use crate::{
     event::{Entry, Seq},
     storage::sqlite::database::is_damage,
@@ -81,6 +81,47 @@ pub fn remove_entries(
         let kept: Vec<_> = block.lines().filter(stays).collect();
         replace_blocks(connection, &block, &kept, is_sealed, block_bytes)?;
         rewritten = block;
+    }
+    Ok(())
+}
+
+/// Adds entries with rising seqs among those that are stored, and skips the seqs that are taken.
+pub fn put_back(
+    connection: &Connection,
+    entries: &[Entry],
+    block_bytes: usize,
+) -> rusqlite::Result<()> {
+    let mut has_row = connection.prepare_cached("SELECT 1 FROM record_entries WHERE seq = ?")?;
+    let mut events = Vec::new();
+    for entry in entries {
+        match entry.record_change() {
+            _ if has_row.exists([entry.seq()])? => {}
+            Some(change) => {
+                RecordRow::new(Line::of_entry(entry), Some(change.key)).insert(connection)?
+            }
+            None => events.push(Line::of_entry(entry)),
+        }
+    }
+
+    // Blocks must not overlap. So an event within a block's range of seqs joins that block, and the
+    // events between two blocks become blocks of their own.
+    let mut rest = &events[..];
+    while let Some((first, last)) = rest.first().zip(rest.last()) {
+        let next = Block::read_first(connection, [first.seq, last.seq], Content::Whole)?;
+        let (block, is_sealed) = next.unwrap_or_default();
+        let start = block.seqs().first().copied().unwrap_or(Seq::MAX);
+        let (before, within);
+        (before, rest) = rest.split_at(rest.partition_point(|line| line.seq < start));
+        (within, rest) =
+            rest.split_at(rest.partition_point(|line| Some(&line.seq) <= block.seqs().last()));
+        BlockRow::sealed(before, block_bytes)?.iter().try_for_each(|row| row.insert(connection))?;
+
+        let new = within.iter().filter(|line| block.seqs().binary_search(&line.seq).is_err());
+        let mut lines: Vec<_> = block.lines().chain(new.copied()).collect();
+        if lines.len() > block.seqs().len() {
+            lines.sort_by_key(|line| line.seq);
+            replace_blocks(connection, &block, &lines, is_sealed, block_bytes)?;
+        }
     }
     Ok(())
 }
