@@ -1,4 +1,4 @@
-//! One alert at work, on the node that holds its lease.
+//! Runs one alert, on the node that holds the alert's lease.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,15 +32,17 @@ use crate::{
     },
 };
 
-/// An alert that has caught up rests for this long, so that it takes many commits at once.
+/// An alert that has caught up with the log sleeps this long, so that its next read covers many
+/// commits.
 const BATCH_PAUSE: Duration = Duration::from_millis(100);
-/// While the log grows and nothing in it matches, an alert moves its stored cursor up this often. If
-/// retention passed that cursor, which by default takes five minutes, a crash would make it late.
+/// While the log grows and no entry matches, an alert advances its stored cursor this often.
+/// Retention can pass a cursor after five minutes by default. If it did, an alert that restarted
+/// after a crash would treat the trimmed range as an outage, and fire late.
 const CURSOR_INTERVAL: Duration = Duration::from_mins(2);
 const DAMAGE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_ENTRIES: usize = 1024;
 
-/// What all alerts of a log share.
+/// All the alerts of a stream share this context.
 pub struct Context {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
@@ -49,12 +51,14 @@ pub struct Context {
     pub broker: Arc<dyn Broker>,
     pub uptime: Arc<Uptime>,
     pub metrics: Arc<Metrics>,
-    /// Every event that was accepted before this time is in the log by this seq.
+    /// The result of the latest roll call, as `(time, seq)`: every event that was accepted before
+    /// `time` is in the log at or below `seq`.
     pub settled: Mutex<(Millis, Seq)>,
 }
 
 impl Context {
-    /// An event that waits in the queue is no silence, so the queue is cleared before time passes.
+    /// Returns `settled`, after running a new roll call on the work queue if its time is before
+    /// `due`. Without that wait, a key whose events are still queued would appear silent.
     async fn settle_through(&self, due: Millis) -> Result<(Millis, Seq), TaskError> {
         let mut settled = self.settled.lock().await;
         if settled.0 < due {
@@ -82,7 +86,8 @@ pub(super) struct Alert {
     pub follower: Follower<AlertState>,
     pub reader: Arc<Reader>,
     lease: Arc<Lease>,
-    /// It is sent whenever the keys have changed, and with them perhaps the time of the next change.
+    /// This signal is sent whenever the tracker's keys may have changed, since that can move the
+    /// next deadline or add pending changes.
     keys_changed: watch::Sender<()>,
 }
 
@@ -115,7 +120,8 @@ impl FollowerJob<AlertState> for Alert {
         let last_node = self.context.uptime.load(self.lease.name()).await?;
         self.follower.update_quietly(|progress| {
             progress.tracker.outages.extend(&last_node);
-            // Since that record, no node has been running this alert.
+            // No node has run this alert since that record ended, so the time until now counts as
+            // an outage.
             progress.tracker.outages.look(now(), Intake::Accepting);
         });
         self.adopt_settings(self.context.tail.fresh_head().await?);
@@ -159,9 +165,11 @@ impl Alert {
         self.follower.run(&*self, &stop).await
     }
 
+    /// Recreates the missing progress of an alert that is still defined, at the head of the log.
+    ///
     /// A PUT writes the progress and then the settings, and a DELETE removes the settings and then
-    /// the progress. If the two overlap, the settings can be left alone, and such an alert would
-    /// be listed and never fire. So it starts at the head, as a new one does.
+    /// the progress. If the two overlap, the settings can be left without progress, and the alert
+    /// would be listed but never fire.
     async fn restore_progress(&self) -> Result<(), StoreError> {
         let (store, name) = (&*self.context.store, &self.spec.name);
         let is_defined = async || {
@@ -179,7 +187,8 @@ impl Alert {
         Ok(())
     }
 
-    /// Every change first notes whether there has been an outage since the last.
+    /// Applies `change` to the state, after adding the node's latest outages to the tracker, so
+    /// that `change` computes deadlines with those outages.
     fn update<T>(&self, change: impl FnOnce(&mut AlertState) -> T) -> T {
         let uptime = self.context.uptime.current();
         self.follower.update_quietly(|progress| {
@@ -198,12 +207,13 @@ impl Alert {
             {
                 progress.tracker.reset(now(), &mut progress.pending);
             }
-            // A restored log may be shorter.
+            // A log that was restored from a backup may end before the cursor.
             progress.cursor = progress.cursor.min(head);
         });
     }
 
-    /// Returns if someone else has changed the progress.
+    /// Feeds new entries to the tracker, and appends the resulting changes to the log. It returns
+    /// `Ok` only when another writer has changed the stored progress.
     async fn read_log(&self) -> Result<(), TaskError> {
         let tail = &self.context.tail;
         while self.append_changes().await? == SaveOutcome::Saved {
@@ -211,7 +221,8 @@ impl Alert {
             if cursor < head {
                 let erasures = tail.erasures();
                 let page = self.reader.read(cursor + 1..=head, PAGE_ENTRIES).await?;
-                // A page that was read before an erasure may hold what that has erased.
+                // If an erasure ran during the read, the page may hold erased content. The page is
+                // then dropped, and read again.
                 if erasures == tail.erasures() {
                     self.observe(cursor, page);
                 }
@@ -230,8 +241,11 @@ impl Alert {
         Ok(())
     }
 
-    /// `page` follows the seq `after`. Here and below, an erasure may have replaced the state with an
-    /// older one since the job last looked at it.
+    /// Feeds `page`, which starts just after the seq `after`, to the tracker.
+    ///
+    /// An erasure's save can replace the state with an older version at any await. So this method
+    /// ignores the page unless the cursor is still at `after`. For the same reason,
+    /// `append_changes` and `pass_time` check the state again before they change it.
     fn observe(&self, after: Seq, page: LogRead) {
         if !matches!(&page, LogRead::Entries { entries, .. } if entries.is_empty()) {
             self.keys_changed.send_replace(());
@@ -293,11 +307,12 @@ impl Alert {
         Ok(SaveOutcome::Saved)
     }
 
-    /// Makes the changes that come from time passing: a silence begins, or a count resolves.
+    /// Makes the changes that need no new event: a silent key fires, or a key whose count has
+    /// stayed low resolves.
     async fn pass_time(&self) -> Result<(), TaskError> {
         let (trigger, mut keys_changed) = (self.spec.trigger, self.keys_changed.subscribe());
         loop {
-            // This limits how often all keys are gone through while entries keep coming.
+            // The pause limits how often all keys are scanned while entries keep arriving.
             sleep(BATCH_PAUSE).await;
             keys_changed.mark_unchanged();
             let uptime = self.context.uptime.current();
@@ -325,7 +340,8 @@ impl Alert {
         }
     }
 
-    /// Keeps the stored record of uptime fresh meanwhile, so that a crash delays the alert little.
+    /// Sleeps until `due`, and saves the uptime record regularly meanwhile. After a crash, the time
+    /// since the last save counts as an outage, so frequent saves keep the alert's delay short.
     async fn wait_until(&self, due: Millis) -> Result<(), TaskError> {
         while let Ok(left @ 1..) = u64::try_from(due - now()) {
             self.context.uptime.save(self.lease.name(), self.save_interval() / 2).await?;

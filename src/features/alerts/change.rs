@@ -1,4 +1,4 @@
-//! A key's change of state, and the event that tells of it.
+//! A `Change` records that a key has started or stopped firing. Each change becomes a log event.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -9,14 +9,15 @@ use crate::event::{ALERT_TYPE, Classification, Draft, Entry, Seq, json::Json};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
-    /// Empty for the events that have none.
+    /// The key is empty for the group of events that have no key.
     pub(super) key: String,
     pub is_firing: bool,
     pub(super) count: u64,
     pub at: Millis,
-    /// When the firing began, also once it is resolved.
+    /// The time at which the key began to fire. A resolution carries that same time.
     pub(super) since: Millis,
-    /// The entry that set the firing off, or the last before a silence.
+    /// The seq of the entry that took the count over its limit, or of the key's last entry before a
+    /// silence.
     pub(super) cause: Seq,
 }
 
@@ -34,7 +35,8 @@ pub(super) fn timestamp(millis: Millis) -> Timestamp {
 }
 
 impl Change {
-    /// Whoever works the change out, and however often, its event has the same id.
+    /// Builds the event that reports this change. The event's id is derived from the alert's id and
+    /// the change, so the log drops a repeated append from any node as a duplicate.
     pub fn to_draft(&self, name: &str, alert: Uuid) -> serde_json::Result<Draft> {
         let (state, classification) = if self.is_firing {
             ("firing", Classification::Critical)

@@ -1,5 +1,7 @@
-//! Alerts: followers of the log that write an event of their own whenever a key starts or stops
-//! firing.
+//! An alert follows the log, and groups the entries that match its filter by key: the value that
+//! its `by` setting selects, such as the subject. A key fires when it has too many events within a
+//! window (a count alert), or no event for too long (a silence alert). The alert appends an event
+//! of its own whenever a key starts or stops firing.
 
 mod alert;
 mod change;

@@ -1,11 +1,13 @@
-//! The times when events could not get in, which are held against no sender.
+//! Records outages: the periods in which a node was down or refused events. Alerts do not count
+//! that time, so that a sender does not appear silent when it could not reach us.
 
 use serde::{Deserialize, Serialize};
 
-/// Since 1970, or between two times.
+/// Milliseconds are used both for Unix timestamps and for durations.
 pub(super) type Millis = i64;
 
-/// A node notes its state several times a second. A longer pause means that the node was away.
+/// A running node calls `look` several times a second. A longer pause between two calls means that
+/// the node was down or frozen.
 const MAX_PAUSE: Millis = 1000;
 const MAX_KEPT: usize = 64;
 
@@ -22,13 +24,13 @@ pub(super) struct Outages {
     #[serde(default)]
     began_at: Option<Millis>,
     looked_at: Option<Millis>,
-    /// From and to, oldest first.
+    /// Each period is the start and the end of one outage. The oldest period comes first.
     periods: Vec<(Millis, Millis)>,
 }
 
 impl Outages {
-    /// Extends the record to `now`. The time since the last call is an outage if the node is refusing
-    /// events, or if that time is long.
+    /// Extends the record to `now`. The time since the last call counts as an outage if the node is
+    /// refusing events, or if that time exceeds `MAX_PAUSE`.
     pub fn look(&mut self, now: Millis, intake: Intake) {
         self.began_at.get_or_insert(now);
         if let Some(before) = self.looked_at.replace(now).filter(|before| *before < now)
@@ -38,8 +40,8 @@ impl Outages {
         }
     }
 
-    /// Extends the record by what `later` knows of the time after it. Time that neither record covers
-    /// is an outage.
+    /// Extends this record with the part of `later` that lies after this record's end. A gap of
+    /// more than `MAX_PAUSE` between the two records counts as an outage.
     pub fn extend(&mut self, later: &Self) {
         let Some((began_at, end)) = later.began_at.zip(later.looked_at) else { return };
         let before = *self.looked_at.get_or_insert(end);
@@ -60,18 +62,20 @@ impl Outages {
             Some((_, end)) if *end >= from => *end = to.max(*end),
             _ => self.periods.push((from, to)),
         }
-        // Joining the two oldest can only make an alert late, and never false.
+        // Merging the two oldest periods counts the time between them as an outage. That can delay
+        // an alert, but cannot make it fire falsely.
         if self.periods.len() > MAX_KEPT {
             self.periods[0].1 = self.periods.remove(1).1;
         }
     }
 
-    /// Forgets all others, for one that is at least as long as they matter.
+    /// Replaces all recorded outages with a single outage. The caller must choose a period that
+    /// includes every outage that still matters.
     pub fn cover(&mut self, from: Millis, to: Millis) {
         self.periods = vec![(from.min(to), to)];
     }
 
-    /// When `length` has passed since `start`, not counting outages.
+    /// Returns the time at which `length` will have passed since `start`, not counting outages.
     pub fn after(&self, start: Millis, length: Millis) -> Millis {
         let later = &self.periods[self.periods.partition_point(|(_, to)| *to <= start)..];
         later.iter().fold(start + length, |end, (from, to)| {

@@ -1,4 +1,5 @@
-//! Keeps this node's alerts in step with the file and the store.
+//! Starts, replaces and stops this node's alerts, so that they match the configuration file and the
+//! settings in the store.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -30,8 +31,9 @@ use crate::{
 
 const CHANGE_DRAIN: Duration = Duration::from_secs(1);
 const MAX_ALERTS: usize = 200;
-/// Every node can run the alerts that were made over HTTP, so they need only one lease. One from
-/// the file has its own, since only some nodes' files may have it.
+/// Every node can run the alerts that were made over HTTP, so those alerts share this lease. Each
+/// alert from the configuration file has its own lease, because only some nodes' files may define
+/// that alert.
 const SHARED_LEASE: &str = "alerts";
 
 pub struct Alerts {
@@ -59,7 +61,8 @@ pub(super) enum PutOutcome {
 #[async_trait]
 impl Definitions for Alerts {
     async fn apply(&self, name: &str, stored: Option<StateValue>) -> Result<()> {
-        // The entry stays until the task has ended, in case this future is dropped meanwhile.
+        // The alert stays in `self.stored` until its task has ended. If this future is dropped
+        // meanwhile, the next call can then still find the task and stop it.
         let outdated = self.stored.lock().get(name).cloned();
         if let Some(Ok(outdated)) = outdated {
             outdated.task.stop(CHANGE_DRAIN).await;
@@ -78,7 +81,8 @@ impl Definitions for Alerts {
         Ok(())
     }
 
-    /// An alert that is running goes on with the settings that it has.
+    /// If the alert is already running, it keeps its current settings. Otherwise it is listed with
+    /// the error.
     fn note_damage(&self, name: &str, error: StoreError) -> Result<()> {
         self.stored.lock().entry(name.into()).or_insert_with(|| {
             log_damage(name, &error);
@@ -94,7 +98,8 @@ fn compile(name: &str, stored: &StateValue) -> Result<AlertSpec> {
 }
 
 fn spawn(tasks: &Spawner, alert: &Arc<Alert>) -> TaskHandle {
-    // They stop before the consumers do, whose absence would only make them wait.
+    // Alerts stop before the queue's consumers do. An alert that ran longer would wait for a roll
+    // call that no consumer answers.
     tasks.spawn_draining(
         Phase::Intake,
         &format!("alert {}", alert.spec.name),
@@ -104,7 +109,8 @@ fn spawn(tasks: &Spawner, alert: &Arc<Alert>) -> TaskHandle {
 }
 
 impl Alerts {
-    /// Has a new one of the file start at the head. It replaces a stored alert of its name.
+    /// Prepares the store for the alerts in the configuration file. A new alert starts at the head
+    /// of the log. If an alert of the same name was made over HTTP, its settings are deleted.
     pub async fn declare(store: &Arc<dyn Store>, config: &Config) -> Result<()> {
         let registry = Registry::new(store.clone(), SETTINGS_PREFIX);
         for name in config.alerts.keys() {
@@ -115,7 +121,7 @@ impl Alerts {
         Ok(())
     }
 
-    /// Starts those of the file.
+    /// Starts the alerts in the configuration file. [`Self::run`] starts the stored alerts.
     pub fn start(context: Context, config: &Config, tasks: Spawner) -> Self {
         let (store, context, mut in_file) =
             (context.store.clone(), Arc::new(context), BTreeMap::new());
@@ -135,12 +141,13 @@ impl Alerts {
         }
     }
 
-    /// Saves whatever an alert has not saved, so that an erasure finds all keys in the store. Each
-    /// alert then takes over what an erasure has changed there.
+    /// Saves every alert's unsaved state, so that an erasure finds all keys in the store. Each
+    /// alert then reloads its state if an erasure has changed the stored copy.
     pub async fn sync_with_store(&self) -> Result<()> {
         for alert in self.by_name().into_values().flatten() {
             match alert.follower.save_now().await {
-                // The erasure meets the same damage, and names the alert.
+                // Damage is ignored here, because the erasure gets the same error when it loads the
+                // alert's keys, and reports it with the alert's name.
                 Ok(_) | Err(StoreError::Damaged(_)) => alert.follower.refresh_soon(),
                 Err(error) => return Err(error),
             }
@@ -159,7 +166,8 @@ impl Alerts {
         self.in_file.contains_key(name)
     }
 
-    /// As the store has them now, each with an error if its settings are damaged.
+    /// Returns all alerts by name, after applying the latest changes from the store. An alert whose
+    /// settings are damaged appears as an error.
     pub(super) async fn all(&self) -> Result<BTreeMap<String, Result<Arc<Alert>>>> {
         self.registry.refresh(self).await?;
         Ok(self.by_name())
@@ -211,7 +219,8 @@ impl Alerts {
         Ok(if old.is_none() { PutOutcome::Created } else { PutOutcome::Replaced })
     }
 
-    /// Also removes what is left of an alert that was in the file.
+    /// Deletes an alert that was made over HTTP, or the state left behind by an alert that is no
+    /// longer in the configuration file.
     pub(super) async fn delete(&self, name: &str) -> Result<(), Problem> {
         self.check_not_in_file(name)?;
         let (store, mut has_found) = (&self.context.store, false);

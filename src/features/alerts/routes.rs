@@ -1,4 +1,4 @@
-//! `/alerts`.
+//! Serves the HTTP routes under `/alerts`.
 
 use std::sync::Arc;
 
@@ -59,7 +59,7 @@ impl Alerts {
         routes.service(list_alerts).service(get_alert).service(put_alert).service(delete_alert);
     }
 
-    /// A damaged alert is shown with its error, so that it fails no listing.
+    /// A damaged alert is shown with its error, so that it does not make the whole listing fail.
     async fn view(&self, name: &str, alert: Result<Arc<Alert>>) -> Result<AlertView> {
         match async { self.read_view(&*alert?).await }.await {
             Err(error @ StoreError::Damaged(_)) => Ok(AlertView {

@@ -1,4 +1,4 @@
-//! What the store has of an alert: its progress, and its settings if it was made over HTTP.
+//! Defines how an alert is stored: its progress, and also its settings if it was made over HTTP.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -11,7 +11,7 @@ use crate::{
 
 pub(super) const SETTINGS_PREFIX: &str = "alert:";
 pub(super) const PROGRESS_PREFIX: &str = "alert-progress:";
-/// All that a backup needs of alerts.
+/// A backup must include the state keys with these prefixes in order to restore alerts.
 pub const STATE_PREFIXES: [&str; 3] = [PROGRESS_PREFIX, SETTINGS_PREFIX, UPTIME_PREFIX];
 
 pub(super) fn settings_key(name: &str) -> String {
@@ -20,13 +20,16 @@ pub(super) fn settings_key(name: &str) -> String {
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct AlertState {
-    /// Its events' ids are derived from it. Nil for an alert that has been deleted.
+    /// The ids of the alert's events are derived from this id. The id is nil if the store has no
+    /// progress for the alert, as after a delete.
     pub id: Uuid,
     pub cursor: Seq,
-    /// What the tracker's keys are of. If that changes, they are forgotten.
+    /// The settings that give the tracker's keys their meaning, as JSON: the filter, `by`, and
+    /// whether the alert watches for silence. If these settings change, the tracker is reset.
     pub subject_matter: String,
     pub tracker: Tracker,
-    /// They are saved here before they are appended, so that any node appends the same ones.
+    /// The changes whose events may not be in the log yet. A change is saved here before its event
+    /// is appended, so that a node that takes over appends the same event.
     pub pending: Vec<Change>,
 }
 
@@ -40,15 +43,17 @@ impl AlertState {
         Ok(stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?)
     }
 
-    /// Has a new or damaged alert start at the head. The version is from the clock, so that a node
-    /// that still runs a deleted alert of this name cannot write over it.
+    /// Creates progress that starts at the head of the log, unless the store already has readable
+    /// progress for the alert. The version comes from the clock, so that a node that still runs a
+    /// deleted alert of this name cannot overwrite the new progress.
     pub async fn create_unless_intact(store: &dyn Store, name: &str) -> Result<()> {
         if let Err(StoreError::Damaged(_)) = Self::load(store, name).await {
             store.delete_state(&Self::key(name)).await?;
         }
         let mut progress =
             Self { id: Uuid::new_v4(), cursor: store.head().await?, ..Self::default() };
-        // An outage can begin before the alert has saved anything else.
+        // The outage record starts now, so that an outage is noticed even if it begins before the
+        // alert's first save.
         progress.tracker.outages.look(time::now().as_millisecond(), Intake::Accepting);
         let value = StateValue {
             key: Self::key(name),

@@ -1,4 +1,5 @@
-//! Works out an alert's changes from its events and the passing of time. No I/O, and no clock.
+//! Computes when an alert's keys start and stop firing, from entries and from the times that the
+//! caller passes in. The tracker does no I/O and reads no clock.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,26 +15,27 @@ use crate::{
     event::{ALERT_TYPE, ERASED_TYPE, Entry, Grouping, Seq},
 };
 
-/// A key keeps at most about this many arrival times. With a higher `above`, they are rounded down
-/// to this share of the window.
+/// A key stores at most about this many arrival times. If the alert's `above` is this high or
+/// higher, arrivals are grouped into buckets of `window / MAX_ARRIVALS`.
 const MAX_ARRIVALS: u64 = 100;
-/// A longer key is cut short, and ends in a hash of the whole.
+/// A longer key is truncated, and a hash of the whole key is appended to keep it distinct.
 const MAX_KEY_BYTES: usize = 200;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Tracker {
     keys: BTreeMap<String, Tracked>,
     pub(super) outages: Outages,
-    /// When it last had no room for a new key.
+    /// The last time at which the tracker ignored a new key because it had reached `max_keys`.
     pub full_at: Option<Millis>,
     swept_at: Millis,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 struct Tracked {
-    /// The latest arrival, and its entry.
+    /// The arrival time and the seq of the key's latest event.
     seen: (Millis, Seq),
-    /// The latest arrivals within the window, with their counts: no more than it takes to be above.
+    /// The latest arrival times within the window, each with its number of events, oldest first.
+    /// Only as many are kept as it takes to show that the count is above the limit.
     #[serde(default, skip_serializing_if = "VecDeque::is_empty")]
     arrivals: VecDeque<(Millis, u64)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -44,7 +46,8 @@ struct Tracked {
 struct Firing {
     since: Millis,
     cause: Seq,
-    /// The count is above until then, if nothing more comes.
+    /// If no more events arrive, the count stays above the limit until this time. A silence alert
+    /// does not use this field.
     above_until: Millis,
 }
 
@@ -65,7 +68,7 @@ impl Tracker {
         self.keys.iter().filter(|(_, tracked)| tracked.firing.is_some()).map(|(key, _)| &**key)
     }
 
-    /// Each with the seq at which it was last seen.
+    /// Returns each key with the seq of the key's latest entry.
     pub(super) fn keys(&self) -> impl Iterator<Item = (&str, Seq)> {
         self.keys.iter().map(|(key, tracked)| (&**key, tracked.seen.1))
     }
@@ -74,13 +77,15 @@ impl Tracker {
         self.keys.remove(key);
     }
 
-    /// Takes an entry that matches the alert's filter.
+    /// Records an entry that matches the alert's filter, and adds any resulting changes to
+    /// `changes`.
     pub fn observe(&mut self, spec: &AlertSpec, entry: &Entry, changes: &mut Vec<Change>) {
         if [ALERT_TYPE, ERASED_TYPE].contains(&&*entry.raw.type_name) || entry.processed.erased {
             return;
         }
         let arrival = (entry.processed.received_at.as_millisecond(), entry.seq());
-        // Events without a key are counted together, but they are nobody who could fall silent.
+        // A count alert counts the events without a key as one group. A silence alert with `by`
+        // ignores those events, because they identify no sender that could fall silent.
         let needs_key =
             matches!(spec.trigger, Trigger::Silence(_)) && !matches!(spec.by, Grouping::None);
         for key in spec.by.keys_of(entry).filter(|key| key.is_some() || !needs_key) {
@@ -115,7 +120,7 @@ impl Tracker {
         tracked.seen = tracked.seen.max(arrival);
         changes.extend(match trigger {
             Trigger::Above { count, window } => tracked.count(count, millis(window), key, arrival),
-            // A replayed event that arrived before the silence does not end it.
+            // A replayed event that first arrived before the silence does not end the silence.
             Trigger::Silence(_) if is_newest => {
                 let firing = tracked.firing.take_if(|firing| time >= firing.since);
                 firing.map(|firing| firing.resolved(key, 1, time))
@@ -124,7 +129,9 @@ impl Tracker {
         });
     }
 
-    /// At most ten times in a window. It spares one window more, for events that come out of order.
+    /// Drops a count alert's keys that are not firing and have had no event for two windows. The
+    /// second window allows for events that arrive out of order. The scan runs at most ten times
+    /// per window.
     fn forget_idle_keys(&mut self, trigger: Trigger, now: Millis) {
         let Trigger::Above { window, .. } = trigger else { return };
         if now.abs_diff(self.swept_at) > millis(window).unsigned_abs() / 10 {
@@ -135,12 +142,13 @@ impl Tracker {
         }
     }
 
-    /// When the next change comes, if no event does.
+    /// Returns the time of the next change, assuming that no more events arrive.
     pub(super) fn next_due(&self, trigger: Trigger) -> Option<Millis> {
         self.keys.values().filter_map(|tracked| tracked.due(trigger, &self.outages)).min()
     }
 
-    /// Says that every event that arrived before `now` has been observed.
+    /// Makes the changes that are due by `now`. The caller guarantees that every event that arrived
+    /// before `now` has been observed.
     pub fn pass_time(&mut self, trigger: Trigger, now: Millis, changes: &mut Vec<Change>) {
         let passed = self
             .keys
@@ -150,13 +158,14 @@ impl Tracker {
         self.forget_idle_keys(trigger, now);
     }
 
-    /// For when entries could not be read, so that any key may have been seen until now.
+    /// Treats the time until `now` as an outage for every key. The alert calls this when it could
+    /// not read some entries, because any key may have had an event among them.
     pub(super) fn excuse_until(&mut self, now: Millis) {
         let earliest = self.keys.values().map(|tracked| tracked.seen.0).min();
         self.outages.cover(earliest.unwrap_or(now), now);
     }
 
-    /// Resolves what is firing, and forgets all keys.
+    /// Resolves every key that is firing, and forgets all keys.
     pub(super) fn reset(&mut self, now: Millis, changes: &mut Vec<Change>) {
         let keys = std::mem::take(&mut self.keys).into_iter();
         changes
@@ -166,8 +175,9 @@ impl Tracker {
 }
 
 impl Tracked {
-    /// A count resolves only after a whole window at or below its limit, so one that flaps around
-    /// the limit fires once.
+    /// Returns when this key will change state if no more events arrive. A count resolves only
+    /// after a whole window at or below its limit, so a count that flaps around the limit fires
+    /// only once.
     fn due(&self, trigger: Trigger, outages: &Outages) -> Option<Millis> {
         match (trigger, self.firing) {
             (Trigger::Above { window, .. }, Some(firing)) => {
@@ -224,7 +234,7 @@ impl Tracked {
             firing.above_until = firing.above_until.max(above_until);
             return None;
         }
-        // An event that is too late to count must not set off again what has been resolved.
+        // An event that is too old for the current window must not make a resolved key fire again.
         let firing = (rounded + window > self.seen.0).then_some(Firing {
             since: time,
             cause: seq,
@@ -261,7 +271,7 @@ mod tests {
 
     const SILENCE: Trigger = Trigger::Silence(Duration::from_secs(10));
 
-    /// The changes of one key, as when each came and whether it fires.
+    /// Feeds one key's events to the tracker, and returns each change as `(time, is_firing)`.
     fn changes(
         mut tracker: Tracker,
         trigger: Trigger,

@@ -1,8 +1,9 @@
-//! Records when this node could take events, once for all the alerts of a stream.
+//! Records when this node could accept events. All the alerts of a stream share the record.
 //!
-//! After a crash, an alert counts all the time that no stored record covers as an outage, which makes
-//! it late. An alert's own state can be megabytes, so it is saved only when it changes. While any
-//! alert is waiting for a time, this small record is saved every few seconds in its place.
+//! After a crash, an alert counts all the time that no stored record covers as an outage, which
+//! delays the alert. An alert's own state can be megabytes, so that state is saved only when it
+//! changes. While any alert is waiting for a deadline, this small record is saved every few seconds
+//! instead.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -28,7 +29,7 @@ pub struct Uptime {
     store: Arc<dyn StateStore>,
     health: Arc<Health>,
     outages: Mutex<Outages>,
-    /// For each lease, when the record was last saved.
+    /// This map holds, for each lease, the time at which this node last began to save the record.
     saved_at: Mutex<HashMap<String, Instant>>,
 }
 
@@ -52,7 +53,7 @@ impl Uptime {
         }
     }
 
-    /// This node's record, from its start until now.
+    /// Returns this node's record, extended to cover the time from the node's start until now.
     pub(super) fn current(&self) -> Outages {
         let faults = self.health.faults();
         let is_accepting = faults.iter().all(|fault| fault.component == Component::Task);
@@ -61,7 +62,8 @@ impl Uptime {
         outages.clone()
     }
 
-    /// The record of the node that last ran the alerts under `lease`. A damaged record is empty.
+    /// Loads the record saved by the node that last ran the alerts under `lease`. A missing or
+    /// damaged record is returned as an empty record.
     pub(super) async fn load(&self, lease: &str) -> Result<Outages> {
         let stored = self.store.state_value(&key(lease)).await?;
         Ok(stored.and_then(|stored| serde_json::from_str(&stored.value).ok()).unwrap_or_default())
@@ -76,10 +78,12 @@ impl Uptime {
             }
             saved_at.insert(lease.into(), Instant::now())
         };
-        // The stored record stays a part of the new one, since an alert may not have loaded it yet.
+        // The stored record is extended rather than replaced, because an alert under this lease may
+        // not have loaded it yet.
         let mut record = self.load(lease).await?;
         if last_save.is_none_or(|at| at.elapsed() > 2 * MAX_SAVE_INTERVAL) {
-            // This node may have taken the alerts over, and their node may have been down until now.
+            // This node may have just taken the alerts over from a node that was down. So the time
+            // since the stored record's end counts as an outage, even if this node was up.
             record.look(now(), Intake::Accepting);
         }
         record.extend(&self.current());

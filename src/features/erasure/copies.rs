@@ -1,5 +1,6 @@
-//! Removes the copies of erased entries: audit lines, subscribers' facts and dead letters. A copy may
-//! have outlived its entry, or never had one, so the filter is tried on each.
+//! Removes the copies of erased entries: audit lines, facts that wait to be resent, and dead
+//! letters. A copy may have outlived its entry, and a dead letter may never have had an entry, so
+//! each copy is itself tested against the filter.
 
 use std::collections::BTreeSet;
 
@@ -27,7 +28,7 @@ use crate::{
     },
 };
 
-/// Above any depth that the limits let in. Deeper JSON is taken as text.
+/// This depth exceeds any nesting that ingestion's limits allow. Deeper JSON is matched as text.
 const MAX_DEPTH: usize = 120;
 
 pub(super) struct Copies<'a> {
@@ -37,7 +38,7 @@ pub(super) struct Copies<'a> {
 }
 
 impl Copies<'_> {
-    /// Returns how many it has removed.
+    /// Removes the matching copies, and returns how many it has removed.
     pub async fn remove(&self) -> Result<usize> {
         Ok(self.remove_audit_lines().await?
             + self.remove_resent_facts().await?
@@ -56,7 +57,8 @@ impl Copies<'_> {
             || (entry.raw.source != "erased" && self.erasures.is_erased(entry.seq()).await?))
     }
 
-    /// The lines of the entries that are still in the log have gone with those.
+    /// Checks only the audit lines up to the retention mark. A line above the mark still has its
+    /// entry in the log, and is removed when that entry is erased.
     async fn remove_audit_lines(&self) -> Result<usize> {
         let store = &self.erasures.store;
         let (mut range, mut removed) = (1..=state::trimmed_through(&**store).await?, 0);
@@ -128,8 +130,9 @@ impl Copies<'_> {
         Ok(self.event_matches(&letter.body, &arrival_of(letter)))
     }
 
-    /// The broker may have dead-lettered a whole message of many events. If any matches, this keeps
-    /// the others in a new letter, and returns true.
+    /// Handles a dead letter that holds a whole message of many events. If any event matches, this
+    /// stores the other events in a new letter and returns true, so that the caller removes the old
+    /// letter.
     async fn split_pack(&self, letter: &DeadLetter) -> Result<bool> {
         let (mut others, mut has_match) = (Vec::new(), false);
         for line in pack::read(&letter.body, arrival_of(letter)) {
@@ -145,8 +148,9 @@ impl Copies<'_> {
         Ok(has_match)
     }
 
-    /// The error of a skipped letter may quote another fact than its own. If so, this keeps the
-    /// letter without the quote, and returns true.
+    /// The error of a skipped letter may quote a fact other than the letter's own. If the error has
+    /// a quote, this stores a new letter without the quote and returns true, so that the caller
+    /// removes the old letter.
     async fn cut_quoting_error(&self, letter: &DeadLetter) -> Result<bool> {
         let is_skipped = letter.reason == Reason::Skipped.as_str();
         let Some(error) = without_quote(&letter.error).filter(|_| is_skipped) else {
@@ -155,13 +159,16 @@ impl Copies<'_> {
         self.add_successor(DeadLetter { error, ..letter.clone() }).await.map(|()| true)
     }
 
-    /// Adds a changed letter, under an id that is the same at every try, and next to the old one.
+    /// Stores the changed letter under the old id with its last bit flipped. The new letter thus
+    /// sorts next to the old letter, and a retry after a crash adds no second copy.
     async fn add_successor(&self, changed: DeadLetter) -> Result<()> {
         let id = Uuid::from_u128(changed.id.as_u128() ^ 1);
         self.erasures.store.add_letters(vec![DeadLetter { id, ..changed }]).await
     }
 
-    /// It may be no valid event, so `q` looks at all of it, both as it is and with its escapes decoded.
+    /// Returns whether the erasure covers the event in `body`. The body may not be a valid event,
+    /// so the filter's words (`q`) are searched for in the whole body, both as raw text and with
+    /// its JSON escapes decoded.
     fn event_matches(&self, body: &[u8], arrival: &Arrival) -> bool {
         let (json, Erasures { catalog, classifier, .. }) = (parse(body), self.erasures);
         let json = json.as_ref().map_or(JsonRef::EMPTY_OBJECT, Compact::view);

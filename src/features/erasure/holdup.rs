@@ -1,8 +1,9 @@
-//! What an erasure does while it cannot go on: it says why, and has every running erasure, itself
-//! included, erase what can be reached already.
+//! Handles an erasure that is held up, for example by a queue that does not drain. The erasure
+//! records the cause in its status. It then has every running erasure, itself included, "erase
+//! ahead": erase what is already in the log and the store, without waiting for the queues.
 //!
-//! Erasures still finish one at a time. Two that worked at once could write each other's erased
-//! entries back into a segment of the index.
+//! Erasures still work one at a time. If two worked at once, each could write the content that the
+//! other has erased back into a segment of the index.
 
 use std::pin::pin;
 
@@ -16,7 +17,8 @@ use super::{
 use crate::runtime::outage::TaskError;
 
 impl Run<'_> {
-    /// Awaits `waiting`. If that is slow or fails, the erasure is held up by `what`.
+    /// Awaits `waiting`. If that takes longer than `HELD_UP_AFTER`, the erasure is reported as held
+    /// up by `what`. An outage error is returned with `what` as a prefix.
     pub(super) async fn wait_for(
         &self,
         what: &str,
@@ -55,7 +57,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Call it again and again for as long as the cause lasts.
+    /// Records `cause` in the erasure's status, and lets every running erasure erase ahead. Call
+    /// this repeatedly while the cause lasts, so that newly requested erasures also erase ahead.
     pub(super) async fn hold_up(&self, cause: &str) -> Result<(), TaskError> {
         if self.follower.read(|job| job.held_up_by.as_deref() != Some(cause)) {
             if self.follower.read(|job| job.held_up_by.is_none()) {
@@ -63,7 +66,8 @@ impl Run<'_> {
             }
             self.save(|job| job.held_up_by = Some(cause.into())).await?;
         }
-        // An erasure that fails here meets the same error in its own turn, and reports it then.
+        // Errors from erasing ahead are ignored, here and in the loop. Each erasure repeats the
+        // work in its own rounds, and reports a lasting error then.
         let _ = self.erase_ahead().await;
         for id in Job::running(&*self.erasures.store).await? {
             if id != self.id && !self.erased_ahead.lock().contains(&id) {
@@ -82,7 +86,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Says that the erasure is no longer held up, if it was by a cause that `is_over` accepts.
+    /// Clears the erasure's `held_up_by`, if `is_over` returns true for the recorded cause.
     pub(super) async fn go_on_if(&self, is_over: impl Fn(&str) -> bool) -> Result<(), TaskError> {
         if self.follower.read(|job| job.held_up_by.as_deref().is_some_and(is_over)) {
             self.save(|job| job.held_up_by = None).await?;

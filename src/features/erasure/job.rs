@@ -1,4 +1,5 @@
-//! An erasure as the store has it: a job while it runs, and then only a count.
+//! Defines how an erasure is stored: as a `Job` while it runs, and afterwards only as the number of
+//! entries that it erased.
 
 use std::collections::BTreeSet;
 
@@ -13,38 +14,44 @@ use crate::{
 
 const RUNNING_PREFIX: &str = "erasure:";
 const DONE_PREFIX: &str = "erased:";
-/// All that a backup needs of erasures.
+/// A backup must include the state keys with these prefixes in order to restore erasures.
 pub const STATE_PREFIXES: [&str; 2] = [RUNNING_PREFIX, DONE_PREFIX];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Request {
     pub filter: FilterSpec,
-    /// It covers what had arrived by then, or was in the log up to `head`.
+    /// The time of the request. The erasure covers the events that were received by this time, and
+    /// the entries that were in the log up to `head`.
     pub at: Timestamp,
     pub head: Seq,
 }
 
-/// The default is one that is done.
+/// The progress of a running erasure. A job that is no longer in the store loads as the default
+/// value, whose `exists` is false.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Job {
     pub exists: bool,
-    /// It is dropped before the store's files are cleared, since it names what was erased.
+    /// The request is removed from the job before the store's files are scrubbed, because its
+    /// filter may name the person whose data was erased.
     pub request: Option<Request>,
     pub erased: u64,
     pub searched_through: Seq,
-    /// The entries that are being erased. They are saved first, since they cannot be found afterwards.
+    /// The seqs of the entries that are being erased. The seqs are saved first, because after a
+    /// crash the filter would no longer find an entry that was already erased.
     pub pending: Vec<Seq>,
-    /// The records whose versions come next.
+    /// The records that the search has found, and whose versions have yet to be erased.
     pub records: Vec<RecordKey>,
-    /// Hashes of the erased records, whose copies have not been looked for yet.
+    /// Hashes of the erased records' keys. They identify copies of any version of those records,
+    /// including versions that the filter does not match.
     pub erased_records: BTreeSet<u64>,
-    /// The segments of the index that still tell of erased entries.
+    /// The index segments that still contain values from erased entries, and must be rebuilt.
     pub segments: BTreeSet<u64>,
-    /// What it is waiting for, if it cannot go on.
+    /// Says what the erasure is waiting for, if it is held up.
     #[serde(default)]
     pub held_up_by: Option<String>,
-    /// It has erased what the log held while it, or an earlier one, was held up.
+    /// This is true once `Run::erase_ahead` has run for this erasure. That happens while this
+    /// erasure or an earlier erasure is held up.
     #[serde(default)]
     pub has_erased_ahead: bool,
 }
@@ -67,7 +74,7 @@ impl Job {
         Ok(id)
     }
 
-    /// Oldest first.
+    /// Returns the ids of the erasures that are not done, oldest first.
     pub async fn running(store: &dyn StateStore) -> Result<BTreeSet<Uuid>> {
         let running = store.state_versions(RUNNING_PREFIX).await?;
         Ok(running.iter().filter_map(|(key, _)| key[RUNNING_PREFIX.len()..].parse().ok()).collect())
@@ -84,13 +91,13 @@ impl Job {
         store.delete_state(&Self::key(id)).await
     }
 
-    /// `None` unless it is running.
+    /// Returns `None` unless the erasure is running.
     pub async fn load(store: &dyn StateStore, id: Uuid) -> Result<Option<Self>> {
         let stored = store.state_value(&Self::key(id)).await?;
         Ok(stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?)
     }
 
-    /// How many entries it has erased, if it is done.
+    /// Returns how many entries the erasure has erased, or `None` unless the erasure is done.
     pub async fn erased_when_done(store: &dyn StateStore, id: Uuid) -> Result<Option<u64>> {
         let done = store.state_value(&format!("{DONE_PREFIX}{id}")).await?;
         Ok(done.map(|done| serde_json::from_str(&done.value)).transpose()?)

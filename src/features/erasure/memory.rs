@@ -1,4 +1,5 @@
-//! Has every node drop the entries that it holds in memory, once they have changed in the store.
+//! Makes every node drop its in-memory copies of entries after an erasure has changed the store.
+//! The erasure saves a numbered order in the store, and each node carries that order out.
 
 use std::sync::Arc;
 
@@ -37,12 +38,14 @@ impl NodeMemory {
         Self { store, tail, index, subscribers, alerts, obeyed: Mutex::default() }
     }
 
-    /// Each node obeys at the next roll call on the dead-letter queue, or within a second.
+    /// Orders every node to drop the entries up to `through` from memory. Each node does so within
+    /// a second, and always before it answers a roll call on the dead-letter queue.
     pub(super) async fn order_to_forget(&self, through: Seq) -> Result<()> {
         let number = state::FORGET.load(&*self.store).await?.0 + 1;
         state::FORGET.save(&*self.store, number, &(number, through)).await
     }
 
+    /// Carries out the latest order on this node, unless the node has already done so.
     pub(super) async fn obey(&self) -> Result<()> {
         let mut obeyed = self.obeyed.lock().await;
         let (number, through) = state::FORGET.load(&*self.store).await?;

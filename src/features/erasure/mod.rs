@@ -1,6 +1,8 @@
-//! Erasure: takes the content out of the entries that match a filter, and out of every copy of them.
+//! An erasure removes the content of the entries that match a filter, and every copy of that
+//! content.
 //!
-//! `job.rs` is what the store has of one. `run.rs` carries it out, in steps that can all be repeated.
+//! `job.rs` defines an erasure's stored state. `run.rs` carries the erasure out, in steps that are
+//! all safe to repeat after a crash.
 
 mod copies;
 mod holdup;
@@ -37,16 +39,18 @@ pub struct Erasures {
     pub appender: Arc<Appender>,
     pub broker: Arc<dyn Broker>,
     pub work_retry: RetryPolicy,
-    /// The queues of `log` and `audit` subscribers, each with how it retries.
+    /// The queues of the `log` and `audit` subscribers, each with its retry policy.
     pub subscriber_queues: Vec<(String, RetryPolicy)>,
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub memory: Arc<NodeMemory>,
+    /// A new erasure request signals this, so that the erasure task need not wait for its next
+    /// poll.
     pub has_news: Notify,
 }
 
 impl Erasures {
-    /// Whether any has been asked for, and is not done.
+    /// Returns whether any erasure has been requested and is not yet done.
     pub async fn are_running(store: &dyn StateStore) -> Result<bool> {
         Ok(!job::Job::running(store).await?.is_empty())
     }

@@ -1,5 +1,6 @@
-//! Removes the names that only erased entries had: alerts' keys, and the subjects that subscribers
-//! are behind with. A name that other entries share, such as a service's, stays.
+//! Removes the names that occurred only in erased entries. A name is an alert's key, or a subject
+//! for which a subscriber has undelivered facts. A name that other entries still have, such as a
+//! service's name, is kept.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,9 +17,10 @@ use crate::{
 pub(super) struct Names<'a> {
     erasures: &'a Erasures,
     target: &'a Target,
-    /// Whether an entry still has it.
+    /// Caches, for each key, whether any entry in the log still has that key.
     remaining: HashMap<String, bool>,
-    /// Whether the entry at each seq is erased. Many alerts may have seen a key at the same seq.
+    /// Caches whether the entry at each seq is erased, because many alerts may have seen a key at
+    /// the same seq.
     is_erased: HashMap<Seq, bool>,
 }
 
@@ -27,7 +29,8 @@ impl<'a> Names<'a> {
         Self { erasures, target, remaining: HashMap::new(), is_erased: HashMap::new() }
     }
 
-    /// Returns how many it has removed.
+    /// Removes the alerts' keys and subscribers' subjects that no entry has any more, and returns
+    /// how many names it has removed.
     pub async fn forget(&mut self) -> Result<usize> {
         let (Erasures { store, memory, .. }, mut count) = (self.erasures, 0);
         for name in alerts::names(&**store).await? {
@@ -54,7 +57,8 @@ impl<'a> Names<'a> {
         Ok(count + gone.len())
     }
 
-    /// The next alert events after `after` whose keys are gone, and where to go on, unless that was all.
+    /// Searches one page of alert events after the seq `after`. Returns the seqs of the events
+    /// whose keys are gone, and the `after` of the next page if there is a next page.
     pub async fn alert_events(&mut self, after: Seq) -> Result<(Vec<Seq>, Option<Seq>)> {
         let filter = Filter { types: vec![ALERT_TYPE.into()], ..Filter::default() };
         let (found, next) = self.search(&filter, after, PAGE_ENTRIES).await?;
@@ -69,7 +73,8 @@ impl<'a> Names<'a> {
         Ok((seqs, next))
     }
 
-    /// Finds out in a few reads which of these entries are erased. [`Self::is_gone`] needs that.
+    /// Loads into `is_erased` which of these entries are erased, in a few reads. Call this before
+    /// [`Self::is_gone`], which consults only that cache.
     async fn look_up(&mut self, seqs: impl Iterator<Item = Seq>) -> Result<()> {
         let unknown: BTreeSet<Seq> = seqs.filter(|seq| !self.is_erased.contains_key(seq)).collect();
         let (unknown, log) = (Vec::from_iter(unknown), &*self.erasures.store as &dyn LogStore);
@@ -79,7 +84,11 @@ impl<'a> Names<'a> {
         Ok(())
     }
 
-    /// `seq` is of an entry that had the key. Retention may have taken that, so the filter is asked too.
+    /// Returns whether `key` must be removed: an erasure has affected the key, and no entry has the
+    /// key any more.
+    ///
+    /// `seq` is the seq of an entry that had the key. The key is affected if that entry is erased.
+    /// Retention may have removed that entry, so the key is also affected if the filter names it.
     async fn is_gone(&mut self, key: &str, seq: Seq) -> Result<bool> {
         let (filter, one) = (&self.target.filter, vec![key.to_owned()]);
         let is_subject = filter.subjects.contains(&one[0]);
@@ -95,7 +104,8 @@ impl<'a> Names<'a> {
         if let Some(remains) = self.remaining.get(key) {
             return Ok(!remains);
         }
-        // Every entry has its type as a tag, and its subject and source among its words.
+        // The key may be a type, a tag, a subject, a source or a value from the event's content. A
+        // tag search also finds types, and a word search also finds subjects and sources.
         let remains = if is_subject {
             self.exists(Filter { subjects: one, ..Filter::default() }).await?
         } else {
@@ -108,7 +118,8 @@ impl<'a> Names<'a> {
         Ok(!remains)
     }
 
-    /// An alert's own events do not count.
+    /// Returns whether any entry matches `filter`. Alert events are ignored, because they repeat
+    /// the key that is being looked for.
     async fn exists(&self, filter: Filter) -> Result<bool> {
         let mut next = Some(0);
         while let Some(after) = next {

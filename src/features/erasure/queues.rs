@@ -1,5 +1,5 @@
-//! Waits for what is on its way through the queues, where it cannot be changed. Each wait is for a
-//! position in a queue, since a busy queue is never empty.
+//! Waits for messages to leave the queues, because an erasure cannot change a queued message. Each
+//! wait covers only the messages that were queued when it began, since a busy queue is never empty.
 
 use std::time::Duration;
 
@@ -19,12 +19,13 @@ use crate::{
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// How long after its delay a retry may take to be back in its queue.
+/// A retried message may take this much longer than its delay to return to its queue.
 const RETRY_MARGIN: Duration = Duration::from_secs(1);
 
 impl Run<'_> {
-    /// Returns a seq. What has been accepted so far is in the log up to it, or among the dead letters,
-    /// and its facts have left our own queues.
+    /// Waits for the events accepted so far to pass through the queues, and returns a seq. Each of
+    /// those events is then in the log at or below that seq, or among the dead letters. Their facts
+    /// have left the queues of the `log` and `audit` subscribers.
     pub(super) async fn wait_for_queues(&self) -> Result<Seq, TaskError> {
         let erasures = self.erasures;
         self.wait_for_queue(WORK_QUEUE, erasures.work_retry).await?;
@@ -33,13 +34,13 @@ impl Run<'_> {
         for (queue, retry) in &erasures.subscriber_queues {
             self.wait_for_queue(queue, *retry).await?;
         }
-        // The dead-letter queue comes last, since the others feed it.
+        // The dead-letter queue is waited for last, because the other queues send messages to it.
         self.wait_for_all_nodes().await?;
         Ok(through)
     }
 
-    /// Returns once every node has stored the dead letters that it held, and has obeyed the last
-    /// order to forget.
+    /// Returns once every node has stored the dead letters that it held, and has dropped erased
+    /// entries from memory as the latest `order_to_forget` asked.
     pub(super) async fn wait_for_all_nodes(&self) -> Result<(), TaskError> {
         let what = format!("the queue {DEAD_QUEUE}, on which every node must answer");
         self.wait_for(&what, self.erasures.roll_call().wait_for(DEAD_QUEUE)).await
@@ -55,8 +56,9 @@ impl Erasures {
         RollCall { store: self.store.clone(), tail: self.tail.clone(), broker: self.broker.clone() }
     }
 
-    /// Returns once the messages that the queue and its delay queues hold now have left them for
-    /// good. After each pass, one that still fails has used one more of its retries.
+    /// Returns once the messages that are now in the queue or its delay queues have left for good.
+    /// It runs up to one roll call for each attempt that `retry` allows, because a message that
+    /// keeps failing uses up at least one attempt during each call.
     async fn pass_queue(&self, queue: &str, retry: RetryPolicy) -> Result<(), TaskError> {
         for delay in retry.each_delay() {
             if !self.pass_and_look_for_retries(queue, delay).await? {
@@ -70,8 +72,10 @@ impl Erasures {
         self.roll_call().wait_for(queue).await
     }
 
-    /// Runs a roll call, and returns whether a retry of `delay` or more may have been waiting at any
-    /// moment of it. Such a retry returns to the queue behind the call.
+    /// Runs a roll call, and returns whether a message may have been waiting for a retry at any
+    /// moment of the call. Such a message returns to the queue behind the call, so the call does
+    /// not cover it. If two checks are `delay` or more apart, a retry could have come and gone
+    /// between them, so the result is then true as well.
     async fn pass_and_look_for_retries(
         &self,
         queue: &str,
@@ -99,7 +103,8 @@ impl Erasures {
         tokio::try_join!(looking, calling).map(|(has_seen_any, ())| has_seen_any)
     }
 
-    /// A relay that is stalled need not be waited for, since it reads its entries again for each try.
+    /// Waits until the relay has published the facts up to `through`, or is failing. A failing
+    /// relay reads its entries from the log again for each attempt, so it keeps no old content.
     async fn pass_relay(&self, through: Seq) -> Result<(), TaskError> {
         while state::RELAYED.load(&*self.store).await? < through {
             let errors = LastError::load_all(&*self.store).await?;

@@ -1,4 +1,4 @@
-//! `/erasures`.
+//! Serves the HTTP routes under `/erasures`.
 
 use actix_web::{
     get,

@@ -33,7 +33,8 @@ const LEASE: &str = "erasure";
 pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// An erasure that waits for longer than this reports that it is held up.
 pub(super) const HELD_UP_AFTER: Duration = Duration::from_secs(2);
-/// Bounds the job's size: with this many, their copies are looked for before it goes on.
+/// This limit bounds the size of the stored job. When `Job::erased_records` reaches it, the erasure
+/// removes the copies of those records and empties the set.
 const MAX_ERASED_RECORDS: usize = 20_000;
 
 impl Erasures {
@@ -52,14 +53,14 @@ impl Erasures {
     }
 }
 
-/// One erasure at work.
+/// A `Run` holds the in-memory state of one erasure while this node works on it.
 pub(super) struct Run<'a> {
     pub erasures: &'a Erasures,
     pub lease: &'a Arc<Lease>,
     pub id: Uuid,
     pub follower: Follower<Job>,
     pub ended: CancellationToken,
-    /// The later erasures that need nothing more while this one is held up.
+    /// The later erasures that have already erased ahead while this erasure was held up.
     pub erased_ahead: Mutex<HashSet<Uuid>>,
     goal: Goal,
 }
@@ -67,7 +68,7 @@ pub(super) struct Run<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Goal {
     Finish,
-    /// An earlier erasure is held up, and lets this one do what needs no waiting.
+    /// An earlier erasure is held up, so this erasure does only the steps that need no waiting.
     EraseAhead,
 }
 
@@ -75,7 +76,7 @@ pub(super) enum Goal {
 impl FollowerJob<Job> for Run<'_> {
     async fn check_ready(&self) -> Result<(), TaskError> {
         self.erasures.memory.obey().await?;
-        // Another node may have finished it, and hold the lease for the next.
+        // Another node may have finished this erasure, and may now hold the lease for the next.
         if self.erasures.store.state_value(&Job::key(self.id)).await?.is_none() {
             return Err(TaskError::Restart);
         }
@@ -86,7 +87,8 @@ impl FollowerJob<Job> for Run<'_> {
         let work = async {
             let Goal::Finish = self.goal else { return self.erase_ahead().await };
             let outcome = self.carry_out().await;
-            // The error then gives the lease up, since another node may not have it.
+            // Returning the error releases the lease, so that a node without this fault can take
+            // over. The cause is recorded first, while this node still holds the lease.
             if let Err(TaskError::Outage(cause) | TaskError::Blocked(cause)) = &outcome {
                 let _ = self.hold_up(cause).await;
             }
@@ -118,7 +120,8 @@ impl<'a> Run<'a> {
         if let Some(request) = request {
             let target = Target::new(request)?;
             self.erasures.memory.subscribers.cut_quoting_errors().await?;
-            // A replay, a retry or retention may move a copy past a round, so the last must find nothing.
+            // A replay, a retry or retention may move a copy to a place that the round has already
+            // checked. So at least two rounds run, and the last round must find nothing.
             self.round(&target).await?;
             while self.round(&target).await? > 0 {}
             self.save(|job| *job = Job { exists, erased: job.erased, ..Job::default() }).await?;
@@ -146,8 +149,9 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// The steps of a round that wait for nothing. The rounds still follow, and find what was in the
-    /// queues, and what another node has written into the index before it forgot.
+    /// Runs the steps of a round that need no waiting, once per erasure. The full rounds still run
+    /// later. They find the events that were in the queues, and any content that another node wrote
+    /// into the index before it dropped the erased entries from memory.
     pub async fn erase_ahead(&self) -> Result<(), TaskError> {
         let request =
             self.follower.read(|job| job.request.clone().filter(|_| !job.has_erased_ahead));
@@ -165,7 +169,8 @@ impl<'a> Run<'a> {
         removed.map(drop)
     }
 
-    /// Returns how much it has found.
+    /// Makes one pass over the queues, the log, the copies, the index and the names. Returns how
+    /// many entries, copies and names the pass has erased or removed.
     async fn round(&self, target: &Target) -> Result<u64, TaskError> {
         let (erasures, erased_before) = (self.erasures, self.follower.read(|job| job.erased));
         self.erase_pending().await?;
@@ -187,7 +192,8 @@ impl<'a> Run<'a> {
         Ok(self.follower.read(|job| job.erased) - erased_before + removed as u64)
     }
 
-    /// Returns how many copies it has removed on the way.
+    /// Erases the matching entries from `Job::searched_through` up to `through`. Returns how many
+    /// copies and held entries it has removed, which excludes the entries erased in place.
     async fn erase_log(&self, target: &Target, through: Seq) -> Result<usize, TaskError> {
         let mut removed = 0;
         loop {
@@ -230,7 +236,8 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// `change` is saved together with the seqs, before any is erased.
+    /// Erases the entries at `seqs`. `change` updates the job in the same save that records the
+    /// seqs, before any entry is erased, so that a crash cannot make the search skip them.
     async fn erase(&self, seqs: Vec<Seq>, change: impl FnOnce(&mut Job)) -> Result<(), TaskError> {
         self.follower.update_quietly(change);
         if seqs.is_empty() {
@@ -244,7 +251,7 @@ impl<'a> Run<'a> {
         })
         .await?;
         self.erase_pending().await?;
-        // That leaves half of the time to ingestion.
+        // Sleeping for as long as the work took leaves half of the store's time to ingestion.
         sleep(started.elapsed()).await;
         Ok(())
     }
@@ -262,7 +269,7 @@ impl<'a> Run<'a> {
             rest = &rest[rest.partition_point(|seq| *seq <= last)..];
         }
         store.remove_audit_lines(seqs.clone()).await?;
-        // Below the retention mark, no reader needs an erased entry in its place.
+        // Readers get a gap below the retention mark, so an erased entry there is removed outright.
         let trimmed = state::trimmed_through(&**store).await?;
         for seq in seqs.iter().filter(|seq| **seq <= trimmed) {
             store.remove_events(*seq..=*seq).await?;
@@ -287,7 +294,8 @@ impl<'a> Run<'a> {
     async fn rewrite_index(&self) -> Result<(), TaskError> {
         let Erasures { store, index, .. } = self.erasures;
         let mut numbers = self.follower.read(|job| job.segments.clone());
-        // The oldest segment still tells of the entries that retention has taken from it.
+        // The oldest segment still contains values from the entries that retention has removed. The
+        // search cannot find those entries, so that segment is always rebuilt.
         let trimmed = state::trimmed_through(&**store).await?;
         numbers.extend((trimmed > 0).then(|| Segment::holding(trimmed + 1)));
         for number in numbers {

@@ -1,4 +1,4 @@
-//! How far erasures have come, for `/erasures` and `/stats`.
+//! Reports the progress of erasures, for `/erasures` and `/stats`.
 
 use serde::Serialize;
 use utoipa::ToSchema;

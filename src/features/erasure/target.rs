@@ -1,4 +1,4 @@
-//! Finds the entries that an erasure is for. A dry run goes the same way.
+//! Finds the entries that an erasure must erase. A dry run counts them with the same search.
 
 use std::collections::HashSet;
 
@@ -12,7 +12,8 @@ use crate::{
     },
 };
 
-/// Also the most seqs that one `throughline.erased` event lists.
+/// The page size of an erasure's reads. It is also the maximum number of seqs that one
+/// `throughline.erased` event lists.
 pub(super) const PAGE_ENTRIES: usize = 1000;
 
 pub(super) struct Target {
@@ -25,7 +26,8 @@ pub(super) struct Target {
 pub(super) struct Page {
     pub events: Vec<Seq>,
     pub records: Vec<RecordKey>,
-    /// The matches that only a subscriber can still get. They are removed, and not erased.
+    /// The matches below the retention mark that are kept only for a subscriber. They are removed
+    /// outright instead of being erased in place, because other readers already get a gap there.
     pub held: Vec<Seq>,
     pub through: Seq,
 }
@@ -34,7 +36,8 @@ pub(super) struct Page {
 pub(super) struct Versions {
     /// The versions that readers can see.
     pub visible: Vec<Seq>,
-    /// Any version up to this seq has been replaced and trimmed, and stays only for a subscriber.
+    /// Any version up to this seq has been replaced and lies below the retention mark, so it can
+    /// exist only because retention has kept it for a subscriber.
     pub held_through: Option<Seq>,
 }
 
@@ -44,15 +47,17 @@ impl Target {
         Ok(Self { filter: request.filter.compile_stored().map_err(damaged)?, request })
     }
 
-    /// Whether the entry was accepted before the request, and still has content.
+    /// Returns whether the entry was accepted before the request and still has content. The filter
+    /// is not checked here.
     pub fn covers(&self, entry: &Entry) -> bool {
         let is_earlier = (1..=self.request.head).contains(&entry.seq())
             || entry.processed.received_at <= self.request.at;
         is_earlier && !entry.processed.erased && entry.raw.type_name != ERASED_TYPE
     }
 
-    /// The same for an entry of the log. A record's write waits in no queue, so its seq tells
-    /// without any node's clock.
+    /// Works like [`Self::covers`], for an entry that was read from the log. A record's write
+    /// passes through no queue, so its seq alone shows whether it came before the request, even if
+    /// a node's clock is wrong.
     fn covers_in_log(&self, entry: &Entry) -> bool {
         let is_later_write = entry.raw.type_name == RECORD_TYPE && entry.seq() > self.request.head;
         self.covers(entry) && !is_later_write
@@ -60,7 +65,7 @@ impl Target {
 }
 
 impl Erasures {
-    /// The next matches after `after`, up to `through`.
+    /// Returns the next page of matches with seqs above `after` and up to `through`.
     pub(super) async fn next_page(
         &self,
         target: &Target,
@@ -75,7 +80,9 @@ impl Erasures {
                 .index
                 .search(&target.filter, after + 1..=through, Order::OldestFirst, PAGE_ENTRIES)
                 .await?;
-            // The search passes over what retention has taken meanwhile, though some of that stays.
+            // Retention has moved its mark past `after` meanwhile. The search skips the range below
+            // the mark, but some entries are kept there. An empty page makes the caller try again
+            // from `after`, and that call uses `kept_matches`.
             if found.trimmed > after {
                 return Ok(Page { through: after, ..Page::default() });
             }
@@ -101,8 +108,9 @@ impl Erasures {
         Ok(page)
     }
 
-    /// Finds the next matches among the entries that have stayed below the retention mark, which the
-    /// index does not cover. Without a hold, those entries are only records' values.
+    /// Finds the next matches among the entries that are kept below the retention mark, which the
+    /// index does not cover. Unless a subscriber has a hold, the only such entries are records'
+    /// values. Also returns the seq that the search has reached.
     async fn kept_matches(
         &self,
         filter: &Filter,
@@ -125,7 +133,7 @@ impl Erasures {
         Ok((entries, through))
     }
 
-    /// The record's newest entry up to `through` that is not damaged.
+    /// Returns the record's newest undamaged entry at or below `through`.
     async fn readable_version(
         &self,
         record: &RecordKey,
@@ -142,8 +150,8 @@ impl Erasures {
         }
     }
 
-    /// Returns the versions of a record that the erasure covers, oldest first. If the newest were
-    /// erased first, the record would have an older value for a while.
+    /// Returns the versions of a record that the erasure covers, oldest first. They must be erased
+    /// in that order: if the newest went first, readers would briefly get an older value.
     pub(super) async fn versions(&self, target: &Target, record: &RecordKey) -> Result<Versions> {
         let trimmed = state::trimmed_through(&*self.store).await?;
         let (mut visible, mut through) = (Vec::new(), MAX_SEQ);
@@ -159,7 +167,7 @@ impl Erasures {
         Ok(Versions { visible, held_through: None })
     }
 
-    /// How many entries the erasure would change now.
+    /// Returns how many entries the erasure would change if it ran now.
     pub(super) async fn count(&self, target: &Target) -> Result<u64> {
         let (mut count, mut after, mut records) = (0, 0, HashSet::new());
         while after < target.request.head {
