@@ -101,7 +101,7 @@ pub async fn alerts(kind: Kind, report: &mut Report) {
     node.store(about((0..KEYS).map(|n| format!("key-{n}")))).await;
     node.store(about(["no other entry has this"])).await;
     until("the keys", async || {
-        let alerts = node.pages("/alerts?after", "").await;
+        let alerts = node.pages("/alerts?after", "0").await;
         alerts.iter().all(|alert| alert["keys"] == KEYS + 1)
     })
     .await;

@@ -79,8 +79,7 @@ pub(super) async fn open_store(
     match &setup.backend {
         BackendChoice::Embedded { data_dir } => {
             let open = if purpose == Purpose::Write { Database::open } else { Database::snapshot };
-            let database = Arc::new(open(data_dir)?);
-            database.set_cache_bytes(setup.memory.page_cache_bytes());
+            let database = Arc::new(open(data_dir)?.within(&setup.memory));
             let store = SqliteStore::new(database.clone(), &setup.memory);
             Ok((Arc::new(store), Queues::Embedded(database)))
         }

@@ -5,17 +5,22 @@
 
 use std::{
     convert::Infallible,
-    future::{Ready, ready},
+    future::{Ready, poll_fn, ready},
     os::fd::RawFd,
+    task::{Context, Poll},
     time::Duration,
 };
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload};
 use nix::sys::socket::{MsgFlags, recv};
+use tokio::time::{sleep, timeout};
 
 use super::Problem;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// A client that closes its side right after its request still gets an answer that is this quick.
+const GRACE: Duration = Duration::from_millis(100);
+/// actix wakes a handler when its socket closes. The timer is for a socket that actix is not reading.
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The connection owns its handler, so the socket is open for as long as the handler has this.
 #[derive(Clone, Copy)]
@@ -27,18 +32,17 @@ impl Departure {
         let is_closed =
             |socket| recv(socket, &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT) == Ok(0);
         let left = async {
-            loop {
-                tokio::time::sleep(POLL_INTERVAL).await;
-                if self.0.is_some_and(is_closed) {
-                    return Problem::bad_request(
-                        "the client has closed its side of the connection",
-                    );
-                }
-            }
+            sleep(GRACE).await;
+            let is_gone = |_: &mut Context<'_>| {
+                if self.0.is_some_and(is_closed) { Poll::Ready(()) } else { Poll::Pending }
+            };
+            while timeout(CHECK_INTERVAL, poll_fn(is_gone)).await.is_err() {}
+            Problem::bad_request("the client has closed its side of the connection")
         };
         tokio::select! {
-            done = work => done,
+            biased;
             problem = left => Err(problem),
+            done = work => done,
         }
     }
 }

@@ -4,14 +4,18 @@
 //! subscriber draws on a pool through a [`Share`]. Requests that are arriving have pools whose sizes
 //! are settings: see `http/request_budget.rs`.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    num::NonZero,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 const MIB: usize = 1 << 20;
+const MIN_FILE_READS: usize = 8;
 
 pub struct MemoryBudget {
     streams: usize,
@@ -20,6 +24,7 @@ pub struct MemoryBudget {
     recent_ids: Arc<Pool>,
     id_filters: Arc<Pool>,
     facts: Arc<Pool>,
+    file_reads: Arc<Semaphore>,
 }
 
 impl MemoryBudget {
@@ -27,13 +32,15 @@ impl MemoryBudget {
     pub const ANSWERS: usize = 32 * MIB;
 
     pub fn for_streams(streams: usize) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             streams,
-            tails: Pool::new(12 * MIB),
+            tails: Pool::new(24 * MIB),
             unsaved_index: Pool::new(16 * MIB),
             recent_ids: Pool::new(16 * MIB),
             id_filters: Pool::new(64 * MIB),
             facts: Pool::new(64 * MIB),
+            file_reads: Arc::new(Semaphore::new((2 * cores).max(MIN_FILE_READS))),
         }
     }
 
@@ -62,6 +69,12 @@ impl MemoryBudget {
     /// streams get equal parts.
     pub fn page_cache_bytes(&self) -> usize {
         (16 * MIB / self.streams).min(8 * MIB)
+    }
+
+    /// Bounds the reads of all embedded streams together. Each read takes a thread, and each thread
+    /// keeps megabytes of its own.
+    pub fn file_reads(&self) -> Arc<Semaphore> {
+        self.file_reads.clone()
     }
 
     /// For the facts that one subscriber has in flight, or in answers to its workers.
@@ -178,11 +191,6 @@ impl CacheShare {
         available.clamp(self.guaranteed, self.max)
     }
 
-    /// How many bytes the cache may always hold.
-    pub fn guaranteed(&self) -> usize {
-        self.guaranteed
-    }
-
     /// Records how many bytes the cache holds.
     pub fn set_held(&self, bytes: usize) {
         let before = self.share.held.swap(bytes, Relaxed);
@@ -204,14 +212,14 @@ mod tests {
 
     #[test]
     fn a_cache_uses_what_others_leave_free_and_shrinks_when_they_need_it() {
-        let budget = MemoryBudget::for_streams(12);
-        let tails: Vec<_> = (0..12).map(|_| budget.tail()).collect();
+        let budget = MemoryBudget::for_streams(24);
+        let tails: Vec<_> = (0..24).map(|_| budget.tail()).collect();
         let fill = |tail: &CacheShare| tail.set_held(tail.limit());
         fill(&tails[0]);
         assert_eq!(tails[0].limit(), 6 * MIB);
         tails.iter().chain(&tails).for_each(fill);
         assert!(tails.iter().all(|tail| tail.limit() >= MIB));
-        assert_eq!(budget.tails.used.load(Relaxed), 12 * MIB);
+        assert_eq!(budget.tails.used.load(Relaxed), 24 * MIB);
         drop(tails);
         assert_eq!(budget.tails.used.load(Relaxed), 0);
     }

@@ -149,6 +149,11 @@ impl FactMaker {
         }
     }
 
+    /// Reserves memory that the subscriber can do without.
+    pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
+        self.memory.try_reserve(bytes, Ceiling::Half)
+    }
+
     /// Returns `None` if there is no room now.
     pub fn try_make(&self, Cleared(content): Cleared<'_>) -> Option<Arc<Outgoing>> {
         let memory = self.memory.try_reserve(content.size(), self.ceiling(content.size()))?;

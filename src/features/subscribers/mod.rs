@@ -18,6 +18,7 @@ mod progress;
 mod pull;
 mod push;
 mod quotes;
+mod read_ahead;
 mod registry;
 mod replay;
 mod routes;

@@ -3,11 +3,14 @@
 
 use std::{ops::RangeInclusive, sync::Arc};
 
+use futures_util::future::OptionFuture;
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{
     fact::{Content, FactMaker, Lane, lane_of},
     progress::{FactId, Fetched, Page, Read},
+    read_ahead::ReadAhead,
 };
 use crate::{
     config::{Selection, SubscriberSpec},
@@ -23,12 +26,15 @@ use crate::{
 
 /// Where the index cannot pick out the wanted entries, at least this many are read at once.
 const MIN_SCAN_ENTRIES: usize = 1024;
+/// With smaller pages, reading takes too little of a subscriber's time to be worth overlapping.
+const MIN_READ_AHEAD_ENTRIES: usize = 100;
 
 pub(super) struct Source {
     pub store: Arc<dyn Store>,
     pub tail: Arc<Tail>,
     pub reader: Arc<Reader>,
-    pub maker: FactMaker,
+    pub maker: Arc<FactMaker>,
+    pub read_ahead: Mutex<Option<ReadAhead>>,
     pub spec: Arc<SubscriberSpec>,
     pub id: Uuid,
 }
@@ -62,7 +68,9 @@ impl Source {
                 self.fetch_lane(lane, subject, after + 1..=through, limit).await?
             }
             Read::Forward { after, limit } => {
-                Fetched::Forward { after, page: self.read_forward(after, limit).await? }
+                let page = self.read_forward(after, limit).await?;
+                self.start_read_ahead(page.through, limit);
+                Fetched::Forward { after, page }
             }
         })
     }
@@ -73,15 +81,40 @@ impl Source {
         if range.is_empty() {
             return Ok(Page { facts: Vec::new(), through: after });
         }
-        let is_all_wanted = self.selection().binds_everything();
-        let count = if is_all_wanted { limit } else { limit.max(MIN_SCAN_ENTRIES) };
-        Ok(match self.reader.read(range.clone(), count).await? {
+        let ahead = self.read_ahead.lock().take_if(|ahead| ahead.after == after);
+        let ahead = ahead.filter(|ahead| ahead.erasures == self.tail.erasures());
+        let read = match OptionFuture::from(ahead.map(ReadAhead::take)).await.flatten() {
+            Some(read) => read,
+            None => self.reader.read(range.clone(), self.entries_for(limit)).await?,
+        };
+        Ok(match read {
             LogRead::Entries { entries, through } => self.page(entries, through, limit),
             LogRead::Trimmed(trimmed) => {
                 self.read_held(after + 1..=trimmed.min(*range.end()), limit).await?
             }
             LogRead::Damaged(through) => self.pass_damage(&range, through),
         })
+    }
+
+    /// How many entries to read for `limit` facts.
+    fn entries_for(&self, limit: usize) -> usize {
+        if self.selection().binds_everything() { limit } else { limit.max(MIN_SCAN_ENTRIES) }
+    }
+
+    fn start_read_ahead(&self, after: Seq, limit: usize) {
+        let (head, erasures) = (self.tail.head(), self.tail.erasures());
+        let is_far_behind = head > after + limit as Seq && self.tail.in_memory(after, 1).is_empty();
+        if is_far_behind && limit >= MIN_READ_AHEAD_ENTRIES {
+            let (reader, maker) = (self.reader.clone(), self.maker.clone());
+            let ahead = ReadAhead::start(
+                reader,
+                maker,
+                after + 1..=head,
+                self.entries_for(limit),
+                erasures,
+            );
+            *self.read_ahead.lock() = Some(ahead);
+        }
     }
 
     /// Reads the next facts of a lane that is behind. The index finds them if the lane's subject is

@@ -112,7 +112,8 @@ impl Subscriber {
             store: store.clone(),
             tail: tail.clone(),
             reader: readers.reader(spec.selection.filter.clone()),
-            maker: FactMaker::new(tail.log(), memory.facts()),
+            maker: Arc::new(FactMaker::new(tail.log(), memory.facts())),
+            read_ahead: Default::default(),
             spec: spec.clone(),
             id: definition.id,
         };

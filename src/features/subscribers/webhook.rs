@@ -134,8 +134,10 @@ impl Webhook<'_> {
 }
 
 fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
-    let key = hmac::Key::new(hmac::HMAC_SHA256, key);
-    let tag = hmac::sign(&key, format!("{id}.{timestamp}.{body}").as_bytes());
+    let mut signing = hmac::Context::with_key(&hmac::Key::new(hmac::HMAC_SHA256, key));
+    signing.update(format!("{id}.{timestamp}.").as_bytes());
+    signing.update(body.as_bytes());
+    let tag = signing.sign();
     format!("v1,{}", BASE64_STANDARD.encode(tag))
 }
 

@@ -1,9 +1,8 @@
 //! What has to be read next, and what becomes of it.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
 
 use super::{Behind, DeliveryProgress, FactId, Lane, Outgoing, Owed};
 use crate::{config::DeliveryOrder, event::Seq, features::subscribers::fact::Content};
@@ -94,7 +93,7 @@ pub(super) fn short_subject(subject: Option<&str>) -> Option<String> {
 impl DeliveryProgress {
     /// The facts without a lane are counted under `None`.
     fn count_lanes(&self) -> HashMap<Option<Lane>, LaneCount> {
-        let mut lanes = HashMap::<_, LaneCount>::new();
+        let mut lanes = HashMap::<_, LaneCount>::default();
         for owed in self.owed.values() {
             let count = lanes.entry(owed.lane).or_default();
             count.untried += usize::from(owed.loan.is_none() && owed.failures.is_none());

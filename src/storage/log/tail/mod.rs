@@ -21,6 +21,8 @@ use crate::{
 };
 
 const PAGE_ENTRIES: usize = 2048;
+/// A page from the store has one entry for this much of the ring's share of memory.
+const BYTES_PER_PAGE_ENTRY: usize = 1024;
 /// The head is also polled, since the change stream may be backing off or may have missed a commit.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// When the ring is further behind than this, it skips to the head instead of loading every entry.
@@ -163,6 +165,8 @@ impl Tail {
         if !cached.is_empty() {
             return Ok(LogRead::consecutive(cursor, cached));
         }
+        // The index and the relay each hold a page, so with many streams the pages get smaller.
+        let limit = limit.min((self.memory.limit() / BYTES_PER_PAGE_ENTRY).max(1));
         let page = read_page(&*self.store, cursor + 1..=head, limit).await?;
         if let LogRead::Damaged(through) = page {
             self.record_damage(&(cursor + 1..=through));

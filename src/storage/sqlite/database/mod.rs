@@ -29,12 +29,16 @@ pub use error::{DatabaseError, damaged, is_damage, not_encoded};
 pub use space::Growth;
 use writer::Writer;
 
+use crate::runtime::memory::MemoryBudget;
+
 pub struct Database {
     path: PathBuf,
     /// Absent in a snapshot.
     writer: Option<Writer>,
     idle_readers: Arc<Mutex<Vec<Connection>>>,
     reader_slots: Arc<Semaphore>,
+    /// A read also needs one of these, which all databases of a node share.
+    node_slots: Arc<Semaphore>,
     room: Arc<AtomicU64>,
     /// Keeps other processes out, until it is dropped or this one dies.
     lock: Mutex<Option<File>>,
@@ -96,34 +100,37 @@ impl Database {
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, DatabaseError> {
         let (slots, idle) = (self.reader_slots.clone(), self.idle_readers.clone());
-        let path = self.path.clone();
-        let read_in = async move |slot| {
+        let (node_slots, path) = (self.node_slots.clone(), self.path.clone());
+        let read_in = async move |permits| {
             let read = tokio::task::spawn_blocking(move || {
                 let reused = idle.lock().pop();
                 let connection = reused.map_or_else(|| open::reader(&path), Ok)?;
                 let result = work(&connection);
                 idle.lock().push(connection);
-                drop(slot);
+                drop(permits);
                 result
             });
             Ok(read.await.map_err(closed)??)
         };
-        if let Ok(slot) = slots.clone().try_acquire_owned() {
-            return read_in(slot).await;
+        if let Ok(slot) = slots.clone().try_acquire_owned()
+            && let Ok(node_slot) = node_slots.clone().try_acquire_owned()
+        {
+            return read_in((slot, node_slot)).await;
         }
-        let read =
-            tokio::spawn(
-                async move { read_in(slots.acquire_owned().await.map_err(closed)?).await },
-            );
+        let read = tokio::spawn(async move {
+            let slot = slots.acquire_owned().await.map_err(closed)?;
+            read_in((slot, node_slots.acquire_owned().await.map_err(closed)?)).await
+        });
         AbortOnDropHandle::new(read).await.map_err(closed)?
     }
 
-    /// Sets the size of the writer's page cache, from its next transaction on.
-    pub fn set_cache_bytes(&self, bytes: usize) {
-        let kibibytes = (bytes >> 10) as i64;
+    /// Has the database take only its share of a node's memory.
+    pub fn within(self, memory: &MemoryBudget) -> Self {
+        let kibibytes = (memory.page_cache_bytes() >> 10) as i64;
         // SQLite takes a negative size as KiB, and a positive one as pages.
         let set = move |writer: &Connection| writer.pragma_update(None, "cache_size", -kibibytes);
         self.submit(Growth::None, set, drop);
+        Self { node_slots: memory.file_reads(), ..self }
     }
 
     /// Checks that senders' writes would work. If the last commit failed, it tries a real write.

@@ -67,6 +67,7 @@ impl Database {
                 path,
                 idle_readers: Arc::default(),
                 reader_slots: Arc::new(Semaphore::new(READERS)),
+                node_slots: Arc::new(Semaphore::new(READERS)),
                 lock: Mutex::new(Some(lock)),
             })
         })
@@ -95,6 +96,7 @@ impl Database {
                 room: Arc::default(),
                 idle_readers: Arc::new(Mutex::new(vec![connection])),
                 reader_slots: Arc::new(Semaphore::new(1)),
+                node_slots: Arc::new(Semaphore::new(READERS)),
                 lock: Mutex::new(None),
             })
         })
