@@ -1,4 +1,5 @@
-//! What a store must provide for subscribers: three lists for each, ordered by position.
+//! A store keeps three lists for each subscriber, each ordered by position. This module defines
+//! what a back end must provide for those lists.
 
 use std::{
     ops::RangeInclusive,
@@ -13,17 +14,20 @@ use uuid::Uuid;
 use super::{Order, Result};
 
 pub const ALL_POSITIONS: RangeInclusive<u64> = 0..=i64::MAX as u64;
-/// A position made from a time has this many further bits.
+/// A position that is made from a time is the time in microseconds, followed by this many low bits
+/// that break ties.
 const TIE_BITS: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ListKind {
-    /// In format 2, retention copied owed facts here. A migration empties it. The position is the seq.
+    /// In format 2, retention copied owed facts to this list, which the migration empties. An
+    /// item's position is its seq.
     Kept,
-    /// Facts to send once more. The position is a time.
+    /// The resend list holds facts to send again, ahead of the log's facts. An item's position is
+    /// made from a time, or from the seq if the fact was migrated from an older format.
     Again,
-    /// The delivery log. The position is a time.
+    /// The delivery log holds the attempts. An item's position is made from the time of its write.
     Attempts,
 }
 
@@ -46,21 +50,23 @@ impl ListKind {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct List {
     pub kind: ListKind,
-    /// Its id, so that a later subscriber of the same name inherits nothing.
+    /// The list is keyed by the subscriber's id, so that a later subscriber of the same name
+    /// inherits nothing.
     pub subscriber: Uuid,
 }
 
-/// Serialised, it is a line of a backup.
+/// An item of a list. A backup stores each serialised item as one line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListItem {
     pub list: List,
     pub position: u64,
-    /// JSON.
+    /// The body is JSON text.
     pub body: String,
 }
 
 impl ListItem {
-    /// Whether it holds a fact as it was sent, which names its log.
+    /// Whether the item holds a finished fact, from a queue or a dead letter, and not an entry.
+    /// Such a fact contains the id of its log.
     pub fn is_ready_fact(&self) -> bool {
         self.body.starts_with(r#"{"fact":"#)
     }
@@ -70,16 +76,17 @@ impl ListItem {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Admission {
     IfRoom,
-    /// The write replaces items that are removed right before or after it.
+    /// The write is never refused, because it replaces items that are removed right before or after
+    /// it.
     Always,
 }
 
 #[async_trait]
 pub trait ListStore: Send + Sync {
-    /// Skips the positions that are taken.
+    /// Adds the items. An item whose position is already taken is skipped.
     async fn add_items(&self, items: Vec<ListItem>, admission: Admission) -> Result<()>;
 
-    /// Reads one page.
+    /// Reads one page of at most `limit` items within `positions`.
     async fn items(
         &self,
         list: List,
@@ -88,7 +95,7 @@ pub trait ListStore: Send + Sync {
         limit: usize,
     ) -> Result<Vec<ListItem>>;
 
-    /// The first positions that are taken, in rising order.
+    /// Returns the positions of the first `limit` items in `within`, in rising order.
     async fn positions(
         &self,
         list: List,
@@ -121,8 +128,8 @@ pub fn position_at(time: Timestamp) -> u64 {
     time.as_microsecond().max(0).unsigned_abs() << TIE_BITS
 }
 
-/// Makes positions that rise with time. Two nodes make the same one only within one microsecond,
-/// and then once in a thousand times.
+/// Makes positions that rise with time. Two nodes can make the same position only within the same
+/// microsecond, and then with a chance of about one in a thousand.
 #[derive(Default)]
 pub struct Positions(AtomicU64);
 

@@ -1,4 +1,5 @@
-//! What can be done to a subscriber. Each action is a write to the store, so any node may take it.
+//! The actions on a subscriber: put, delete, seek, resend and skip. Each action is a write to the
+//! store, so any node may perform it.
 
 use std::sync::Arc;
 
@@ -32,13 +33,13 @@ use crate::{
 };
 
 const MAX_SUBSCRIBERS: usize = 10_000;
-/// No answer shows these, so a change that leaves one out keeps it.
+/// The API does not show these settings again, so an update that omits a setting keeps its value.
 const HIDDEN_SETTINGS: [&str; 3] = ["url", "headers", "secret"];
 
 pub(super) struct Stored {
     pub subscriber: Arc<Subscriber>,
     pub is_new: bool,
-    /// One that was made for it just now.
+    /// The signing secret, if this request generated it.
     pub secret: Option<String>,
 }
 
@@ -51,7 +52,8 @@ pub(super) fn no_subscriber() -> Problem {
 }
 
 impl Subscribers {
-    /// One that follows the log. Another node may have made it a moment ago.
+    /// Finds a subscriber that follows the log. An unknown name is looked up in the store, since
+    /// another node may have just created the subscriber.
     pub(super) async fn find(&self, name: &str) -> Result<Arc<Subscriber>, Problem> {
         if self.in_file.get(name).is_some_and(|spec| spec.has_queue()) {
             return Err(conflict("this subscriber is fed by a queue, and has no cursor"));
@@ -134,7 +136,8 @@ impl Subscribers {
         }
     }
 
-    /// Checks that there is room for a new subscriber, and returns the progress that it starts with.
+    /// Checks that there is room for a new subscriber, and returns the progress that it starts
+    /// with.
     async fn first_progress(&self, spec: &SubscriberSpec) -> Result<DeliveryProgress, Problem> {
         if self.count() >= MAX_SUBSCRIBERS {
             return Err(conflict(&format!(
@@ -148,12 +151,12 @@ impl Subscribers {
         )?))
     }
 
-    /// Its lists are removed in the background.
+    /// Deletes a subscriber. The sweep in `maintenance.rs` removes its lists in the background.
     pub(super) async fn delete(&self, name: &str) -> Result<(), Problem> {
         self.check_not_in_file(name)?;
         let store = &*self.context.store;
         let id = match Definition::load(store, name).await {
-            // The sweep finds its progress.
+            // A damaged definition gives no id, so the progress is left for the sweep.
             Err(StoreError::Damaged(_)) => None,
             loaded => Some(loaded?.ok_or_else(no_subscriber)?.0.id),
         };
@@ -180,7 +183,8 @@ impl Subscribers {
         Ok(self.announce(&subscriber.spec.name).await?)
     }
 
-    /// Only a fact that the subscriber wants, so that a slip cannot send one customer another's.
+    /// Adds the entry at `seq` to the resend list. The subscriber must want the entry, so that a
+    /// mistyped seq cannot send one customer's fact to another customer.
     pub(super) async fn resend(&self, subscriber: &Subscriber, seq: Seq) -> Result<(), Problem> {
         let (store, head) = (&*self.context.store, self.context.tail.fresh_head().await?);
         let is_in_log = (state::trimmed_through(store).await? + 1..=head).contains(&seq)
@@ -204,7 +208,7 @@ impl Subscribers {
         let mut checkpoint = Checkpoint::new(store.clone(), &progress_key(subscriber.id()));
         let mut stored: Option<DeliveryProgress> = checkpoint.refresh().await?;
         while let Some(mut progress) = stored {
-            // It may be next in line without having been listed, as when nobody has pulled yet.
+            // The fact may be next in line without being listed, as when no worker has pulled yet.
             let demand = Demand { batch: 1, has_room: true, reads_ahead: true, again_from: None };
             if progress.exists
                 && progress.find(seq).is_none()
@@ -232,7 +236,8 @@ impl Subscribers {
         Ok(self.announce(&subscriber.spec.name).await?)
     }
 
-    /// Has every node look at the subscriber again. A save that loses to another does as well.
+    /// Makes every node wake the subscriber, by saving its definition unchanged under a new
+    /// version. A conflict is ignored, because the save that won has the same effect.
     pub(super) async fn announce(&self, name: &str) -> Result<()> {
         let store = &*self.context.store;
         let save_again = async {
@@ -255,7 +260,8 @@ fn check_after(after: Seq, head: Seq) -> Result<Seq, Refusal> {
     Ok(after)
 }
 
-/// Also returns the secret, if a webhook had none and one was made.
+/// Fills in the `HIDDEN_SETTINGS` that a webhook's update omits. If the webhook still has no
+/// secret, a secret is generated, and is also returned separately.
 fn with_hidden_settings(
     mut settings: Map<String, Value>,
     old: Option<&Definition>,

@@ -1,8 +1,8 @@
-//! Where a webhook may go.
+//! Restricts the addresses that a webhook may connect to.
 //!
-//! Whoever may create a subscriber must not thereby reach the services beside this node. A name is
-//! checked as it is resolved for the connection, so it cannot give one address to the check and
-//! another to the request.
+//! The right to create a subscriber must not give access to the internal services near this node. A
+//! host name is checked as it is resolved for the connection, so DNS cannot give one address to the
+//! check and another to the request.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -46,10 +46,11 @@ const NOT_PUBLIC_V4: [Ipv4Net; 14] = [
     v4([224, 0, 0, 0], 3),
 ];
 const GLOBAL_UNICAST: Ipv6Net = v6([0x2000, 0], 3);
-/// Within it: Teredo and other protocols, documentation, 6to4, and documentation again.
+/// These parts of `GLOBAL_UNICAST` are not public: Teredo and other protocols, documentation, 6to4,
+/// and a second documentation range.
 const NOT_PUBLIC_V6: [Ipv6Net; 4] =
     [v6([0x2001, 0], 23), v6([0x2001, 0xdb8], 32), v6([0x2002, 0], 16), v6([0x3fff, 0], 20)];
-/// Its last 32 bits are the IPv4 address that a gateway dials.
+/// In this range, an address's last 32 bits are the IPv4 address that a gateway connects to.
 const NAT64: Ipv6Net = v6([0x64, 0xff9b], 96);
 
 #[derive(Debug, thiserror::Error)]
@@ -79,7 +80,8 @@ impl AddressRule {
         is_public || self.allowed.iter().any(|network| network.contains(&address))
     }
 
-    /// A name is left to the resolver, unless it can only mean this machine.
+    /// Checks a literal IP address or `localhost`. Any other name passes here, and is checked when
+    /// it is resolved.
     fn check_host(&self, url: &Url) -> Result<(), NotAllowed> {
         let addresses: &[IpAddr] = match url.host() {
             Some(Host::Ipv4(address)) => &[address.into()],
@@ -109,7 +111,8 @@ impl Resolve for AddressRule {
 
 /// The HTTP clients that all webhooks share.
 pub struct Clients {
-    /// For URLs in the file, and for any on a node without keys.
+    /// This client checks no addresses. It serves the URLs in the configuration file, and all URLs
+    /// on a node without keys.
     trusting: Client,
     restricted: Option<(Client, AddressRule)>,
     has_proxy: bool,
@@ -131,14 +134,15 @@ impl Clients {
             AddressRule { allowed: config.settings.webhooks.allowed_networks.clone().into() };
         let restricted = match (config.keys.is_empty(), &proxy) {
             (true, _) => None,
-            // The address that is dialled is the proxy's, which is in the file.
+            // The client connects only to the proxy, which the configuration file names.
+            // `client_for` checks the webhook's own host.
             (false, Some(_)) => Some((trusting.clone(), rule)),
             (false, None) => Some((build_client(|| builder().dns_resolver(rule.clone()))?, rule)),
         };
         Ok(Self { trusting, restricted, has_proxy: proxy.is_some() })
     }
 
-    /// As far as can be told without resolving a name.
+    /// Checks the URL's host as far as is possible without resolving a name.
     pub(super) fn check(&self, url: &Url) -> Result<(), NotAllowed> {
         self.restricted.as_ref().map_or(Ok(()), |(_, rule)| rule.check_host(url))
     }
@@ -152,7 +156,8 @@ impl Clients {
             return Ok(&self.trusting);
         };
         rule.check_host(url)?;
-        // A proxy resolves the name itself, and may know names that this node does not.
+        // A proxy resolves the name itself, and may know names that this node does not. So a name
+        // that does not resolve here is allowed.
         if let Some(name) = url.domain().filter(|_| self.has_proxy)
             && let Ok(mut found) = lookup_host((name, 0)).await
             && !found.all(|found| rule.allows(found.ip()))

@@ -1,4 +1,4 @@
-//! Adds facts that come as messages, such as dead letters, to a subscriber's facts to send again.
+//! Adds facts that arrive as messages, such as dead letters, to a subscriber's resend list.
 
 use bytes::Bytes;
 use uuid::Uuid;
@@ -13,8 +13,8 @@ use crate::{
     },
 };
 
-/// `position_of` places each fact in the list, or drops the fact by returning `None`. A message that
-/// is not a fact is parked.
+/// `position_of` places each fact in the list, or drops the fact by returning `None`. A message
+/// that is not a fact is parked.
 pub(super) async fn send_again(
     store: &dyn Store,
     (name, id): (&str, Uuid),

@@ -1,5 +1,5 @@
-//! The delivery log. Attempts gather in memory and are written once a second, one item for each
-//! subscriber, so a crash or an outage of the store can lose the last of them.
+//! The delivery log. Attempts gather in memory and are written once a second, as one item for each
+//! subscriber, so a crash or an outage of the store can lose the latest attempts.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -27,10 +27,11 @@ use crate::{
     },
 };
 
-/// For each subscriber. An attempt at a batch counts once for each of its facts.
+/// The number of deliveries that are kept for each subscriber. An attempt at a batch counts as one
+/// delivery for each of its facts.
 const MAX_DELIVERIES: usize = 10_000;
 const MAX_AGE: SignedDuration = SignedDuration::from_hours(7 * 24);
-/// The log is trimmed whenever this many more have been written.
+/// A subscriber's delivery log is trimmed whenever this node has added this many deliveries to it.
 const TRIM_EVERY: usize = 2000;
 const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_ITEMS: usize = 64;
@@ -42,7 +43,7 @@ pub(super) enum Outcome {
     Failed,
 }
 
-/// One request, or one pull.
+/// An attempt is one webhook request, or one pull with its ack, nack or timeout.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Attempt {
     pub seqs: Vec<Seq>,
@@ -67,7 +68,8 @@ pub(super) struct Delivery {
     error: Option<String>,
 }
 
-/// A place in the log: an item, and a delivery within it. It is written `POSITION-INDEX`.
+/// A place in the delivery log is an item's position and the index of a delivery within that item.
+/// Its text form is `POSITION-INDEX`.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(super) struct Place(u64, usize);
@@ -149,7 +151,8 @@ impl AttemptLog {
         Ok(())
     }
 
-    /// Removes what is too old, or lies behind enough newer deliveries.
+    /// Removes the items that are older than `MAX_AGE`, or older than the newest `MAX_DELIVERIES`
+    /// deliveries.
     pub(super) async fn trim(&self, subscriber: Uuid) -> Result<()> {
         let (mut count, mut oldest_kept) = (0, oldest_position());
         self.visit(subscriber, None, |place, _| {
@@ -164,7 +167,7 @@ impl AttemptLog {
         self.store.remove_range(list, 0..=oldest_kept.saturating_sub(1)).await
     }
 
-    /// Writes each item that quotes a fact again, without the quote.
+    /// Rewrites each item whose errors quote a fact, leaving the quotes out.
     pub(super) async fn cut_quoting_errors(&self, subscriber: Uuid) -> Result<()> {
         let (list, mut positions) = (ListKind::Attempts.of(subscriber), ALL_POSITIONS);
         while let Some(items) = self.next_items(list, &mut positions, Order::OldestFirst).await? {
@@ -181,7 +184,8 @@ impl AttemptLog {
         Ok(())
     }
 
-    /// A page of the deliveries that `is_wanted` accepts, newest first, and where the next begins.
+    /// Returns a page of the deliveries that `is_wanted` accepts, newest first, and the `before`
+    /// for the next page.
     pub(super) async fn page(
         &self,
         subscriber: Uuid,
@@ -205,7 +209,8 @@ impl AttemptLog {
         Ok((found.into_iter().take(limit).map(|(delivery, _)| delivery).collect(), next))
     }
 
-    /// Visits the deliveries that are young enough, newest first, for as long as `visit` says.
+    /// Visits the deliveries that are younger than `MAX_AGE`, newest first, until `visit` returns
+    /// false.
     async fn visit(
         &self,
         subscriber: Uuid,
@@ -230,7 +235,8 @@ impl AttemptLog {
         Ok(())
     }
 
-    /// Reads a page of items, and narrows `positions` to the rest. `None` if no item is left.
+    /// Reads a page of items, and narrows `positions` to the rest. Returns `None` if no item is
+    /// left.
     async fn next_items(
         &self,
         list: List,

@@ -21,7 +21,7 @@ use crate::{
 
 #[async_trait]
 impl Claimants for Subscribers {
-    /// Only the subscribers whose filters may match an entry are looked at.
+    /// Progress is loaded only for the subscribers whose filters may match one of the entries.
     async fn claims(&self, entries: &[Entry]) -> Result<Vec<Claim>> {
         self.refresh().await?;
         let mut candidates = HashMap::<Uuid, (Arc<Subscriber>, Vec<&Entry>)>::new();
@@ -77,7 +77,8 @@ impl Subscriber {
 }
 
 impl Subscribers {
-    /// Fails with the name of a subscriber whose progress is damaged.
+    /// Loads the progress of these subscribers. If any progress is damaged, the error names its
+    /// subscriber.
     pub(super) async fn stored_progress(
         &self,
         ids: &[Uuid],

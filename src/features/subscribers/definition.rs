@@ -1,7 +1,8 @@
-//! Subscribers as they are stored: a definition under the name, and progress under an id.
+//! A subscriber is stored as a definition under its name, and as progress under its id.
 //!
-//! One from the file is stored too, but only with what is needed once it has left the file: its
-//! selection, so that retention keeps its facts, and its secret, which signs for a day after a change.
+//! A subscriber from the configuration file is stored too, but only with the settings that are
+//! needed after the file changes: its selection, so that retention keeps its facts, and its secret,
+//! which still signs for a day after it is replaced.
 
 use std::collections::HashMap;
 
@@ -24,7 +25,7 @@ use crate::{
 
 pub(super) const DEFINITION_PREFIX: &str = "subscriber:";
 pub(super) const PROGRESS_PREFIX: &str = "progress:";
-/// The progress of more subscribers than this is read together with that of all others.
+/// For more subscribers than this, one query reads all progress, in place of one read for each.
 const MAX_SINGLE_READS: usize = 32;
 const SECRET_OVERLAP: SignedDuration = SignedDuration::from_hours(24);
 
@@ -34,13 +35,14 @@ pub struct Definition {
     pub id: Uuid,
     pub(super) is_from_file: bool,
     pub(super) settings: Map<String, Value>,
-    /// With the time until which it still signs.
+    /// The secret that was replaced, and the time until which it still signs requests.
     pub(super) previous_secret: Option<(String, Timestamp)>,
     /// When the settings were last stored while the subscriber was failing. Whichever node works on
     /// the subscriber then ends its pauses, since the new settings may have fixed the cause.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) retry_asked_at: Option<Timestamp>,
-    /// The head when the settings last changed. A wider filter applies to the entries after it.
+    /// The head when the settings last changed. A wider filter applies to the entries after this
+    /// seq.
     #[serde(default)]
     pub(super) changed_at: Seq,
 }
@@ -50,7 +52,7 @@ pub struct Definition {
 pub struct Saved {
     pub name: String,
     pub definition: Definition,
-    /// It stays the stored text, since the migration reads members that only format 2 has.
+    /// The progress is kept as raw JSON, since the migration reads members that only format 2 has.
     progress: Box<RawValue>,
 }
 
@@ -105,7 +107,7 @@ impl Definition {
         Ok(Self { id: old.id, previous_secret, retry_asked_at, changed_at, ..self })
     }
 
-    /// With its version.
+    /// Loads a definition and its stored version.
     pub async fn load(store: &dyn StateStore, name: &str) -> Result<Option<(Self, u64)>> {
         let stored = store.state_value(&format!("{DEFINITION_PREFIX}{name}")).await?;
         stored.map(|stored| Ok((serde_json::from_str(&stored.value)?, stored.version))).transpose()
@@ -128,8 +130,8 @@ impl Definition {
             .await
     }
 
-    /// A conflict means that the name is taken. The progress is stored first, so that a definition
-    /// never lacks its progress.
+    /// Stores a new subscriber. A conflict means that the name is taken. The progress is stored
+    /// first, so that a definition never lacks its progress.
     pub(super) async fn create(
         &self,
         store: &dyn StateStore,
@@ -164,7 +166,8 @@ pub(super) async fn ids_with_progress(store: &dyn StateStore) -> Result<Vec<Uuid
     Ok(stored.iter().filter_map(|(key, _)| key[PROGRESS_PREFIX.len()..].parse().ok()).collect())
 }
 
-/// The stored progress of several subscribers, by their ids. A damaged one does not fail the others.
+/// The stored progress of several subscribers, by id. Each subscriber has its own result, so that
+/// damaged progress does not fail the other subscribers.
 pub(super) type StoredProgress = HashMap<Uuid, Result<DeliveryProgress>>;
 
 pub(super) async fn load_each_progress(
@@ -188,7 +191,8 @@ pub(super) async fn load_each_progress(
     Ok(each)
 }
 
-/// Changes the stored progress, whoever else is working on it. `change` says whether it did anything.
+/// Changes the stored progress by compare-and-set, and retries after a conflict. `change` returns
+/// whether it changed anything. The progress of a deleted subscriber is left alone.
 pub(super) async fn change_progress(
     store: std::sync::Arc<dyn StateStore>,
     id: Uuid,
@@ -205,7 +209,7 @@ pub(super) async fn change_progress(
 }
 
 impl Saved {
-    /// The secrets of subscribers from the file stay out of a backup.
+    /// Loads every subscriber for a backup. Secrets from the configuration file are left out.
     pub async fn load_all(store: &dyn StateStore) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         for stored in store.state(DEFINITION_PREFIX).await? {

@@ -1,5 +1,5 @@
-//! What an erasure needs of subscribers: the facts that they are to send again, the subjects that they name, and
-//! the errors that quote a fact.
+//! Lets an erasure reach the data that subscribers hold: the facts in their resend lists, the
+//! subjects in their progress, and the errors that quote a fact.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -28,7 +28,7 @@ impl DeliveryProgress {
     }
 }
 
-/// The entry of a fact that is to be sent again.
+/// Returns the entry of an item in a resend list.
 pub fn entry_of(item: &ListItem) -> Result<Arc<Entry>> {
     Ok(serde_json::from_str::<Content>(&item.body)?.entry())
 }
@@ -46,7 +46,9 @@ impl Subscribers {
             let has_cut = subscriber.follower.touch_cache(DeliveryProgress::cut_quoting_error);
             if has_cut || subscriber.follower.read(|progress| progress.subjects().next().is_some())
             {
-                // What it has not saved is then there to be found, or gives way to what an erasure has saved.
+                // An empty update forces a save. Either the unsaved progress reaches the store,
+                // where the erasure can find its subjects and errors, or the save conflicts and
+                // this node adopts the progress that the erasure has saved.
                 subscriber.follower.update(|_| {});
             }
         }
@@ -74,7 +76,8 @@ impl Subscribers {
         Ok(())
     }
 
-    /// The subjects that any subscriber is behind with.
+    /// Returns the subjects that are stored in any subscriber's progress, for lanes that are
+    /// behind.
     pub async fn held_subjects(&self) -> Result<Vec<String>> {
         let stored = self.all_stored_progress().await?;
         let subjects: std::collections::BTreeSet<_> =

@@ -1,4 +1,4 @@
-//! A fact between its source and its receiver.
+//! The forms that a fact takes on its way to a receiver, and the memory limits that apply to it.
 
 use std::sync::{
     Arc,
@@ -21,22 +21,24 @@ use crate::{
 
 /// A subscriber's first fact never waits for memory if it has at most this size.
 const UNCOUNTED_BYTES: usize = 16 << 10;
-/// Up to this much, a subscriber's facts may use the half of the node's pool that is kept in reserve.
+/// While a subscriber's facts total at most this many bytes, they may use the half of the node's
+/// pool that is kept in reserve.
 const RESERVED_BYTES: usize = 256 << 10;
 
-/// Stands for a subject. It is 63 bits wide, so that no two of a subscriber's subjects share one.
+/// A lane is identified by a hash of its subject. The hash has 63 bits, so two subjects of one
+/// subscriber are very unlikely to share a lane.
 pub type Lane = i64;
 
 pub(super) fn lane_of(subject: &str) -> Lane {
     xxhash_rust::xxh3::xxh3_64(subject.as_bytes()).cast_signed() & Lane::MAX
 }
 
-/// What a fact is made from. Serialised, it is the body of an item in a subscriber's list.
+/// The content from which a fact is made. Its JSON is the body of an item in a subscriber's list.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Content {
     Entry(Arc<Entry>),
-    /// One that came from a queue or a dead letter.
+    /// A finished fact that came from a queue or a dead letter.
     Fact(ReadyFact),
 }
 
@@ -75,7 +77,8 @@ impl Content {
         }
     }
 
-    /// Facts of format 1 do not name their subject, so they all share one, and keep their order.
+    /// Facts of format 1 do not name their subject. A ready fact without a subject therefore gets
+    /// the empty subject, so that all such facts share a lane and keep their order.
     pub fn subject(&self) -> Option<&str> {
         match self {
             Self::Entry(entry) => entry.processed.subject.as_deref(),
@@ -83,7 +86,7 @@ impl Content {
         }
     }
 
-    /// A ready fact gives as much of its entry as it tells of.
+    /// Returns the entry. For a ready fact, the entry is rebuilt from the fields that the fact has.
     pub fn entry(&self) -> Arc<Entry> {
         match self {
             Self::Entry(entry) => entry.clone(),
@@ -91,9 +94,9 @@ impl Content {
         }
     }
 
-    /// The one check before a fact leaves, against its subscriber's current selection and the key of
-    /// the worker that pulls it. A resend, a replay or a kept copy may be from when the filter was
-    /// another, and it must not reach the wrong customer.
+    /// Every fact passes this check before it is sent: the subscriber's current selection must want
+    /// the fact, and the key of a pulling worker must allow it. A resent, replayed or migrated fact
+    /// may have been chosen by an earlier filter, and must not reach the wrong customer.
     pub fn clear_for(&self, selection: &Selection, recipient: &Access) -> Option<Cleared<'_>> {
         let entry = self.entry();
         (selection.wants(&entry) && recipient.may_see(&entry)).then_some(Cleared(self))
@@ -127,9 +130,10 @@ pub(super) struct Outgoing {
 
 /// Makes the facts of one subscriber, within its share of the node's memory.
 ///
-/// A subscriber that hangs keeps its facts in memory until its requests time out. So what it holds
-/// beyond a small amount must fit into one half of the pool. The other half is left for the first
-/// facts of every subscriber, and its last part for the subscribers that are not failing.
+/// A subscriber whose receiver hangs keeps its facts in memory until its requests time out. So
+/// whatever a subscriber holds beyond `RESERVED_BYTES` must fit into one half of the pool. The
+/// other half is left for the first facts of every subscriber, and the last quarter of the pool is
+/// only for subscribers that are not failing.
 pub(super) struct FactMaker {
     log: Uuid,
     memory: Arc<Share>,
@@ -149,7 +153,8 @@ impl FactMaker {
         }
     }
 
-    /// Reserves memory that the subscriber can do without.
+    /// Reserves memory for optional work, such as reading ahead. The reservation never uses the
+    /// half of the pool that is kept in reserve.
     pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
         self.memory.try_reserve(bytes, Ceiling::Half)
     }
@@ -175,12 +180,14 @@ impl FactMaker {
         }
     }
 
-    /// Room is sure to come, since facts stay in memory only while requests or answers are in flight.
+    /// Waits for memory. The wait always ends, since facts stay in memory only while requests or
+    /// answers are in flight.
     pub async fn wait_for_room(&self, bytes: usize) -> Reservation {
         self.memory.reserve(bytes, || self.ceiling(bytes)).await
     }
 
-    /// The JSON of a fact that is parked, which sends it to nobody.
+    /// Returns a fact's JSON for a dead letter. The content need not be [`Cleared`], because
+    /// parking sends the fact to nobody.
     pub fn letter_body(&self, content: &Content) -> String {
         self.make_with(content, None).json.clone()
     }
@@ -203,7 +210,7 @@ impl FactMaker {
     }
 }
 
-/// A JSON array of these JSON texts.
+/// Joins JSON texts into a JSON array.
 pub(super) fn json_array(items: &[impl AsRef<str>]) -> String {
     let mut array =
         String::with_capacity(items.iter().map(|item| item.as_ref().len() + 1).sum::<usize>() + 2);

@@ -1,4 +1,4 @@
-//! Clears away what deleted subscribers have left, and old attempts from the delivery logs.
+//! Removes the data of deleted subscribers, and trims old attempts from the delivery logs.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 

@@ -1,9 +1,13 @@
-//! Migrates the facts that older formats kept outside the log. It runs when a node starts, before any
-//! subscriber does, and every step of it can be repeated after a kill.
+//! Migrates the facts that older formats kept outside the log. The migration runs when a node
+//! starts, before any subscriber runs, and every step can be repeated after a kill.
 //!
-//! In format 2, retention copied the owed entries for each subscriber. The copies go back into the
-//! log, once, under a hold. In format 1, a webhook had a queue. A queued fact is not a whole entry, so
-//! it moves to the subscriber's list of facts to send again, which goes ahead of the log.
+//! In format 2, retention copied each subscriber's owed entries to that subscriber's `Kept` list.
+//! The copies go back into the log under a hold, and an entry that several subscribers are owed is
+//! stored once.
+//!
+//! In format 1, a webhook had a queue. A queued fact is not a whole entry and cannot go back into
+//! the log, so it moves to the subscriber's resend list (`ListKind::Again`), which is delivered
+//! ahead of the log.
 
 use std::sync::Arc;
 
@@ -31,8 +35,9 @@ use crate::{
     },
 };
 
-/// A queued fact's position is this plus its seq. Those positions keep the log's order, and lie
-/// above the positions that are made from a time, so a resend still goes first.
+/// A migrated fact's position in the resend list is this number plus the fact's seq. Such positions
+/// keep the log's order. They lie above all positions that are made from a time, so a resend or a
+/// replay still goes first.
 const FIRST_POSITION: u64 = 1 << 62;
 const PAGE_ITEMS: usize = 2000;
 
@@ -40,7 +45,8 @@ const PAGE_ITEMS: usize = 2000;
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct OldProgress {
-    /// Up to this seq, the owed facts are the copies, and not the log's entries.
+    /// Up to this seq, the owed facts came from a format 1 queue. They are in the `Kept` list, and
+    /// must not be read from the log.
     #[serde(default)]
     queued_through: Seq,
 }
@@ -51,7 +57,8 @@ pub async fn run(
     config: &Config,
     log: Uuid,
 ) -> Result<(), TaskError> {
-    // A node has to start even so, since only then can the damaged subscriber be deleted.
+    // The node must start despite a damaged subscriber, because only a running node can delete that
+    // subscriber.
     match move_all_copies(store).await {
         Err(StoreError::Damaged(cause)) => {
             tracing::error!(cause, "the copies of format 2 cannot all be migrated")
@@ -77,7 +84,8 @@ pub async fn run(
     Ok(())
 }
 
-/// Drops a subscriber's queued facts up to `seq`, for a seek past them.
+/// Drops the migrated facts up to `seq` from a subscriber's resend list, so that a seek passes them
+/// as it passes the log's facts. Ordinary resends and replays stay.
 pub(super) async fn drop_through(lists: &dyn ListStore, id: Uuid, seq: Seq) -> Result<()> {
     lists.remove_range(ListKind::Again.of(id), FIRST_POSITION..=FIRST_POSITION + seq).await
 }
@@ -87,7 +95,8 @@ async fn queued_through(store: &dyn Store, id: Uuid) -> Result<Seq> {
     Ok(serde_json::from_str::<OldProgress>(&stored.value)?.queued_through)
 }
 
-/// A damaged subscriber fails the migration, but only after all the others are migrated.
+/// Migrates the copies of every subscriber. If a subscriber is damaged, the error is returned only
+/// after all other subscribers are migrated.
 async fn move_all_copies(store: &Arc<dyn Store>) -> Result<()> {
     let with_copies = store.list_owners(ListKind::Kept).await?;
     let mut outcome = Ok(());
@@ -98,7 +107,7 @@ async fn move_all_copies(store: &Arc<dyn Store>) -> Result<()> {
                 move_copies(&**store, &stored.key[DEFINITION_PREFIX.len()..], definition.id)
                     .await?;
             }
-            // Only a subscriber from the file can have had a queue.
+            // Only a subscriber from the configuration file can have had a queue.
             if definition.is_from_file || with_copies.contains(&definition.id) {
                 pass_queued_facts(store, definition.id).await?;
             }
@@ -112,7 +121,8 @@ async fn move_all_copies(store: &Arc<dyn Store>) -> Result<()> {
     outcome
 }
 
-/// Moves the cursor past the seqs whose facts came from a queue, so that the log does not repeat them.
+/// Moves the cursor past the seqs whose facts came from a queue. Those facts are now in the resend
+/// list, and the log must not repeat them.
 async fn pass_queued_facts(store: &Arc<dyn Store>, id: Uuid) -> Result<()> {
     let through = queued_through(&**store, id).await?.min(store.head().await?);
     let pass = |progress: &mut DeliveryProgress| {
@@ -125,8 +135,12 @@ async fn pass_queued_facts(store: &Arc<dyn Store>, id: Uuid) -> Result<()> {
     change_progress(store.clone(), id, pass).await
 }
 
-/// Moves one subscriber's copies that are still owed, and drops the others. It goes newest first, so
-/// that a record's tombstone is back in the log before the values that it has deleted.
+/// Empties one subscriber's `Kept` list. An owed entry goes back into the log, unless it is above
+/// the retention mark and so is still there. An owed copy that cannot go into the log moves to the
+/// resend list. Copies that are no longer owed are dropped.
+///
+/// The newest page is moved first, so that a record's tombstone is back in the log before the older
+/// values of that record.
 async fn move_copies(store: &dyn Store, name: &str, id: Uuid) -> Result<()> {
     let (copies, mut throttle) = (ListKind::Kept.of(id), LogThrottle::default());
     let (progress, trimmed) =
@@ -168,8 +182,10 @@ async fn move_copies(store: &dyn Store, name: &str, id: Uuid) -> Result<()> {
     }
 }
 
-/// Takes out the values of deleted records whose tombstones are gone, since in the log they would
-/// bring those records back.
+/// Removes from `entries`, and returns, each record value that neither a stored entry up to
+/// `trimmed` nor a tombstone in `entries` matches or supersedes. Retention keeps a live record's
+/// newest value, so such a record was deleted and its tombstone is gone. Putting the value back
+/// into the log would bring the record back.
 async fn take_deleted_values(
     store: &dyn Store,
     entries: &mut Vec<Entry>,
@@ -189,7 +205,7 @@ async fn take_deleted_values(
     Ok(entries.extract_if(.., is_deleted).collect())
 }
 
-/// Takes the facts that wait in the queue of one webhook of format 1.
+/// Moves the facts that wait in the queue of one format 1 webhook to the webhook's resend list.
 pub struct QueueTakeover {
     store: Arc<dyn Store>,
     name: String,
@@ -200,7 +216,8 @@ pub struct QueueTakeover {
 }
 
 impl QueueTakeover {
-    /// The queue has every owed fact up to `relayed`, so a new subscriber goes on from there.
+    /// Creates the subscriber if the store has no definition for it. The queue has every owed fact
+    /// up to `relayed`, which is the relay's cursor, so a new subscriber starts after that seq.
     pub async fn new(
         store: Arc<dyn Store>,
         spec: &SubscriberSpec,
@@ -219,6 +236,9 @@ impl QueueTakeover {
         Ok(Self { store, name: spec.name.clone(), id, log, cursor })
     }
 
+    /// Adds queued messages to the resend list. A fact after `self.cursor` is dropped, because the
+    /// subscriber will read it from the log. A fact with no seq, or from another log, has no place
+    /// in this log's order and gets a position from the current time.
     pub async fn take(&self, messages: Vec<Bytes>) -> Result<()> {
         let positions = Positions::default();
         let position_of = |fact: &FactHeader| match fact.seq {

@@ -1,5 +1,5 @@
-//! Lends facts to workers. Any node serves any of them: each pull and each ack is one
-//! compare-and-set of the subscriber's progress, and is done over if another node was first.
+//! Lends facts to workers. Any node can serve any worker: each pull and each ack is one
+//! compare-and-set of the subscriber's progress, and is retried if another node wrote first.
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,11 +22,13 @@ use crate::{
     storage::{Result, SaveOutcome, log::Checkpoint},
 };
 
-/// While facts are owed, a waiting worker sees what another node has done with them this soon.
+/// On a shared store, a waiting worker reloads the progress this often while facts are listed, to
+/// see the acks and nacks that other nodes have taken.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// A pull that has read for this long saves how far it has come, and lets acks in.
+/// A pull that has read for this long saves its progress and releases the lock, so that acks do not
+/// wait for a long scan.
 const MAX_READ_TIME: Duration = Duration::from_millis(500);
-/// How long even a pull with no `wait` waits for its turn.
+/// A pull waits at least this long for the subscriber's lock, even if its `wait` is shorter.
 const TURN_WAIT: Duration = Duration::from_secs(2);
 const REMEMBERED_ACKS: usize = 64;
 
@@ -46,11 +48,12 @@ enum Pull {
     Lent(Pulled),
     /// There is more of the log to go through.
     Unfinished,
-    /// Nothing can go now. The log has been read up to this seq, if more of it would help.
+    /// No fact can go now. If new entries could change that, the value is the seq up to which the
+    /// log has been read.
     Nothing(Option<Seq>),
 }
 
-/// An attempt that has ended, and goes into the delivery log once that has been saved.
+/// A finished attempt. It goes into the delivery log only after the progress has been saved.
 struct Ended {
     seqs: Vec<Seq>,
     took: Duration,
@@ -67,9 +70,9 @@ struct Change<'a> {
 }
 
 impl Subscriber {
-    /// Gives up to `limit` facts, and waits for some until `deadline`. The wait also ends when the
-    /// node stops, or the subscriber is changed. A scan of the log ends in the same way, and the next
-    /// pull goes on from where it has come.
+    /// Lends up to `limit` facts, and waits until `deadline` if there are none. The wait also ends
+    /// when the node stops or the subscriber is changed. A long scan of the log ends in the same
+    /// cases, and the next pull continues the scan.
     pub async fn pull(
         &self,
         limit: usize,
@@ -78,7 +81,7 @@ impl Subscriber {
         stopping: &CancellationToken,
         worker: &Access,
     ) -> Result<Option<Pulled>> {
-        // What any node has answered for is there to be pulled.
+        // A pull must see every entry that any node has committed, so the tail catches up first.
         let head = self.context.tail.fresh_head().await?;
         if head > 0 {
             self.context.tail.wait_past(head - 1).await;
@@ -129,7 +132,7 @@ impl Subscriber {
         let _ = timeout_at(deadline, stopping.run_until_cancelled(self.replaced.cancelled())).await;
     }
 
-    /// Takes an ack, or with a failure a nack.
+    /// Applies an ack, or a nack if `failure` is given.
     pub async fn settle_loan(&self, loan: LoanId, failure: Option<Failure>) -> Result<Receipt> {
         loop {
             let mut guard = self.pulling.lock().await;
@@ -148,8 +151,9 @@ impl Subscriber {
         }
     }
 
-    /// The state is taken from its place meanwhile, so that a change that fails or is dropped
-    /// halfway leaves nothing behind.
+    /// Starts a change from the latest stored progress. The caller takes `known` out of
+    /// `self.pulling`, and only `commit` puts the state back, so a change that fails or is dropped
+    /// halfway leaves no half-changed state in memory.
     async fn begin(&self, known: Option<PullState>) -> Result<Change<'_>> {
         let mut state = known.unwrap_or_else(|| PullState {
             checkpoint: Checkpoint::new(self.context.store.clone(), &progress_key(self.id())),
@@ -209,7 +213,8 @@ impl Change<'_> {
         Ok(SaveOutcome::Saved)
     }
 
-    /// An ack that comes late is still taken, until a pull has got here.
+    /// Fails the loans that are older than `ack_timeout`. Only a pull expires loans, so a late ack
+    /// is still accepted until the next pull.
     async fn expire_loans(&mut self, ack_timeout: Duration) -> Result<()> {
         let is_late = |at: &Timestamp| {
             Duration::try_from(Timestamp::now().duration_since(*at))
@@ -294,7 +299,8 @@ impl Change<'_> {
                     Pull::Nothing(read_through)
                 });
             }
-            // Waiting for memory with some in hand could be for ever.
+            // The cached facts are dropped first, because waiting for memory while holding some
+            // could deadlock.
             if !ids.iter().all(|id| progress.is_in_memory(*id)) {
                 progress.drop_facts_from_memory();
                 if let Some(read) = progress.read_for(&ids) {

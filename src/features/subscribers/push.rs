@@ -34,8 +34,8 @@ use crate::{
     },
 };
 
-/// While the log grows and nothing in it matches, a webhook moves its stored cursor up this often.
-/// That bounds how much of the log it searches again after a crash.
+/// While the log grows and no entry matches, a webhook advances its stored cursor this often. The
+/// interval bounds how much of the log is searched again after a crash.
 const CURSOR_INTERVAL: Duration = Duration::from_mins(10);
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 
@@ -95,24 +95,26 @@ struct Pusher<'a> {
     subscriber: &'a Subscriber,
     webhook: &'a Webhook<'a>,
     requests: FuturesUnordered<BoxFuture<'a, Sent>>,
-    /// One read is in flight beside the requests. It is a task of its own, because it takes permits
-    /// that all readers share, and is not polled while a request is settled, which may need one too.
+    /// At most one read is in flight beside the requests. The read is a separate task because it
+    /// holds permits that all readers share. A plain future would not be polled during `settle`,
+    /// which may wait for such a permit, and the two could deadlock.
     reading: Fuse<AbortOnDropHandle<Result<Fetched>>>,
-    /// As the tail counted them when that read began.
+    /// The tail's count of erasures when the read in `reading` began.
     erasures: u64,
     again_from: Option<u64>,
     outage: Outage,
     outage_log: LogThrottle,
 }
 
-/// What has failed since a request last got through.
+/// Tracks the failures since the receiver last accepted or explicitly rejected a request.
 #[derive(Default)]
 struct Outage {
     first: Option<FactId>,
-    /// More than one fact has, so it is probably the receiver. One request at a time probes it.
+    /// Whether more than one fact has failed, which suggests that the receiver is down. Only one
+    /// request at a time is then sent, as a probe.
     is_probing: bool,
-    /// The probes that failed with facts that had not been tried before. Only those say anything
-    /// new of the receiver, so only they lengthen the pause that all facts wait.
+    /// The number of failed probes whose facts had not been tried before. Only such probes say
+    /// anything new about the receiver, so only they lengthen the pause for all facts.
     failed_probes: u32,
 }
 
@@ -144,7 +146,8 @@ impl<'a> Pusher<'a> {
         }
     }
 
-    /// At `stop`, the requests in flight are finished, until the drain deadline.
+    /// Sends facts until `stop`, and then finishes the requests in flight, until the drain
+    /// deadline.
     async fn run(&mut self, stop: &CancellationToken) -> Result<()> {
         let Subscriber { follower, source, changed, context, .. } = self.subscriber;
         while !stop.is_cancelled() {
@@ -179,7 +182,8 @@ impl<'a> Pusher<'a> {
                 () = stop.cancelled() => {}
             }
         }
-        // The next settings may have a wider filter, which must not apply to older entries.
+        // The cursor passes the unwanted entries now, because the next settings may have a wider
+        // filter, which must not apply to older entries.
         let through = follower.read(DeliveryProgress::through);
         let unwanted_through =
             source.reader.skip(through).min(self.subscriber.skip_limit.load(Relaxed));
@@ -199,7 +203,8 @@ impl<'a> Pusher<'a> {
         self.requests.len() < concurrency
     }
 
-    /// Returns the facts that could go next, but are not in memory.
+    /// Starts as many requests as there is room for. Returns the facts that could go next but are
+    /// not in memory.
     fn start_requests(&mut self) -> Vec<FactId> {
         let (follower, webhook, was_probe) =
             (&self.subscriber.follower, self.webhook, self.outage.is_probing);
@@ -222,8 +227,9 @@ impl<'a> Pusher<'a> {
         Vec::new()
     }
 
-    /// A read further into the log is not started but returned, with the seq that it goes on from,
-    /// since it must wait for new entries.
+    /// Starts the next read, unless a read is in flight. A forward read is not started but
+    /// returned, with the seq that it continues after, because the caller must first wait for new
+    /// entries.
     fn start_read(&mut self, unread: Vec<FactId>) -> Option<(Seq, Read)> {
         if !self.reading.is_terminated() {
             return None;
@@ -254,7 +260,8 @@ impl<'a> Pusher<'a> {
         self.reading = AbortOnDropHandle::new(tokio::spawn(fetch.in_current_span())).fuse();
     }
 
-    /// A read that began before an erasure may hold what that has erased, and is made again.
+    /// Applies a finished read. A read that began before an erasure may contain erased data, so it
+    /// is discarded, and the main loop reads again.
     fn apply(&mut self, fetched: Fetched) {
         let Self { subscriber, webhook, again_from, erasures, .. } = self;
         if *erasures != subscriber.context.tail.erasures() {
@@ -271,13 +278,14 @@ impl<'a> Pusher<'a> {
         }
     }
 
-    /// `None` if it is something else that the next request waits for.
+    /// Returns the time until the next attempt is due, or `None` if the next request waits for
+    /// something other than a timer, such as a read or a free slot.
     fn pause_before_next_attempt(&self) -> Option<Duration> {
         let at = self
             .has_room()
             .then(|| self.subscriber.follower.read(DeliveryProgress::next_attempt_at))??;
         let pause = at.duration_since(Timestamp::now()).try_into().ok();
-        // It may have become due since the requests were started.
+        // The attempt may have become due since `start_requests` ran.
         pause.or((self.reading.is_terminated()).then_some(MIN_PAUSE))
     }
 
@@ -332,7 +340,8 @@ impl<'a> Pusher<'a> {
     }
 }
 
-/// The memory is the node's, and must not stay with a subscriber that another node has taken over.
+/// Frees the cached facts, so that a subscriber that another node has taken over holds none of this
+/// node's memory.
 impl Drop for Pusher<'_> {
     fn drop(&mut self) {
         self.subscriber.follower.touch_cache(DeliveryProgress::drop_facts_from_memory);

@@ -1,12 +1,14 @@
-//! Errors of formats 1 and 2 could quote a fact, and an erasure cuts those quotes out.
+//! Error messages stored by formats 1 and 2 could quote a fact. An erasure cuts those quotes out.
 
-/// In format 2, an error that has this goes on to quote values of a fact, and does not say of which.
+/// In format 2, this text in an error is followed by values from a fact. The error does not say
+/// which fact, so an erasure cuts the values from every such error.
 pub(super) const QUOTING_ERROR: &str = "its body expression failed: ";
-/// The same for the last error of a subscriber's queue, which in format 1 a webhook had too.
+/// These prefixes are followed by a quote in the stored last error of a subscriber's queue. In
+/// format 1, webhooks had queues too.
 pub(super) const QUOTING_QUEUE_ERRORS: [&str; 3] =
     [QUOTING_ERROR, "panicked: ", "it is not a fact: "];
 
-/// The error up to where it quotes a fact. `None` if it does not.
+/// Returns the error without its quote of a fact, or `None` if the error quotes no fact.
 pub fn without_quote(error: &str) -> Option<String> {
     let (before, _) = error.split_once(QUOTING_ERROR)?;
     Some(format!("{before}its body expression failed"))

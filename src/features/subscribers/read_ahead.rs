@@ -1,4 +1,4 @@
-//! Reads the next page of the log while a subscriber that is far behind works on the last page.
+//! Reads the next page of the log while a subscriber that is far behind delivers the current page.
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -11,13 +11,15 @@ use crate::{
     storage::log::{LogRead, Reader},
 };
 
-/// A page that is not taken within this time is dropped, so a subscriber that stops keeps no memory.
+/// A page that is not taken within this time is dropped, so a stalled subscriber holds no memory.
 const MAX_WAIT: Duration = Duration::from_millis(500);
 
+/// A background read of one page. Dropping this value cancels the read and frees the page.
 pub(super) struct ReadAhead {
-    /// The page follows this seq.
+    /// The page starts right after this seq.
     pub after: Seq,
-    /// The number of erasures when the read began. After another erasure, the page must not be used.
+    /// The tail's count of erasures when the read began. If the count has changed since, the page
+    /// may contain erased data and must not be used.
     pub erasures: u64,
     is_wanted: oneshot::Sender<()>,
     task: AbortOnDropHandle<Option<LogRead>>,
@@ -41,7 +43,9 @@ impl ReadAhead {
         Self { after, erasures, is_wanted, task: AbortOnDropHandle::new(task) }
     }
 
-    /// Returns `None` if the read has failed or its page has been dropped. The caller then reads.
+    /// Waits for the page. Returns `None` if the read failed, met a trimmed or damaged range, found
+    /// no memory for the page, or was not taken within `MAX_WAIT`. The caller must then read the
+    /// page itself.
     pub async fn take(self) -> Option<LogRead> {
         let _ = self.is_wanted.send(());
         self.task.await.ok()?

@@ -34,19 +34,22 @@ use crate::{
 
 /// How long a subscriber that is changed or deleted is given to finish its requests.
 const CHANGE_DRAIN: Duration = Duration::from_secs(1);
-/// Of all webhooks on this node together. With many that are busy, each saves less often.
+/// The limit on saves of progress by all webhooks on this node together. When many webhooks are
+/// busy, each saves less often.
 const SAVES_PER_SECOND: u32 = 200;
-/// Every node can run the webhooks that were made over HTTP, so they need only one lease. One from
-/// the file has its own, since only some nodes' files may have it.
+/// Every node can run the webhooks that were made over HTTP, so they share this lease. A webhook
+/// from the configuration file has its own lease, since only some nodes' files may define it.
 const SHARED_LEASE: &str = "subscribers";
 
 pub struct Subscribers {
     pub(super) context: Arc<Context>,
     pub(super) catalog: Arc<Catalog>,
-    /// Also `log` and `audit`, which have no definition in the store.
+    /// The subscribers in this node's configuration file. They include the `log` and `audit`
+    /// handlers, which have no definition in the store.
     pub(super) in_file: BTreeMap<String, Arc<SubscriberSpec>>,
     pub(super) wants_sweep: Notify,
-    /// How far summaries have gone round the subscribers that they do not list.
+    /// The offset of the next unlisted subscribers whose backlogs a summary counts: see
+    /// `rank_followers`.
     pub(super) counted_in_turn: AtomicUsize,
     tasks: Spawner,
     shared_lease: Arc<Lease>,
@@ -70,7 +73,7 @@ impl Definitions for Subscribers {
     async fn apply(&self, name: &str, stored: Option<StateValue>) -> Result<()> {
         let definition = stored.map(|stored| serde_json::from_str(&stored.value)).transpose()?;
         let old = self.by_name.read().get(name).cloned();
-        // A new version of the same definition tells of a seek, a resend or a skip.
+        // An unchanged definition is saved again to announce a seek, resend, skip or replay.
         if let Some(old) =
             old.as_ref().filter(|old| Some(&old.subscriber.definition) == definition.as_ref())
         {
@@ -110,8 +113,8 @@ pub(super) fn own_lease(name: &str) -> String {
 }
 
 impl Subscribers {
-    /// Stores the subscribers of the file. It comes before the relay and retention start, so that
-    /// a new one misses nothing from then on.
+    /// Stores the definitions of the subscribers in the configuration file. Call this before the
+    /// relay and retention start, so that a new subscriber misses nothing from then on.
     pub async fn declare(store: &Arc<dyn Store>, config: &Config) -> Result<()> {
         let registry = Registry::new(store.clone(), DEFINITION_PREFIX);
         for spec in config.subscribers.iter().filter(|spec| !spec.has_queue()) {
@@ -159,12 +162,13 @@ impl Subscribers {
         self.by_name.read().len()
     }
 
-    /// One definition that cannot be used fails it, but only after all the others are in step.
+    /// Brings this node's subscribers in step with the store. If a definition is unusable, the
+    /// error is returned only after all other definitions are applied.
     pub async fn refresh(&self) -> Result<()> {
         self.registry.refresh(self).await
     }
 
-    /// The subscriber as the store has it now.
+    /// Reloads one definition from the store, and returns its subscriber.
     pub(super) async fn refresh_one(&self, name: &str) -> Result<Option<Arc<Subscriber>>> {
         self.registry.refresh_one(self, name).await?;
         Ok(self.get(name))
@@ -178,7 +182,8 @@ impl Subscribers {
         let (spec, origin) = match self.in_file.get(name).filter(|spec| !spec.has_queue()) {
             Some(spec) => (spec.clone(), Origin::File),
             None if definition.is_from_file => {
-                // Only its selection is stored, which is all that a pulled subscriber needs.
+                // The stored settings have no URL, so an orphan is built as a pull subscriber,
+                // which needs only the selection.
                 let mut settings = definition.settings.clone();
                 settings.insert("handler".into(), "pull".into());
                 (from_store(&settings)?, Origin::Orphaned)
@@ -213,7 +218,7 @@ async fn declare(store: &dyn Store, spec: &SubscriberSpec) -> Result<SaveOutcome
             let after = spec.settings.after.map_or(head, |after| after.min(head));
             definition.create(store, name, &DeliveryProgress::starting_after(after)).await
         }
-        // A subscriber that has never been enabled has no place to keep.
+        // A subscriber that has never been enabled has no cursor to keep, so nothing is stored.
         None => Ok(SaveOutcome::Saved),
     }
 }

@@ -1,4 +1,4 @@
-//! Takes back the dead letters of a webhook or of workers.
+//! Replays the dead letters of a webhook or of a pull subscriber.
 
 use super::{
     Subscribers,
@@ -13,8 +13,8 @@ use crate::{
 };
 
 impl Subscribers {
-    /// Has the facts of these letters of one queue sent again, ahead of the log's. Returns an outcome
-    /// for each letter.
+    /// Adds the facts of these dead letters, which all come from `queue`, to the subscriber's
+    /// resend list. Returns an outcome for each letter.
     pub async fn replay(&self, queue: &str, letters: &[DeadLetter]) -> Result<Vec<ReplayOutcome>> {
         let subscriber = match queue.strip_prefix(&subscriber_queue("")) {
             Some(name) => self.refresh_one(name).await?,
@@ -38,7 +38,8 @@ impl Subscribers {
 }
 
 impl Subscriber {
-    /// A fact that would be dropped unsent stays a letter. One that is no fact is parked again.
+    /// A fact that the subscriber no longer wants stays a dead letter, since a replay would drop it
+    /// unsent. A letter that is not a valid fact counts as replayed, and is parked again.
     fn judge(&self, letter: &DeadLetter) -> ReplayOutcome {
         let is_unwanted = |fact| !self.spec.selection.wants(&Content::Fact(fact).entry());
         if !self.has_parked(letter) {
@@ -50,9 +51,10 @@ impl Subscriber {
         }
     }
 
-    /// A letter that names no subscriber is this one's if it is the younger of the two, since both
-    /// ids begin with their time. A subscriber from the file also takes over the letters of the queue
-    /// that had its name.
+    /// Returns whether this subscriber parked the letter, and not an earlier subscriber of the same
+    /// name. A letter without a subscriber id belongs to this subscriber if the letter is newer,
+    /// which the ids show because both begin with a time. A subscriber from the configuration file
+    /// owns all such letters, because it takes over the queue that had its name.
     fn has_parked(&self, letter: &DeadLetter) -> bool {
         match letter.subscriber_id() {
             Some(id) => id == self.id(),

@@ -1,5 +1,5 @@
-//! Reads a subscriber's facts: from the log, from its hold below the retention mark, and from its
-//! list of facts to send again.
+//! Reads a subscriber's facts: from the log, from the subscriber's hold below the retention mark,
+//! and from its resend list.
 
 use std::{ops::RangeInclusive, sync::Arc};
 
@@ -39,7 +39,8 @@ pub(super) struct Source {
     pub id: Uuid,
 }
 
-/// The first of the facts that were asked for, with `None` for a fact that is gone or unwanted.
+/// The contents for a prefix of the ids that were asked for, in the same order. `None` stands for a
+/// fact that is gone or no longer wanted.
 type Contents = Vec<Option<Content>>;
 
 /// How an attempt to bring listed facts into memory has ended.
@@ -96,7 +97,8 @@ impl Source {
         })
     }
 
-    /// How many entries to read for `limit` facts.
+    /// Returns how many entries to read for `limit` facts. The reader applies only the filter, so
+    /// more entries are needed if the bindings may reject some.
     fn entries_for(&self, limit: usize) -> usize {
         if self.selection().binds_everything() { limit } else { limit.max(MIN_SCAN_ENTRIES) }
     }
@@ -149,7 +151,8 @@ impl Source {
         Ok(Fetched::Lanes { only: Some(lane), after, page })
     }
 
-    /// `entries` are all that match the filter up to `through`. The bindings are tried here.
+    /// Makes a page of at most `limit` facts from the entries that match the bindings. `entries`
+    /// must be all the entries that match the filter up to `through`.
     fn page(&self, entries: Vec<Arc<Entry>>, through: Seq, limit: usize) -> Page {
         let wanted = entries.into_iter().filter(|entry| self.selection().binds(entry));
         let facts: Vec<_> = wanted.take(limit).map(Content::Entry).collect();
@@ -163,8 +166,9 @@ impl Source {
         Page { facts: Vec::new(), through: through.min(*range.end()) }
     }
 
-    /// Reads a page from `range`, which lies below the retention mark. Only the entries within this
-    /// subscriber's hold count, and among them are those that other subscribers are owed.
+    /// Reads a page from `range`, which lies below the retention mark. Only this subscriber's hold
+    /// is read. The hold's range may also contain entries that were kept for other subscribers, so
+    /// the filter is applied here.
     async fn read_held(&self, range: RangeInclusive<Seq>, limit: usize) -> Result<Page> {
         let hold = Hold::load(&*self.store, self.id).await?;
         let held = hold.map(|hold| hold.first.max(*range.start())..=hold.last.min(*range.end()));
@@ -183,7 +187,8 @@ impl Source {
         Ok(self.page(entries, through, limit))
     }
 
-    /// The facts are dropped while this waits for memory, and are then read again.
+    /// Brings listed facts into memory. If the first fact has no room, the contents are dropped
+    /// during the wait for memory, and are read again afterwards.
     async fn fetch_listed(&self, ids: &[FactId], recipient: &Access) -> Result<Fetched> {
         let mut reserved = None;
         loop {
@@ -230,7 +235,7 @@ impl Source {
         Ok(Listed::Fetched(Fetched::Listed(facts)))
     }
 
-    /// Removes any of these facts from the list of facts to send again.
+    /// Removes the resent facts among `done` from the resend list. Facts of the log are ignored.
     pub async fn forget(&self, done: Vec<FactId>) -> Result<()> {
         let positions: Vec<u64> = done.into_iter().filter_map(FactId::position).collect();
         if positions.is_empty() {
@@ -239,7 +244,8 @@ impl Source {
         self.store.remove_items(ListKind::Again.of(self.id), positions).await
     }
 
-    /// Reads a page from the start of `ids`, which are in rising order.
+    /// Reads the contents for a prefix of `ids`, which must be in rising order. One call reads
+    /// either from the resend list or from the log, never from both.
     pub async fn contents(&self, ids: &[FactId]) -> Result<Contents> {
         let positions: Vec<u64> = ids.iter().map_while(|id| id.position()).collect();
         if !positions.is_empty() {

@@ -26,12 +26,13 @@ use crate::{
     },
 };
 
-/// A figure that takes longer is null.
+/// A figure that cannot be read within this time is reported as null.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
 /// Past this many facts a backlog is estimated from those that were counted.
 const MAX_COUNTED: u64 = 10_000;
 const PAGE_FACTS: usize = 1000;
-/// The time for counting, of all the subscribers in one answer together. Each reads a page at least.
+/// All subscribers in one answer share this much time for counting their backlogs. Each subscriber
+/// reads at least one page, even after the time is up.
 const COUNTING_TIME: Duration = Duration::from_millis(100);
 
 /// With a larger backlog, a subscriber counts as behind. The dashboard has the same number.
@@ -97,14 +98,15 @@ impl Subscribers {
         }
     }
 
-    /// In the order given.
+    /// Returns the statuses in the order of `subscribers`.
     pub(super) async fn statuses_of(&self, subscribers: &[Arc<Subscriber>]) -> Vec<Status> {
         let deadline = Instant::now() + TIMEOUT;
         let stored = self.progress_elsewhere(subscribers, deadline).await;
         self.statuses_from(subscribers, stored, deadline).await
     }
 
-    /// Reads the progress of many subscribers in one query. It is empty if that fails.
+    /// Loads the stored progress of the subscribers that this node is not pushing. The result is
+    /// empty if the read fails or times out.
     pub(super) async fn progress_elsewhere(
         &self,
         subscribers: &[Arc<Subscriber>],
@@ -177,7 +179,8 @@ impl Subscriber {
         (!self.is_active()).then_some(state)
     }
 
-    /// It reads nothing more, so it is cheap enough to ask of every subscriber.
+    /// Returns the state, or `None` if the progress is needed and could not be read. This method
+    /// does no I/O, so it is cheap enough to call for every subscriber.
     pub(super) fn state(&self, stored: &StoredProgress) -> Option<State> {
         self.inactive_state().or_else(|| {
             let is_failing = match stored.get(&self.id()) {
@@ -198,7 +201,8 @@ impl Subscriber {
         let unlisted = self.count_unlisted(progress, trimmed, head, count_until).await?;
         let (Count::Exact(count) | Count::Estimated(count)) = unlisted;
         let backlog = count + progress.listed_count() as u64;
-        // One that is idle moves its own cursor only now and then.
+        // An idle subscriber advances its cursor only now and then, so the head is reported as the
+        // cursor when nothing is owed.
         let is_caught_up = backlog == 0 && matches!(unlisted, Count::Exact(_));
         let state =
             self.inactive_state().unwrap_or_else(|| State::of_active(progress.is_failing()));

@@ -1,4 +1,4 @@
-//! One subscriber on this node, and what pushing and pulling share.
+//! The state of one subscriber on this node, and the code that pushing and pulling share.
 
 use std::{
     sync::{
@@ -54,7 +54,7 @@ pub struct Context {
 pub(super) enum Origin {
     File,
     Api,
-    /// It was in a file, and is not in this node's.
+    /// The subscriber came from a configuration file, but this node's file does not define it.
     Orphaned,
 }
 
@@ -64,36 +64,37 @@ pub(super) struct Subscriber {
     pub definition: Definition,
     pub origin: Origin,
     pub source: Arc<Source>,
-    /// For a webhook. Workers have no lease: any node serves them, by compare-and-set.
+    /// Only a webhook runs the follower. Pulls need no lease, because any node serves them by
+    /// compare-and-set.
     pub follower: Follower<DeliveryProgress>,
     pub pulling: Mutex<Option<PullState>>,
     /// The workers that found nothing queue for this lock, and only its holder watches for facts.
     pub waiting_workers: Mutex<()>,
     pub backlog_sample: Mutex<BacklogSample>,
-    /// Whether its backlog was large when that was last counted.
+    /// Whether the subscriber's backlog was large when it was last counted.
     pub was_behind: AtomicBool,
-    /// Someone has changed its progress, or has added facts to send again.
+    /// Notified when someone else has changed the progress or has added to the resend list.
     pub changed: Notify,
-    /// Cancelled once its definition has been changed or deleted.
+    /// Cancelled once the subscriber's definition has been changed or deleted.
     pub replaced: CancellationToken,
-    /// When a webhook stops, its cursor passes the entries that it does not want, up to this seq. The
-    /// limit keeps it from passing an entry that its next filter wants.
+    /// When a webhook stops, its cursor passes the entries that its filter does not want, but only
+    /// up to this seq. The limit keeps the cursor from passing an entry that a new filter wants.
     pub skip_limit: AtomicU64,
     has_news: AtomicBool,
 }
 
-/// The progress as this node last read or wrote it.
+/// A pull subscriber's progress, as this node last read or wrote it.
 pub(super) struct PullState {
     pub checkpoint: Checkpoint,
     pub progress: DeliveryProgress,
     pub again_from: Option<u64>,
 }
 
-/// The owed facts that have been counted after one seq. It is carried on while the subscriber
-/// stands still.
+/// A partial count of the owed facts that are not listed. While the progress does not move, each
+/// status request continues the count from `reached`.
 #[derive(Default)]
 pub(super) struct BacklogSample {
-    /// The progress that it is of: how far facts are listed, and how far the log has been read.
+    /// The `listed_through` and `through` of the progress for which the count is valid.
     pub of: (Seq, Seq),
     pub reached: Seq,
     pub count: u64,
@@ -143,7 +144,7 @@ impl Subscriber {
         self.spec.is_enabled() && self.origin != Origin::Orphaned
     }
 
-    /// Whether this node sends its facts, and so has newer progress than the store.
+    /// Whether this node sends the subscriber's facts, and so has newer progress than the store.
     pub fn is_pushing(&self) -> bool {
         self.spec.is_webhook() && self.is_active() && self.follower.is_leading()
     }
@@ -154,12 +155,13 @@ impl Subscriber {
         self.changed.notify_waiters();
     }
 
-    /// Whether it has been woken since the last call.
+    /// Returns whether `wake` has been called since the last call of this method.
     pub fn take_news(&self) -> bool {
         self.has_news.swap(false, Relaxed)
     }
 
-    /// Takes what was read into `progress`, and moves `again_from` past it.
+    /// Applies a read to `progress`. After a read of the resend list, `again_from` moves past the
+    /// facts that were read, or becomes `None` at the end of the list.
     pub fn apply(
         &self,
         progress: &mut DeliveryProgress,
@@ -198,7 +200,8 @@ impl Subscriber {
             .record(self.id(), Attempt { seqs, at: time::now(), status, millis, error });
     }
 
-    /// Call it before the fact leaves the progress, so that a crash repeats it and never loses it.
+    /// Stores a fact as a dead letter. Call this before the fact is removed from the progress, so
+    /// that a crash can repeat the fact but never lose it.
     pub async fn park(&self, id: FactId, parking: &Parking) -> Result<()> {
         if let Some(Some(content)) = self.source.contents(&[id]).await?.pop() {
             let body = self.source.maker.letter_body(&content).into();

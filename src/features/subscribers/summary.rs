@@ -1,5 +1,5 @@
-//! All subscribers at a glance, for `/stats` and its frame: how many are in each state, and the
-//! statuses of those in trouble first.
+//! Summarises all subscribers for `/stats` and the live stats frame: how many are in each state,
+//! and a limited list of statuses in which failing and lagging subscribers come first.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
@@ -39,11 +39,11 @@ impl StateCounts {
 
 pub struct Summary {
     pub counts: StateCounts,
-    /// Each with its name.
+    /// The name and status of each listed subscriber.
     pub listed: Vec<(String, Status)>,
 }
 
-/// The order of a list.
+/// A summary lists subscribers in the order of these variants.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     Failing,
@@ -54,7 +54,7 @@ enum Rank {
 }
 
 impl Rank {
-    /// `subscriber` is `None` for one that is fed by a queue.
+    /// `subscriber` is `None` for a subscriber that is fed by a queue.
     fn of(state: Option<State>, subscriber: Option<&Subscriber>) -> Self {
         match (state, subscriber) {
             (Some(State::Failing), _) => Self::Failing,
@@ -67,7 +67,7 @@ impl Rank {
 }
 
 impl Subscribers {
-    /// Lists at most `limit` webhooks and workers, beside the subscribers that have a queue.
+    /// Lists every subscriber that has a queue, and at most `limit` webhook and pull subscribers.
     pub async fn summary(&self, limit: usize) -> Summary {
         let with_queue = self.in_file.values().filter(|spec| spec.has_queue());
         let with_queue = join_all(
@@ -86,8 +86,9 @@ impl Subscribers {
         }
     }
 
-    /// Counting a backlog reads the log. So beside the `limit` that rank first, each call counts that
-    /// of only as many others, in turn, and remembers which of them are behind.
+    /// Counting a backlog reads the log, so a call does not count every backlog. It counts the
+    /// `limit` subscribers that rank first, and up to `limit` others, which rotate from call to
+    /// call. Each count sets `was_behind`, so a lagging subscriber ranks higher in later calls.
     async fn rank_followers(&self, limit: usize) -> (StateCounts, Vec<(Rank, String, Status)>) {
         let (mut chosen, deadline) = (self.all(), Instant::now() + TIMEOUT);
         let (stored, mut counts) =

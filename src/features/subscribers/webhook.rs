@@ -1,4 +1,4 @@
-//! One POST of a fact or a batch, signed as Standard Webhooks describes.
+//! Posts a fact or a batch to a webhook, signed as Standard Webhooks describes.
 
 use std::{
     borrow::Cow,
@@ -20,16 +20,18 @@ use super::{
 use crate::{config::WebhookSpec, event::json::Json, runtime::outage::root_cause};
 
 const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
-/// Reading an answer to its end lets the connection be used again.
+/// Up to this much of a response body is read, because a connection can be reused only after the
+/// body has been read to its end.
 const MAX_DRAINED_BYTES: usize = 16 << 10;
 
 pub(super) struct Webhook<'a> {
     pub spec: &'a WebhookSpec,
     pub clients: &'a Clients,
     pub is_from_file: bool,
-    /// Its `retry` then applies to every error that does not plainly say "later".
+    /// Whether the subscriber has its own `retry` setting. If so, every error status spends a
+    /// retry, except 429, 502, 503 and 504, which mean "try later".
     pub has_own_retry: bool,
-    /// Each with the time at which it stops signing.
+    /// Each key comes with the time at which it stops signing.
     pub signing_keys: Vec<(Vec<u8>, Timestamp)>,
 }
 
@@ -114,7 +116,8 @@ impl Webhook<'_> {
         Ok(if self.spec.batch > 1 { json_array(&bodies) } else { bodies.concat() })
     }
 
-    /// The same for every attempt at the same facts, and for no others.
+    /// Returns the `webhook-id`, which is the same for every attempt at the same facts and differs
+    /// for any other facts.
     fn id(&self, facts: &[Arc<Outgoing>]) -> String {
         let Some(first) = facts.first() else { return String::new() };
         if facts.len() == 1 {
@@ -125,7 +128,7 @@ impl Webhook<'_> {
         format!("{}_{}_{:016x}", first.log, first.seq, seqs.digest())
     }
 
-    /// Gives the root cause alone, and takes even the host out of that: the URL is a secret.
+    /// Reports only the root cause, with the host name removed, because the URL is a secret.
     fn unreachable(&self, error: &dyn std::error::Error) -> Failure {
         let cause =
             root_cause(error).replace(self.spec.url.host_str().unwrap_or("<host>"), "<host>");

@@ -1,4 +1,4 @@
-//! Which facts may go next.
+//! Chooses the facts that go next, and tracks their loans.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{DeliveryProgress, FactId, Lane, LoanId, Outgoing, Owed};
 use crate::event::Seq;
 
-/// A batch ends with the fact that takes it past this.
+/// A batch ends with the fact that brings its size to this many bytes or more.
 const MAX_BATCH_BYTES: usize = 2 << 20;
 
 pub struct Batch {
@@ -20,13 +20,15 @@ pub struct Batch {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Choice {
     Oldest,
-    /// While nothing gets through, a fact that has not been tried, or else the one that has waited
-    /// longest. So one fact that the receiver cannot take does not look like an outage for ever.
+    /// Prefers an untried fact, or else the fact that has been due the longest. A webhook uses this
+    /// choice while no request succeeds, so that one fact that the receiver cannot take does not
+    /// look like an outage for ever.
     TakingTurns,
 }
 
 impl Owed {
-    /// Facts that failed together have the same, and those that have not been tried have none.
+    /// Returns the earliest time of the next attempt, or `None` for an untried fact. Facts that
+    /// failed together have the same time, which is how `next_batch` groups them.
     fn not_before(&self) -> Option<Timestamp> {
         self.failures.as_ref().map(|failures| failures.not_before)
     }
@@ -44,8 +46,8 @@ impl DeliveryProgress {
         free.filter(move |owed| owed.lane.is_none_or(|lane| seen.insert(lane)))
     }
 
-    /// Up to `limit` facts that may go now, oldest first. Facts that have failed go only with those
-    /// that they failed with, so that they cannot bring others down.
+    /// Returns up to `limit` facts that may go now, oldest first. A failed fact goes only with the
+    /// facts that it failed with, so that it cannot make other facts fail.
     pub fn next_batch(&self, limit: usize, choice: Choice, now: Timestamp) -> Vec<FactId> {
         let mut due = self.heads().filter(|head| head.not_before().is_none_or(|at| at <= now));
         let chosen = match choice {
@@ -71,7 +73,8 @@ impl DeliveryProgress {
         batch
     }
 
-    /// When something that is waiting may go. It may be in the past.
+    /// Returns the earliest time at which a waiting fact may go, which may be in the past. Returns
+    /// `None` if no fact waits, or if an untried fact may go and no pause is set.
     pub fn next_attempt_at(&self) -> Option<Timestamp> {
         self.heads().map(Owed::not_before).min()?.max(self.paused_until)
     }
@@ -80,7 +83,8 @@ impl DeliveryProgress {
         self.owed.get(&id).is_some_and(|owed| owed.fact.is_some())
     }
 
-    /// Lends the first of `ids`, as far as they are in memory. `None` if the very first is not.
+    /// Lends the longest prefix of `ids` that is in memory, up to `MAX_BATCH_BYTES`. Returns `None`
+    /// if the first fact is not in memory.
     pub fn lend(&mut self, ids: &[FactId]) -> Option<Batch> {
         let first = ids.first().copied().filter(|first| self.is_in_memory(*first))?;
         let is_first_attempt = self.owed.get(&first)?.failures.is_none();
@@ -104,13 +108,14 @@ impl DeliveryProgress {
         lent.filter_map(|(id, owed)| Some((*id, owed.seq.or(id.seq())?))).collect()
     }
 
-    /// Its facts are done: delivered, or parked.
+    /// Ends a loan whose facts are done, which means delivered or parked.
     pub fn finish(&mut self, loan: LoanId) {
         self.owed.retain(|_, owed| owed.loan != Some(loan));
         self.pulled_at.remove(&loan);
     }
 
-    /// For requests that will never be answered. They count as no attempt.
+    /// Takes back all loans, for when their requests will never be answered. A cancelled loan does
+    /// not count as an attempt.
     pub fn cancel_loans(&mut self) {
         self.owed.values_mut().for_each(|owed| owed.loan = None);
         self.pulled_at.clear();

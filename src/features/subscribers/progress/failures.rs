@@ -1,4 +1,4 @@
-//! What follows a failed attempt.
+//! Decides what follows a failed attempt: a pause, a smaller batch, or parking the fact.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -18,13 +18,15 @@ const UNCLEAR_PERIOD: Duration = Duration::from_hours(24);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Blame {
-    /// An outage. It is waited out, and costs the fact nothing.
+    /// The receiver has an outage. The fact is retried without limit, and spends no retries.
     Receiver,
-    /// Waited out as an outage is, but only for a day.
+    /// The fault may be the receiver's or the fact's. The fact spends no retries, but a batch is
+    /// split, and a fact that still fails alone after `UNCLEAR_PERIOD` is parked.
     Unclear,
-    /// The fact spends a retry. A batch is split first.
+    /// The receiver rejected the content. A batch is split, and a fact that fails alone spends a
+    /// retry.
     Fact,
-    /// The fact can never be sent. A batch is split first.
+    /// The fact can never be sent. A batch is split, and a fact that fails alone is parked at once.
     Invalid,
     /// A worker has given the facts back.
     Nack,
@@ -44,9 +46,9 @@ pub struct Failure {
 pub(super) struct Failures {
     pub not_before: Timestamp,
     pub max_batch: usize,
-    /// All of them, from which the pause follows.
+    /// The number of all failures, which sets the length of the backoff.
     count: u32,
-    /// Those that were of this fact alone, and no outage.
+    /// The number of failures in which this fact was sent alone, not counting outages.
     attempts: u32,
     retries_spent: u32,
     unclear_since: Option<Timestamp>,
@@ -64,8 +66,8 @@ impl Failure {
 }
 
 impl Failures {
-    /// Counts a failure of `batch` facts together. Returns the pause before the next attempt, or
-    /// why there is none. Only a fact that has failed alone is ever parked.
+    /// Counts the failure of a batch of `batch` facts. Returns the pause before the next attempt,
+    /// or the reason to park the fact. Only a fact that has failed alone is ever parked.
     fn count(
         &mut self,
         failure: &Failure,
@@ -77,7 +79,8 @@ impl Failures {
         self.attempts += u32::from(batch == 1 && failure.blame != Blame::Receiver);
         let (attempts, backoff) = (self.attempts, Failure::pause_after(self.count));
         let park = |reason, error| Parking { reason, error, attempts };
-        // A worker that fails once has most likely just been stopped, and the next gets the same.
+        // After a first failure the worker has most likely just been stopped, so the next worker
+        // gets the same batch, unsplit.
         let is_from_worker = matches!(failure.blame, Blame::Nack | Blame::AckTimeout);
         let stays_whole = failure.blame == Blame::Receiver || (is_from_worker && self.count == 1);
         self.max_batch = if stays_whole { batch } else { batch.div_ceil(2) };
@@ -100,7 +103,7 @@ impl Failures {
                 let delay = retry.delay_after(self.retries_spent);
                 let delay =
                     delay.ok_or_else(|| park(Reason::RetriesExhausted, failure.cause.clone()))?;
-                // The timeout has been its pause.
+                // After an ack timeout, the fact has already waited long enough.
                 Ok(if failure.blame == Blame::AckTimeout { Duration::ZERO } else { delay })
             }
         }
@@ -108,8 +111,9 @@ impl Failures {
 }
 
 impl DeliveryProgress {
-    /// If the loan's one fact is to be parked, it stays on loan until the caller has done that and
-    /// has finished the loan.
+    /// Records the failure of a loan, and makes its facts wait for their next attempt. If the
+    /// loan's only fact must be parked, the reason is returned instead, and the fact stays on loan
+    /// until the caller has parked it and called `finish`.
     pub fn fail(
         &mut self,
         loan: LoanId,
@@ -143,7 +147,8 @@ impl DeliveryProgress {
         None
     }
 
-    /// What waits behind a fact that has failed leaves the list, to make room for other lanes.
+    /// Unlists the facts that wait behind a failed fact in these lanes, and marks the lanes as
+    /// behind. This makes room in `owed` for other lanes.
     fn unlist_followers(&mut self, subjects: HashMap<super::Lane, Option<String>>) {
         let mut unlisted = HashMap::new();
         self.owed.retain(|id, owed| match (id.seq(), owed.lane) {
@@ -164,7 +169,8 @@ impl DeliveryProgress {
         self.owed.values().any(|owed| owed.failures.is_some())
     }
 
-    /// Ends every pause, once for each request in the subscriber's definition. The counts stay.
+    /// Ends every pause, once for each new value of the definition's `retry_asked_at`. The failure
+    /// counts are kept.
     pub fn retry_if_asked(&mut self, asked_at: Option<Timestamp>, now: Timestamp) {
         if asked_at.is_none() || std::mem::replace(&mut self.retried_for, asked_at) == asked_at {
             return;

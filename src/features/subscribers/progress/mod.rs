@@ -1,9 +1,9 @@
-//! What a subscriber still owes. No I/O: the caller reads what it is asked to, and says how each
-//! attempt ended.
+//! Tracks the facts that a subscriber is still owed. This module does no I/O: the caller makes the
+//! reads that the progress asks for, and reports how each attempt ended.
 //!
-//! The subscriber has gone through the log up to `through`. Each fact that it wants up to there is
-//! either done, or listed in `owed`, or in a lane that is `behind`. So a subject that is stuck costs
-//! one listed fact and one seq, however many more of its facts pass meanwhile, and nothing is copied.
+//! The subscriber has read the log up to `through`. Each wanted fact up to that seq is either done,
+//! or "listed" (it has an item in `owed`), or in a lane that is `behind`. So a stuck subject costs
+//! one listed fact and one seq, however many more of its facts arrive, and nothing is copied.
 
 mod batches;
 mod failures;
@@ -26,7 +26,8 @@ use failures::Failures;
 pub(super) use failures::{Blame, Failure};
 pub(super) use reads::{Demand, Fetched, Page, Read};
 
-/// A fact of the log, or one that is sent once more. Those sort first, and so go first.
+/// Identifies a fact of the log by its seq, or a resent fact by its position in the resend list.
+/// The ids of resent facts are negative, so those facts sort first and are sent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct FactId(i64);
 
@@ -43,7 +44,7 @@ impl FactId {
         self.0.try_into().ok()
     }
 
-    /// Its position in the list of facts to send again.
+    /// Returns the fact's position in the resend list, or `None` for a fact of the log.
     pub fn position(self) -> Option<u64> {
         (self.0 < 0).then(|| self.0.abs_diff(i64::MIN))
     }
@@ -52,7 +53,8 @@ impl FactId {
 /// Names the facts of one request, or those that one worker has pulled.
 pub(super) type LoanId = u64;
 
-/// The default is a subscriber that has been deleted. Serialised, it is part of the stored format.
+/// A subscriber's progress. The default value, in which `exists` is false, stands for a deleted
+/// subscriber. The serialised form is part of the stored format.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct DeliveryProgress {
@@ -63,14 +65,15 @@ pub(super) struct DeliveryProgress {
     owed: BTreeMap<FactId, Owed>,
     behind: BTreeMap<Lane, Behind>,
     last_loan: LoanId,
-    /// When each worker got its facts.
+    /// When each open loan was pulled. The ack timeout runs from that time.
     pub(super) pulled_at: BTreeMap<LoanId, Timestamp>,
-    /// The latest, so that a worker may repeat an ack whose answer was lost.
+    /// The most recently acked loans, kept so that a worker may repeat an ack whose answer was
+    /// lost.
     pub(super) acked: VecDeque<LoanId>,
-    /// No request is made before this.
+    /// No fact is lent before this time.
     pub(super) paused_until: Option<Timestamp>,
     pub(super) last_error: Option<(Timestamp, String)>,
-    /// The latest request to end all pauses that has been carried out: see `retry_if_asked`.
+    /// The definition's `retry_asked_at` when `retry_if_asked` last ended all pauses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     retried_for: Option<Timestamp>,
 }
@@ -78,26 +81,28 @@ pub(super) struct DeliveryProgress {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Owed {
-    /// The facts of one lane go in order. One without a lane has no order.
+    /// The facts of one lane go in order. A fact without a lane may go in any order.
     #[serde(skip_serializing_if = "Option::is_none")]
     lane: Option<Lane>,
     #[serde(skip_serializing_if = "Option::is_none")]
     loan: Option<LoanId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     failures: Option<Failures>,
-    /// Of a fact that is sent again, whose id does not tell it.
+    /// The entry's seq. It is set only for a resent fact, because that fact's id is a position in
+    /// the resend list.
     #[serde(skip_serializing_if = "Option::is_none")]
     seq: Option<Seq>,
-    /// Only a copy, which can be dropped and read again.
+    /// The cached fact. It may be dropped at any time, and is then read again.
     #[serde(skip)]
     fact: Option<Arc<Outgoing>>,
 }
 
-/// The lane's facts after this seq are owed, and not listed.
+/// A lane that is behind: its facts after the seq `after` are owed, but are not listed.
 #[derive(Clone, Serialize, Deserialize)]
 struct Behind {
     after: Seq,
-    /// Lets the index find them.
+    /// The subject lets the index find the lane's facts. It is `None` if it is too long to store,
+    /// unknown or erased, and the log is then scanned for the lane's hash.
     subject: Option<String>,
 }
 
@@ -110,12 +115,12 @@ impl DeliveryProgress {
         self.through
     }
 
-    /// No fact up to here is owed that is not listed.
+    /// Returns the seq up to which every owed fact is listed.
     pub(super) fn listed_through(&self) -> Seq {
         self.behind.values().map(|behind| behind.after).fold(self.through, Seq::min)
     }
 
-    /// Every fact of the log up to here is done.
+    /// Returns the seq up to which every fact of the log is done.
     pub(super) fn cursor(&self) -> Seq {
         let first_listed = self.owed.keys().find_map(|id| id.seq());
         self.listed_through().min(first_listed.map_or(Seq::MAX, |seq| seq - 1))
@@ -125,7 +130,7 @@ impl DeliveryProgress {
         !self.owed.is_empty()
     }
 
-    /// The listed facts of the log.
+    /// Counts the listed facts of the log. Resent facts are not counted.
     pub(super) fn listed_count(&self) -> usize {
         self.owed.range(FactId::of_seq(0)..).count()
     }
@@ -141,17 +146,18 @@ impl DeliveryProgress {
         self.owed.contains_key(&FactId::of_seq(seq)) || self.owes_unlisted(seq, subject)
     }
 
-    /// The listed fact of this seq.
+    /// Finds the listed fact that has this seq. A resent fact is found before the log's fact.
     pub(super) fn find(&self, seq: Seq) -> Option<FactId> {
         self.owed.iter().find(|(id, owed)| owed.seq.or(id.seq()) == Some(seq)).map(|(id, _)| *id)
     }
 
-    /// Those of the lanes that are behind.
+    /// Returns the stored subjects of the lanes that are behind.
     pub(super) fn subjects(&self) -> impl Iterator<Item = &String> {
         self.behind.values().filter_map(|behind| behind.subject.as_ref())
     }
 
-    /// Their lanes are then found by hash alone. Returns whether there were any.
+    /// Removes these subjects from the lanes that are behind, for an erasure. The facts of those
+    /// lanes are then found by hash alone. Returns whether any subject was removed.
     pub(super) fn forget_subjects(&mut self, subjects: &[String]) -> bool {
         let forgotten = self
             .behind
@@ -172,7 +178,8 @@ impl DeliveryProgress {
         }
     }
 
-    /// After a change of order it goes on from its cursor, and may repeat later facts.
+    /// If the order changes, the subscriber restarts from its cursor, and may repeat facts that it
+    /// has delivered beyond the cursor.
     pub(super) fn set_order(&mut self, order: DeliveryOrder) {
         if order != self.order {
             self.restart_after(self.cursor());
@@ -185,14 +192,15 @@ impl DeliveryProgress {
         self.paused_until = None;
     }
 
-    /// Takes note that the subscriber wants no entry after `after` and up to `through`.
+    /// Moves past the entries after `after` and up to `through`, none of which the subscriber
+    /// wants. Nothing changes unless the log has been read exactly up to `after`.
     pub(super) fn skip_unwanted(&mut self, after: Seq, through: Seq) {
         if self.through == after {
             self.through = through;
         }
     }
 
-    /// Keeps a restored subscriber within a log that has lost its end.
+    /// Moves the progress back to `head` or earlier, if a restored log has lost its end.
     pub fn limit_to(&mut self, head: Seq) {
         if self.through > head {
             self.restart_after(self.cursor().min(head));

@@ -1,4 +1,4 @@
-//! What has to be read next, and what becomes of it.
+//! Decides what a subscriber must read next, and applies the result of a read to its progress.
 
 use std::sync::Arc;
 
@@ -7,24 +7,27 @@ use foldhash::{HashMap, HashSet};
 use super::{Behind, DeliveryProgress, FactId, Lane, Outgoing, Owed};
 use crate::{config::DeliveryOrder, event::Seq, features::subscribers::fact::Content};
 
-/// Once this many facts are listed, nothing more is read. So this many that fail hold up the rest.
+/// Once this many facts are listed, no more are listed. So if this many facts are failing, they
+/// hold up all later facts.
 const MAX_LISTED: usize = 4096;
-/// Of the facts that one subscriber keeps in memory.
+/// The limit on the total size of the facts that one subscriber keeps in memory.
 const MAX_BYTES: usize = 4 << 20;
-/// A lane lists at least this many before it falls behind.
+/// A lane that is not failing may list at least this many untried facts before it falls behind.
 const MIN_LANE_FACTS: usize = 16;
 const MIN_PAGE_FACTS: usize = 64;
 const MAX_SUBJECT_BYTES: usize = 256;
 
-/// What the caller could send.
+/// Describes how much the caller could send, which decides how much is read.
 #[derive(Clone, Copy)]
 pub struct Demand {
     pub batch: usize,
-    /// Whether it could start another request now.
+    /// Whether the caller could start another request now.
     pub has_room: bool,
-    /// Whether it will send what follows the facts on loan, so that it is worth reading now.
+    /// Whether the caller will also send the facts that follow those on loan, so that they are
+    /// worth reading now.
     pub reads_ahead: bool,
-    /// Where to go on in the list of facts to send again, unless all of it has been seen.
+    /// The position at which to continue reading the resend list. It is `None` once the whole list
+    /// has been read.
     pub again_from: Option<u64>,
 }
 
@@ -35,8 +38,8 @@ pub enum Read {
     Again {
         from: u64,
         limit: usize,
-        /// The facts to send again that are listed already. One may be done by the time that the
-        /// read is applied, and must not be listed a second time.
+        /// The resent facts that are already listed. Such a fact may be done by the time the read
+        /// is applied, and must not be listed a second time.
         listed: Vec<FactId>,
     },
     /// The facts of a lane that is behind.
@@ -60,10 +63,11 @@ pub struct Page {
 }
 
 pub enum Fetched {
-    /// The first of those asked for. `None` is a fact that is gone, or no longer wanted.
+    /// A prefix of the facts that were asked for. `None` is a fact that is gone or no longer
+    /// wanted.
     Listed(Vec<(FactId, Option<Arc<Outgoing>>)>),
     Again {
-        /// Each with its position.
+        /// Each fact comes with its position in the resend list.
         facts: Vec<(u64, Content)>,
         listed: Vec<FactId>,
     },
@@ -107,7 +111,9 @@ impl DeliveryProgress {
         self.owed.values().filter_map(|owed| owed.fact.as_ref()).map(|fact| fact.json.len()).sum()
     }
 
-    /// The read that brings `ids` into memory, unless the facts on loan take all the room.
+    /// Returns the read that brings `ids` into memory. If `MAX_BYTES` is reached, the cached facts
+    /// that are not on loan are dropped first. Returns `None` if the facts on loan take all the
+    /// room.
     pub fn read_for(&mut self, ids: &[FactId]) -> Option<Read> {
         if self.bytes_in_memory() >= MAX_BYTES {
             let waiting = self.owed.values_mut().filter(|owed| owed.loan.is_none());
@@ -117,8 +123,8 @@ impl DeliveryProgress {
         (self.bytes_in_memory() < MAX_BYTES).then(|| Read::Listed(missing.collect()))
     }
 
-    /// The read that lists more facts, if more are needed. It reads no further than it must, so a
-    /// subscriber whose receiver is down does no work.
+    /// Returns the read that lists more facts, if more are needed. No read goes further than
+    /// necessary, so a subscriber whose receiver is down does no work.
     pub fn next_read(&self, demand: Demand) -> Option<Read> {
         if self.owed.len() >= MAX_LISTED {
             return None;
@@ -162,8 +168,8 @@ impl DeliveryProgress {
         needs_more.then_some(Read::Forward { after: self.through, limit })
     }
 
-    /// Takes what was read. `make` brings a fact into memory, if there is room and it may be sent. A page that no
-    /// longer follows on from the progress is dropped.
+    /// Applies the result of a read. `make` brings a fact into memory, if there is room and the
+    /// fact may be sent. A page that no longer continues from the current progress is dropped.
     pub fn apply(
         &mut self,
         fetched: Fetched,
@@ -202,7 +208,8 @@ impl DeliveryProgress {
         }
     }
 
-    /// Lists the page's facts for each lane that is behind within the page, as far as it has room.
+    /// Lists the page's facts for each lane whose `Behind::after` lies within the page, until that
+    /// lane is full. A lane that catches up with `self.through` is no longer behind.
     fn refill(
         &mut self,
         only: Option<Lane>,

@@ -14,18 +14,18 @@ use crate::{
     runtime::memory::MemoryBudget,
 };
 
-/// A subscriber on a log in memory, whose entries have these subjects.
+/// Models a subscriber on an in-memory log, which has one entry for each item of `subjects`.
 struct Model {
     subjects: Vec<String>,
     progress: DeliveryProgress,
     maker: FactMaker,
     batch: usize,
     now: Timestamp,
-    /// The list of facts to send again: each position with its seq.
+    /// The resend list maps each position to a seq.
     again: BTreeMap<u64, Seq>,
     again_from: Option<u64>,
     has_news: bool,
-    /// What a read has found, until it is applied.
+    /// The result of the read in flight, which has not been applied yet.
     reading: Option<Fetched>,
 }
 
@@ -75,7 +75,8 @@ impl Model {
                 Fetched::Listed(ids.into_iter().map(fact).collect())
             }
             Read::Lane { lane, after, through, limit, .. } => {
-                // Every other read is answered as below the retention mark, with all lanes' facts.
+                // About half of the reads return the facts of all lanes, as a read below the
+                // retention mark does.
                 let only = after.is_multiple_of(2).then_some(lane);
                 Fetched::Lanes { only, after, page: self.page(after, through, only, limit) }
             }
@@ -91,7 +92,7 @@ impl Model {
         }
     }
 
-    /// As a webhook does, it has one read in flight at most.
+    /// Like a webhook, the model has at most one read in flight.
     fn start_read(&mut self) {
         if self.reading.is_some() {
             return;
@@ -129,7 +130,7 @@ impl Model {
         Some((batch.loan, batch.facts.iter().map(|fact| fact.seq).collect()))
     }
 
-    /// Reads at once what there is a need for, and lends what may go.
+    /// Makes and applies the reads that are needed, and then lends the next batch.
     fn step(&mut self) -> Option<(LoanId, Vec<Seq>)> {
         for _ in 0..2 {
             self.start_read();
@@ -177,7 +178,7 @@ fn every_fact_and_every_resend_is_done_once_and_in_order_whatever_fails_or_is_la
         let subjects = (0..250).map(|_| random.u32(1..).trailing_zeros().to_string()).collect();
         let mut model = Model::new(subjects, order, [1, 3, 40][seed as usize % 3]);
         let (mut loans, mut done) = (Vec::new(), Vec::new());
-        // Each has its position in the list, and its seq.
+        // Each resend is a pair of its position in the resend list and its seq.
         let (mut resends, mut resent) = (Vec::new(), Vec::new());
         for _ in 0..100_000 {
             if model.progress.cursor() == 250

@@ -1,4 +1,4 @@
-//! The delivery log, and stepping in: resend, skip and seek.
+//! The routes for the delivery log, and for an operator's interventions: resend, skip and seek.
 
 use actix_web::{
     HttpResponse, get, post,

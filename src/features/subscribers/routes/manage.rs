@@ -112,7 +112,8 @@ pub(super) async fn get_subscriber(
 pub(super) async fn put_subscriber(
     caller: Caller<scope::Admin>,
     name: Path<String>,
-    // Read as the file's settings are, so that an error names all that is wrong, and no secret.
+    // The body is taken as plain JSON and parsed like the configuration file's settings, so that an
+    // error names every invalid setting and quotes no secret.
     JsonBody(settings): JsonBody<Value>,
     subscribers: Data<Subscribers>,
 ) -> Answer {

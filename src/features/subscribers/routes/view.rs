@@ -1,4 +1,5 @@
-//! A subscriber as it is shown. It has no place for a URL or a header.
+//! A subscriber as the API shows it. The view has no field for the URL or the headers, which are
+//! secret.
 
 use std::time::Duration;
 

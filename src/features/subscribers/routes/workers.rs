@@ -65,7 +65,7 @@ struct PullReceipt {
 }
 
 impl Subscribers {
-    /// With its `ack_timeout`.
+    /// Finds a pull subscriber that the key may use, and returns it with its `ack_timeout`.
     async fn find_pulled(
         &self,
         name: &str,

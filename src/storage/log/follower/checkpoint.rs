@@ -1,5 +1,5 @@
-//! A follower's progress in the store. It is written by compare-and-set, so a node that has lost its
-//! lease cannot overwrite what someone else has changed, or bring back what is deleted.
+//! Stores a follower's progress by compare-and-set, so a node that has lost its lease cannot
+//! overwrite another writer's change, or bring back deleted progress.
 
 use std::sync::Arc;
 
@@ -11,9 +11,10 @@ use crate::storage::{Result, SaveOutcome, StateStore, StateValue};
 pub struct Checkpoint {
     store: Arc<dyn StateStore>,
     key: String,
-    /// As last read or written. One that is not stored has no version.
+    /// The stored version as last read or written, or `None` if no progress was stored.
     version: Option<u64>,
-    /// Hashes of the saves since then that got no answer. At most one of them can have happened.
+    /// The hashes of the saves since `version` whose outcome is unknown. At most one of these saves
+    /// can have succeeded, and `refresh` must not mistake it for another writer's change.
     unanswered: Vec<u64>,
 }
 
@@ -26,7 +27,8 @@ impl Checkpoint {
         self.version.map_or(0, |version| version + 1)
     }
 
-    /// Returns the stored progress if someone else has changed it. A deleted one is the default.
+    /// Returns the stored progress if another writer has changed it. Deleted progress is returned
+    /// as `P::default()`.
     pub async fn refresh<P: DeserializeOwned + Default>(&mut self) -> Result<Option<P>> {
         let stored = self.store.state_value(&self.key).await?;
         let version = stored.as_ref().map(|stored| stored.version);
@@ -42,7 +44,8 @@ impl Checkpoint {
         Ok(theirs)
     }
 
-    /// If someone else has changed the progress, it saves nothing, and returns theirs.
+    /// Saves `json` and returns `None`. If another writer has changed the progress, nothing is
+    /// saved, and that writer's progress is returned.
     pub async fn save<P: DeserializeOwned + Default>(&mut self, json: String) -> Result<Option<P>> {
         let hash = xxh3_64(json.as_bytes());
         loop {

@@ -1,4 +1,4 @@
-//! A named lease. Many followers may share one, which then costs the store no more than one does.
+//! A named lease. Many followers may share a lease, at no more cost to the store than one follower.
 
 use std::{
     sync::{
@@ -21,7 +21,7 @@ use crate::{
 
 const TERM: Duration = Duration::from_secs(3);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
-/// How often a node that waits for the lease asks for it. An answer is reused for as long.
+/// How often a waiting node asks for the lease. The store's answer is cached for the same time.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Lease {
@@ -36,7 +36,7 @@ pub struct Lease {
     renewing: Mutex<()>,
 }
 
-/// One follower of those that share a lease. The lease is given up when its last user is released.
+/// One of the followers that share a lease. The lease is given up when its last user is released.
 pub struct LeaseUser<'a>(&'a Lease);
 
 impl Lease {
@@ -57,7 +57,8 @@ impl Lease {
 }
 
 impl LeaseUser<'_> {
-    /// Waits for the lease. A node on which `check_ready` fails leaves it to one that can do the work.
+    /// Waits for the lease. If `check_ready` fails, the error is returned, which leaves the lease
+    /// to a node that can do the work.
     pub async fn take<F>(&self, check_ready: impl Fn() -> F) -> Result<(), TaskError>
     where
         F: Future<Output = Result<(), TaskError>>,
@@ -89,7 +90,8 @@ impl LeaseUser<'_> {
         answer
     }
 
-    /// When the lease is lost, each user in turn gets the lock, finds that out, and returns.
+    /// Renews the lease, and returns when it is lost. Each waiting user then gets the `renewing`
+    /// lock in turn, sees the loss, and returns too.
     pub async fn renew_until_lost(&self) -> Result<()> {
         let _turn = self.0.renewing.lock().await;
         while self.try_hold().await? {

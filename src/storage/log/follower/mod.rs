@@ -1,4 +1,5 @@
-//! A stored cursor under a named lease, for work that must see every entry, on one node at a time.
+//! A follower is a stored cursor under a named lease. It serves work that must see every entry and
+//! run on one node at a time.
 //!
 //! The lease only keeps nodes from duplicating work. Ordering does not depend on it: any holder
 //! starts from a seq whose work is done and skips none, so even two holders at once produce only
@@ -25,19 +26,20 @@ use crate::{
 pub use checkpoint::Checkpoint;
 pub use lease::{Lease, LeaseUser};
 
-/// After a crash, the work of about this time is done again.
+/// The pause between two saves. After a crash, the work of about this time is done again.
 const SAVE_INTERVAL: Duration = Duration::from_millis(50);
-/// For progress that costs next to nothing to make again.
+/// A change made by `update_quietly` waits at most this long for a save.
 const QUIET_SAVE_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Its progress `P` is a cursor, perhaps with more beside it.
+/// The work that a follower runs. The progress `P` is a cursor, or a type that contains a cursor.
 #[async_trait]
 pub trait FollowerJob<P = Seq>: Send + Sync {
-    /// A node that could not do the job now leaves the lease to one that can.
+    /// Fails if this node could not do the job now, so that the lease is left to a node that can.
     async fn check_ready(&self) -> Result<(), TaskError>;
 
-    /// Works on from the follower's progress, and updates it, until `stop`. It is dropped when the
-    /// lease is lost or someone else changes the progress, and may then be run again.
+    /// Continues from the follower's progress, and updates that progress, until `stop`. The future
+    /// is dropped when the lease is lost or another writer changes the progress, and `follow` may
+    /// then be called again.
     async fn follow(
         &self,
         follower: &Follower<P>,
@@ -60,7 +62,7 @@ impl SaveLimit {
 pub struct Follower<P = Seq> {
     lease: Arc<Lease>,
     save_limit: Option<SaveLimit>,
-    /// It outlives an outage that keeps it from being saved.
+    /// The progress in memory. It survives an outage of the store, and is saved afterwards.
     current: parking_lot::Mutex<Current<P>>,
     checkpoint: Mutex<Checkpoint>,
     is_updated: Notify,
@@ -123,14 +125,15 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         self.current.lock().is_leading
     }
 
-    /// The progress is saved soon after.
+    /// Changes the progress, and asks for a prompt save.
     pub fn update<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
         let result = self.update_quietly(change);
         self.wants_save.notify_one();
         result
     }
 
-    /// For a change whose loss would repeat no work that anyone sees.
+    /// Changes the progress, and lets the save wait for up to `QUIET_SAVE_INTERVAL`. Use this for a
+    /// change whose loss would repeat no visible work.
     pub fn update_quietly<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
         let mut current = self.current.lock();
         current.updates += 1;
@@ -138,18 +141,19 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         change(&mut current.progress)
     }
 
-    /// For a change that need not be saved at all, unless a later change is.
+    /// Changes the progress without causing a save. The change is stored only if a later update is.
     pub fn touch_cache<T>(&self, change: impl FnOnce(&mut P) -> T) -> T {
         change(&mut self.current.lock().progress)
     }
 
-    /// Has the follower look for a change by someone else now, and not only at its next save.
+    /// Makes the follower look for another writer's change now, and not only at its next save.
     pub fn refresh_soon(&self) {
         self.wants_refresh.notify_one();
     }
 
-    /// Saves what is unsaved, for a job that must not act on a change before it is durable. After a
-    /// conflict the job should return, and it is run again on the other writer's progress.
+    /// Saves any unsaved change, for a job that must not act on a change before it is durable.
+    /// After a conflict the job should return, and is then run again on the other writer's
+    /// progress.
     pub async fn save_now(&self) -> Result<SaveOutcome> {
         let mut checkpoint = self.checkpoint.lock().await;
         let (json, updates) = match &*self.current.lock() {
@@ -164,8 +168,8 @@ impl<P: Serialize + DeserializeOwned + Default + Send> Follower<P> {
         Ok(SaveOutcome::Saved)
     }
 
-    /// Runs `job` whenever this node holds the lease. At `stop` it saves the progress and gives the
-    /// lease up, so that another node goes on at once, and repeats nothing.
+    /// Runs `job` whenever this node holds the lease. At `stop`, the follower saves the progress
+    /// and gives up the lease, so that another node continues at once and repeats nothing.
     pub async fn run(
         &self,
         job: &dyn FollowerJob<P>,
