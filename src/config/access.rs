@@ -3,22 +3,9 @@
 use std::net::IpAddr;
 
 use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
 
-use super::{Checker, Grant, Rate, Scope, Settings};
-use crate::event::{FilterSpec, Violation};
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(expecting = "a table", deny_unknown_fields, default)]
-pub struct KeySettings {
-    key: Option<SecretString>,
-    key_env: Option<String>,
-    scopes: Vec<Scope>,
-    filter: Option<FilterSpec>,
-    pub streams: Option<Vec<String>>,
-    subscribers: Option<Vec<String>>,
-    rate: Option<Rate>,
-}
+use super::{Checker, Grant, Scope, Settings};
+use crate::event::Violation;
 
 /// A key from the file or the environment.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Checker, Settings, plain_name, values::duration};
+use super::{Checker, plain_name, values::duration};
 use crate::event::{Filter, FilterSpec, Grouping, Violation};
 
 const SHORTEST: Duration = Duration::from_millis(100);
@@ -96,10 +96,10 @@ impl AlertSpec {
 }
 
 pub(super) fn specs(
-    settings: &Settings,
+    all: &BTreeMap<String, AlertSettings>,
     check: &mut Checker<'_>,
 ) -> BTreeMap<String, Arc<AlertSpec>> {
-    let specs = settings.alerts.iter().filter_map(|(name, given)| {
+    let specs = all.iter().filter_map(|(name, given)| {
         let report = |violation| check.report_within(&["alerts", name], &violation);
         Some((
             name.clone(),

@@ -6,10 +6,11 @@ use std::{
 };
 
 use figment::Figment;
+use garde::Validate;
 use secrecy::{ExposeSecret, SecretString};
+use serde::de::DeserializeOwned;
 
 use super::{
-    Settings,
     extract::extract,
     placeholders,
     sources::{self, Environment, Source},
@@ -48,7 +49,7 @@ impl<'a> Checker<'a> {
         })
     }
 
-    pub(super) fn extract(&mut self) -> Option<Settings> {
+    pub(super) fn extract<T: DeserializeOwned + Validate<Context = ()>>(&mut self) -> Option<T> {
         extract(self.sources.clone(), |path, detail| self.report(path, detail))
     }
 

@@ -6,7 +6,7 @@ use aws_lc_rs::hmac;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use super::{Checker, Settings, plain_name, signing_key};
+use super::{Checker, plain_name, signing_key};
 use crate::event::AnyOf;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -67,8 +67,11 @@ pub struct InboundSpec {
     pub keys: Vec<hmac::Key>,
 }
 
-pub(super) fn specs(settings: &Settings, check: &mut Checker<'_>) -> BTreeMap<String, InboundSpec> {
-    let specs = settings.inbound.iter().filter_map(|(name, given)| {
+pub(super) fn specs(
+    all: &BTreeMap<String, InboundSettings>,
+    check: &mut Checker<'_>,
+) -> BTreeMap<String, InboundSpec> {
+    let specs = all.iter().filter_map(|(name, given)| {
         check.ok_or_report(&["inbound", name], plain_name(name));
         let provider = given.provider.ok_or("must be github, stripe, slack, shopify or standard");
         let provider = check.ok_or_report(&["inbound", name, "provider"], provider)?;

@@ -67,9 +67,9 @@ impl Config {
         check_more: impl FnOnce(&Settings, &mut Checker<'_>) -> T,
     ) -> Result<(Self, T), ConfigError> {
         let mut check = Checker::new(file, environment)?;
-        let checked = check.extract().map(|settings| {
-            placeholders::check_settings(&settings, &mut check);
-            retention::check(&settings, &mut check);
+        let checked = check.extract().map(|settings: Settings| {
+            settings.check_placeholders(&mut check);
+            streams::check_retention(&settings, &mut check);
             let more = check_more(&settings, &mut check);
             streams::check(&settings, &mut check);
             let catalog = events::catalog(&settings, &mut check);
@@ -77,10 +77,10 @@ impl Config {
             let config = Self {
                 webhook_proxy: check.ok_or_report(&["webhooks", "proxy"], proxy).flatten(),
                 keys: access::keys(&settings, &mut check),
-                inbound: inbound::specs(&settings, &mut check),
+                inbound: inbound::specs(&settings.inbound, &mut check),
                 classifier: Arc::new(events::classifier(&settings, &mut check)),
                 subscribers: subscribers::specs(&settings, &catalog, &mut check),
-                alerts: alerts::specs(&settings, &mut check),
+                alerts: alerts::specs(&settings.alerts, &mut check),
                 catalog: Arc::new(catalog),
                 stream: MAIN_STREAM.into(),
                 retention: settings.retention,

@@ -4,9 +4,6 @@
 use std::sync::LazyLock;
 
 use regex_automata::meta::Regex;
-use secrecy::ExposeSecret;
-
-use super::{Checker, Settings};
 
 /// How shells, compose files, Kubernetes, templates and Windows name a variable. A `$` before
 /// lower-case letters is left alone within a value, as in the `$filter` of a URL.
@@ -29,29 +26,6 @@ pub(super) fn check(value: &str, way: &str) -> Result<(), String> {
         ));
     }
     Ok(())
-}
-
-/// Checks the settings that have no twin ending in `_env`. [`Checker::secret`] checks the others.
-pub(super) fn check_settings(settings: &Settings, checker: &mut Checker<'_>) {
-    let Settings { http, storage, broker, webhooks, .. } = settings;
-    let secrets = [
-        (["http", "api_key"], &http.api_key, "API_KEY"),
-        (["storage", "mongo_uri"], &storage.mongo_uri, "MONGO_URI"),
-        (["broker", "amqp_url"], &broker.amqp_url, "AMQP_URL"),
-        (["webhooks", "proxy"], &webhooks.proxy, "THROUGHLINE__WEBHOOKS__PROXY"),
-    ];
-    for (path, value, variable) in secrets {
-        let value = value.as_ref().map_or("", ExposeSecret::expose_secret);
-        checker.ok_or_report(&path, check(value, &format!("put it in the variable {variable}")));
-    }
-
-    let (path, folder) = (["storage", "data_dir"], storage.data_dir.to_string_lossy());
-    checker.ok_or_report(&path, check(&folder, "put it in the variable DATA_DIR"));
-    if folder.starts_with('~') {
-        let detail = "begins with ~, which only a shell expands, so a directory of that name would \
-                      be made. Write the full path";
-        checker.report(&path, detail);
-    }
 }
 
 #[cfg(test)]

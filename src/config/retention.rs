@@ -8,7 +8,7 @@ use garde::Validate;
 use serde::Deserialize;
 
 use super::{
-    Checker, Settings,
+    Checker,
     values::{duration, duration_within},
 };
 
@@ -37,7 +37,7 @@ impl Retention {
         Self { min_age: self.min_age.or(main.min_age), ..self }
     }
 
-    fn check(self, table: &[&str], check: &mut Checker<'_>) {
+    pub(super) fn check(self, table: &[&str], check: &mut Checker<'_>) {
         let mut report = |name, detail: String| check.report(&[table, &[name]].concat(), detail);
         let ages = [
             ("max_age", self.max_age),
@@ -60,13 +60,5 @@ impl Retention {
             let detail = r#"must be at least "1MB". Write its unit, as in "50GB". For no limit, leave it out"#;
             report("max_bytes", detail.into());
         }
-    }
-}
-
-pub(super) fn check(settings: &Settings, check: &mut Checker<'_>) {
-    settings.retention.check(&["retention"], check);
-    for (name, stream) in &settings.streams {
-        let retention = stream.retention.inheriting(settings.retention);
-        retention.check(&["streams", name, "retention"], check);
     }
 }

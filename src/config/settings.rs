@@ -5,17 +5,23 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use bytesize::ByteSize;
 use garde::Validate;
 use ipnet::IpNet;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use super::values::{
-    duration, duration_within, exchange_name, level, networks, origins, size_within, whole_number,
+use super::{
+    AlertSettings, RetryPolicy, SubscriberSettings, inbound::InboundSettings, retention::Retention,
 };
 use super::{
-    AlertSettings, RetryPolicy, SubscriberSettings, access::KeySettings, inbound::InboundSettings,
-    retention::Retention, streams::StreamSettings,
+    Checker, Rate, Scope, placeholders,
+    values::{
+        duration, duration_within, exchange_name, level, networks, origins, size_within,
+        whole_number,
+    },
 };
-use crate::{broker::BacklogLimit, event::Classification};
+use crate::{
+    broker::BacklogLimit,
+    event::{Classification, FilterSpec},
+};
 
 #[derive(Debug, Deserialize, Validate)]
 #[serde(expecting = "a table", deny_unknown_fields)]
@@ -206,4 +212,60 @@ pub struct Kind {
 pub enum BackendName {
     Services,
     Embedded,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(expecting = "a table", deny_unknown_fields, default)]
+pub struct KeySettings {
+    pub(super) key: Option<SecretString>,
+    pub(super) key_env: Option<String>,
+    pub(super) scopes: Vec<Scope>,
+    pub(super) filter: Option<FilterSpec>,
+    pub streams: Option<Vec<String>>,
+    pub(super) subscribers: Option<Vec<String>>,
+    pub(super) rate: Option<Rate>,
+}
+
+#[derive(Debug, Deserialize, Validate)]
+#[serde(expecting = "a table", deny_unknown_fields)]
+#[garde(allow_unvalidated)]
+pub struct StreamSettings {
+    /// It does not take that of `main`, so a stream keeps everything unless it is told otherwise.
+    #[serde(default)]
+    #[garde(dive)]
+    pub retention: Retention,
+    pub mongo_uri: Option<SecretString>,
+    pub mongo_uri_env: Option<String>,
+    pub amqp_url: Option<SecretString>,
+    pub amqp_url_env: Option<String>,
+}
+
+impl Settings {
+    /// Refuses placeholders in the settings that have no twin ending in `_env`.
+    /// [`Checker::secret`] checks the others.
+    pub(super) fn check_placeholders(&self, checker: &mut Checker<'_>) {
+        let Settings { http, storage, broker, webhooks, .. } = self;
+        let secrets = [
+            (["http", "api_key"], &http.api_key, "API_KEY"),
+            (["storage", "mongo_uri"], &storage.mongo_uri, "MONGO_URI"),
+            (["broker", "amqp_url"], &broker.amqp_url, "AMQP_URL"),
+            (["webhooks", "proxy"], &webhooks.proxy, "THROUGHLINE__WEBHOOKS__PROXY"),
+        ];
+        for (path, value, variable) in secrets {
+            let value = value.as_ref().map_or("", ExposeSecret::expose_secret);
+            checker.ok_or_report(
+                &path,
+                placeholders::check(value, &format!("put it in the variable {variable}")),
+            );
+        }
+
+        let (path, folder) = (["storage", "data_dir"], storage.data_dir.to_string_lossy());
+        checker
+            .ok_or_report(&path, placeholders::check(&folder, "put it in the variable DATA_DIR"));
+        if folder.starts_with('~') {
+            let detail = "begins with ~, which only a shell expands, so a directory of that name would \
+                      be made. Write the full path";
+            checker.report(&path, detail);
+        }
+    }
 }

@@ -1,27 +1,10 @@
 //! Streams: further logs beside `main`, each with its own store, queues and retention.
 
-use secrecy::SecretString;
-use serde::Deserialize;
-
-use super::{Checker, Config, Settings, retention::Retention};
+use super::{Checker, Config, Settings, settings::StreamSettings};
 
 pub const MAIN_STREAM: &str = "main";
 /// With `main`.
 const MAX_STREAMS: usize = 64;
-
-#[derive(Debug, Deserialize, garde::Validate)]
-#[serde(expecting = "a table", deny_unknown_fields)]
-#[garde(allow_unvalidated)]
-pub struct StreamSettings {
-    /// It does not take that of `main`, so a stream keeps everything unless it is told otherwise.
-    #[serde(default)]
-    #[garde(dive)]
-    pub retention: Retention,
-    pub mongo_uri: Option<SecretString>,
-    pub mongo_uri_env: Option<String>,
-    pub amqp_url: Option<SecretString>,
-    pub amqp_url_env: Option<String>,
-}
 
 /// It becomes part of the names of a folder, a database and queues. Some file systems, and MongoDB,
 /// do not tell names apart by their case.
@@ -34,6 +17,14 @@ fn check_name(name: &str) -> Result<(), &'static str> {
         return Err("must be named by 1 to 32 of a-z, 0-9, _ and -");
     }
     Ok(())
+}
+
+pub(super) fn check_retention(settings: &Settings, check: &mut Checker<'_>) {
+    settings.retention.check(&["retention"], check);
+    for (name, stream) in &settings.streams {
+        let retention = stream.retention.inheriting(settings.retention);
+        retention.check(&["streams", name, "retention"], check);
+    }
 }
 
 pub(super) fn check(settings: &Settings, check: &mut Checker<'_>) {

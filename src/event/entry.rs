@@ -11,10 +11,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{
-    entry_json,
-    json::{self, Json, JsonRef},
-};
+use super::json::{self, Json, JsonRef};
 
 /// A position in the log: 1, 2, 3… in commit order. Zero is "before the first".
 pub type Seq = u64;
@@ -129,7 +126,7 @@ pub struct Entry {
     pub raw: Event,
     pub processed: Processed,
     #[serde(skip)]
-    json: OnceLock<ByteString>,
+    pub(super) json: OnceLock<ByteString>,
 }
 
 /// The short values of an entry that many others share.
@@ -175,11 +172,6 @@ impl Entry {
     pub fn renumber(&mut self, seq: Seq) {
         self.seq = seq;
         self.json.take();
-    }
-
-    /// The entry as JSON. It is serialised once, and shared by the store and all readers.
-    pub fn json(&self) -> &ByteString {
-        self.json.get_or_init(|| entry_json::write(self).into())
     }
 
     pub fn to_json(&self) -> EntryJson {

@@ -1,6 +1,7 @@
 //! Writes an entry as JSON. Every entry is written on the path of its commit, where serde's
 //! escaping of each member's name is costly. A test checks that the text is that of `Serialize`.
 
+use bytestring::ByteString;
 use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
 use uuid::Uuid;
 
@@ -27,6 +28,11 @@ impl Writer {
 }
 
 impl Entry {
+    /// The entry as JSON. It is serialised once, and shared by the store and all readers.
+    pub fn json(&self) -> &ByteString {
+        self.json.get_or_init(|| write(self).into())
+    }
+
     /// Appends the start of an entry's JSON, up to and including the comma after its id.
     pub fn write_json_start(json: &mut String, seq: Seq, id: Uuid) {
         json.push_str(r#"{"seq":"#);
@@ -37,7 +43,7 @@ impl Entry {
     }
 }
 
-pub(super) fn write(entry: &Entry) -> Box<str> {
+fn write(entry: &Entry) -> Box<str> {
     let mut out = Writer(String::with_capacity(entry.size() + 32));
     let Event { id, timestamp, source, type_name, payload, attributes } = &entry.raw;
     Entry::write_json_start(&mut out.0, entry.seq(), *id);

@@ -5,7 +5,7 @@
 //! so that large requests cannot starve small ones. A request only ever waits for a larger class
 //! than it holds, so requests cannot deadlock.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZero, sync::Arc, time::Duration};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -27,6 +27,7 @@ const DRAFTS_GROWTH: usize = 4;
 
 pub struct RequestBudget {
     drafts: Arc<Semaphore>,
+    parser_threads: Arc<Semaphore>,
     arriving: Arc<Semaphore>,
     /// Smallest first. The last is for requests up to the limit.
     classes: Vec<Class>,
@@ -70,8 +71,12 @@ impl RequestBudget {
         let sizes = smaller.chain([(limit, largest_pool)]);
         let classes = sizes
             .map(|(max_bytes, pool)| Class { max_bytes, pool: Arc::new(Semaphore::new(pool)) });
+        // Even beside the largest requests, each core has a thread for the others.
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let parser_threads = cores + limits.large_requests;
         Self {
             drafts: Arc::new(Semaphore::new(DRAFTS_POOL_BYTES)),
+            parser_threads: Arc::new(Semaphore::new(parser_threads)),
             arriving: Arc::new(Semaphore::new(largest_pool)),
             classes: classes.collect(),
             health,
@@ -155,6 +160,12 @@ impl RequestBudget {
     pub fn try_for_drafts(&self, body_bytes: usize) -> Option<OwnedSemaphorePermit> {
         let bytes = (DRAFTS_GROWTH * body_bytes + 1024).min(DRAFTS_POOL_BYTES / 2);
         self.drafts.clone().try_acquire_many_owned(bytes as u32).ok()
+    }
+
+    /// Waits for the right to parse a body on a thread of its own. More threads than cores would be no
+    /// faster, and each thread keeps megabytes of its own.
+    pub async fn parser_thread(&self) -> Option<OwnedSemaphorePermit> {
+        self.parser_threads.clone().acquire_owned().await.ok()
     }
 
     /// Exchanges a permit for a full-size one of the next class.

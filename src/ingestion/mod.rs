@@ -142,6 +142,7 @@ impl Ingestion {
             let outcome = if permit_bytes <= INLINE_BYTES {
                 read(permit_bytes)
             } else {
+                let _thread = self.budget.parser_thread().await;
                 tokio::task::spawn_blocking(move || read(permit_bytes))
                     .await
                     .map_err(Problem::unavailable)?

@@ -35,7 +35,7 @@ impl MemoryBudget {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             streams,
-            tails: Pool::new(24 * MIB),
+            tails: Pool::new(16 * MIB),
             unsaved_index: Pool::new(16 * MIB),
             recent_ids: Pool::new(16 * MIB),
             id_filters: Pool::new(64 * MIB),
@@ -212,14 +212,14 @@ mod tests {
 
     #[test]
     fn a_cache_uses_what_others_leave_free_and_shrinks_when_they_need_it() {
-        let budget = MemoryBudget::for_streams(24);
-        let tails: Vec<_> = (0..24).map(|_| budget.tail()).collect();
+        let budget = MemoryBudget::for_streams(16);
+        let tails: Vec<_> = (0..16).map(|_| budget.tail()).collect();
         let fill = |tail: &CacheShare| tail.set_held(tail.limit());
         fill(&tails[0]);
         assert_eq!(tails[0].limit(), 6 * MIB);
         tails.iter().chain(&tails).for_each(fill);
         assert!(tails.iter().all(|tail| tail.limit() >= MIB));
-        assert_eq!(budget.tails.used.load(Relaxed), 24 * MIB);
+        assert_eq!(budget.tails.used.load(Relaxed), 16 * MIB);
         drop(tails);
         assert_eq!(budget.tails.used.load(Relaxed), 0);
     }

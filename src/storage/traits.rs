@@ -16,10 +16,7 @@ use uuid::Uuid;
 use super::{
     DeadLetterStore, Order, PageLimit, RecordStore, Result, StoreError,
     lists::ListStore,
-    log::{
-        index::{Keys, Segment, Summary, SummaryPart},
-        read_seqs,
-    },
+    log::index::{Keys, Segment, Summary, SummaryPart},
 };
 use crate::event::{Entry, EntryJson, Seq, WordQuery, json::Json};
 
@@ -216,20 +213,6 @@ impl dyn LogStore + '_ {
             page.sort_by_cached_key(|entry| places.get(&entry.seq()).copied());
             return Ok((seqs.len(), page));
         }
-    }
-
-    /// Returns the seqs among `seqs` whose entries are erased. A damaged or missing entry is not.
-    pub async fn erased_among(&self, seqs: &[Seq]) -> Result<Vec<Seq>> {
-        let mut erased = Vec::new();
-        for mut rest in seqs.chunks(1000) {
-            while !rest.is_empty() {
-                let page = read_seqs(self, rest).await?;
-                rest = &rest[page.len()..];
-                let found = page.into_iter().flatten().filter(|entry| entry.processed.erased);
-                erased.extend(found.map(|entry| entry.seq()));
-            }
-        }
-        Ok(erased)
     }
 
     pub async fn find(&self, id: Uuid) -> Result<Option<Entry>> {

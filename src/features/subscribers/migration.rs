@@ -157,7 +157,15 @@ async fn move_copies(store: &dyn Store, name: &str, id: Uuid) -> Result<()> {
         }
         let (mut entries, mut others) = (Vec::new(), Vec::new());
         for item in items.iter().rev() {
-            match serde_json::from_str::<Content>(&item.body)? {
+            let Ok(content) = serde_json::from_str::<Content>(&item.body) else {
+                tracing::error!(
+                    subscriber = name,
+                    seq = item.position,
+                    "the copy of a fact is damaged, and is dropped"
+                );
+                continue;
+            };
+            match content {
                 content if !progress.owes(item.position, content.subject()) => {}
                 Content::Entry(entry) if entry.seq() > trimmed => {}
                 Content::Entry(entry) => entries.push(Arc::unwrap_or_clone(entry)),

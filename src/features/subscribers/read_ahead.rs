@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// A page that is not taken within this time is dropped, so a stalled subscriber holds no memory.
-const MAX_WAIT: Duration = Duration::from_millis(500);
+pub(super) const MAX_WAIT: Duration = Duration::from_millis(500);
 
 /// A background read of one page. Dropping this value cancels the read and frees the page.
 pub(super) struct ReadAhead {

@@ -5,12 +5,13 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::{
     fact::{Content, FactMaker, Lane, lane_of},
     progress::{FactId, Fetched, Page, Read},
-    read_ahead::ReadAhead,
+    read_ahead::{MAX_WAIT, ReadAhead},
 };
 use crate::{
     config::{Selection, SubscriberSpec},
@@ -35,6 +36,7 @@ pub(super) struct Source {
     pub reader: Arc<Reader>,
     pub maker: Arc<FactMaker>,
     pub read_ahead: Mutex<Option<ReadAhead>>,
+    pub last_forward_read: Mutex<Option<Instant>>,
     pub spec: Arc<SubscriberSpec>,
     pub id: Uuid,
 }
@@ -106,7 +108,10 @@ impl Source {
     fn start_read_ahead(&self, after: Seq, limit: usize) {
         let (head, erasures) = (self.tail.head(), self.tail.erasures());
         let is_far_behind = head > after + limit as Seq && self.tail.in_memory(after, 1).is_empty();
-        if is_far_behind && limit >= MIN_READ_AHEAD_ENTRIES {
+        // A subscriber that is slow over each page would not come for the next in time.
+        let last_read = self.last_forward_read.lock().replace(Instant::now());
+        let is_quick = last_read.is_some_and(|at| at.elapsed() < MAX_WAIT);
+        if is_far_behind && is_quick && limit >= MIN_READ_AHEAD_ENTRIES {
             let (reader, maker) = (self.reader.clone(), self.maker.clone());
             let ahead = ReadAhead::start(
                 reader,

@@ -115,6 +115,7 @@ impl Subscriber {
             reader: readers.reader(spec.selection.filter.clone()),
             maker: Arc::new(FactMaker::new(tail.log(), memory.facts())),
             read_ahead: Default::default(),
+            last_forward_read: Default::default(),
             spec: spec.clone(),
             id: definition.id,
         };

@@ -95,3 +95,19 @@ pub async fn read_seqs(log: &dyn LogStore, mut seqs: &[Seq]) -> Result<Vec<Optio
     let in_place = seqs[..count].iter().map(|seq| found.next_if(|entry| entry.seq() == *seq));
     Ok(in_place.collect())
 }
+
+impl dyn LogStore + '_ {
+    /// Returns the seqs among `seqs` whose entries are erased. A damaged or missing entry is not.
+    pub async fn erased_among(&self, seqs: &[Seq]) -> Result<Vec<Seq>> {
+        let mut erased = Vec::new();
+        for mut rest in seqs.chunks(1000) {
+            while !rest.is_empty() {
+                let page = read_seqs(self, rest).await?;
+                rest = &rest[page.len()..];
+                let found = page.into_iter().flatten().filter(|entry| entry.processed.erased);
+                erased.extend(found.map(|entry| entry.seq()));
+            }
+        }
+        Ok(erased)
+    }
+}
