@@ -32,7 +32,8 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_COUNTED: u64 = 10_000;
 const PAGE_FACTS: usize = 1000;
 /// All subscribers in one answer share this much time for counting their backlogs. Each subscriber
-/// reads at least one page, even after the time is up.
+/// reads at least one page, even after the time is up, and goes on if less than a page of the log is
+/// left. So a slow store never turns the count of a short log into an estimate.
 const COUNTING_TIME: Duration = Duration::from_millis(100);
 
 /// With a larger backlog, a subscriber counts as behind. The dashboard has the same number.
@@ -246,7 +247,8 @@ impl Subscriber {
                 page.facts.iter().filter(|fact| progress.owes_unlisted(fact.seq(), fact.subject()));
             sample.count += owed.count() as u64;
             sample.reached = page.through;
-            if Instant::now() > until {
+            let is_near_head = sample.reached + PAGE_FACTS as Seq >= head;
+            if Instant::now() > until && !is_near_head {
                 break;
             }
         }
