@@ -12,5 +12,6 @@ USER 10001:10001
 ENV HOST=0.0.0.0 DATA_DIR=/data
 VOLUME /data
 EXPOSE 3000
-HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["throughline", "health"]
+# A restore or a migration may take hours. The start period ends at the first check that passes.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=24h CMD ["throughline", "health"]
 ENTRYPOINT ["throughline"]

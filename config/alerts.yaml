@@ -31,6 +31,11 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "The subscriber {{ $labels.subscriber }} is not taking its facts" }
+      - alert: ThroughlineBackupBehind
+        expr: max by (job) (throughline_backup_failing) == 1 or max by (job) (throughline_backup_lag_seconds) > 120
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: The backup lacks recent events }
       - alert: ThroughlineErasureHeldUp
         expr: max by (job) (throughline_erasure_held_up) == 1
         for: 1h

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{Setup, backend_choice::BackendChoice};
 use crate::{
     broker::{
-        Broker,
+        Broker, QueueContents,
         embedded::EmbeddedBroker,
         rabbitmq::{Addresses, Owner, RabbitBroker},
         topology::{Bindings, Queue, Topology},
@@ -17,12 +17,13 @@ use crate::{
     event::Fact,
     features::{
         alerts::Alerts,
+        backup::continuous::Destination,
         subscribers::{Subscribers, migration},
     },
     runtime::outage::{OpenError, Outage, TaskError},
     storage::{
         Store, StoreError,
-        log::{Tail, Watchdog},
+        log::{Lineage, Tail, Watchdog},
         mongodb::MongoStore,
         sqlite::{SqliteStore, database::Database},
         state,
@@ -38,6 +39,9 @@ pub struct Backend {
     pub tail: Arc<Tail>,
     pub broker: Arc<dyn Broker>,
     pub topology: Topology,
+    /// Only embedded queues can be read.
+    pub(super) queues: Option<Arc<dyn QueueContents>>,
+    pub(super) backup: Option<Destination>,
 }
 
 impl From<StoreError> for OpenError {
@@ -72,10 +76,20 @@ pub(super) enum Queues<'a> {
     RabbitMq(&'a Addresses),
 }
 
+pub(super) type OpenStore<'a> = (Arc<dyn Store>, Queues<'a>);
+
+impl Queues<'_> {
+    /// Opens the queues for reading, if they are embedded.
+    pub fn contents(&self, topology: Topology) -> Option<Arc<dyn QueueContents>> {
+        let Self::Embedded(database) = self else { return None };
+        Some(Arc::new(EmbeddedBroker::new(database.clone(), topology)))
+    }
+}
+
 pub(super) async fn open_store(
     setup: &Setup,
     purpose: Purpose,
-) -> Result<(Arc<dyn Store>, Queues<'_>), OpenError> {
+) -> Result<OpenStore<'_>, OpenError> {
     match &setup.backend {
         BackendChoice::Embedded { data_dir } => {
             let open = if purpose == Purpose::Write { Database::open } else { Database::snapshot };
@@ -92,8 +106,13 @@ pub(super) async fn open_store(
 }
 
 impl Backend {
-    pub async fn open(setup: &Setup) -> Result<Self, OpenError> {
-        let (config, (store, queues)) = (&setup.config, open_store(setup, Purpose::Write).await?);
+    /// `backup` is where the stream's continuous backup goes, if it has one.
+    pub(super) async fn on(
+        setup: &Setup,
+        (store, queues): OpenStore<'_>,
+        backup: Option<Destination>,
+    ) -> Result<Self, OpenError> {
+        let config = &setup.config;
         let (tail, declared) = retry_while_starting(config, || async {
             if state::IMPORTING.load(&*store).await? {
                 return Err(OpenError::Refused(
@@ -114,8 +133,8 @@ impl Backend {
         if declared.is_empty() && tail.head() == 0 {
             topology.queues.iter_mut().for_each(|queue| queue.is_new = true);
         }
-        let owner = owner(config, &*store, tail.log()).await?;
-        let broker = open_broker(config, queues, topology.clone(), Some(owner)).await?;
+        let owner = owner(config, &*store, tail.lineage()).await?;
+        let (broker, queues) = open_broker(config, queues, topology.clone(), Some(owner)).await?;
         let mut bindings = declared.clone();
         bindings.extend(
             config
@@ -138,7 +157,7 @@ impl Backend {
             .await?;
         retry_while_starting(config, || async { Ok(Alerts::declare(&store, config).await?) })
             .await?;
-        Ok(Self { store, tail: Arc::new(tail), broker, topology })
+        Ok(Self { store, tail: Arc::new(tail), broker, topology, queues, backup })
     }
 
     pub(super) async fn close(&self) {
@@ -171,15 +190,18 @@ async fn record_streams(setup: &Setup, store: &dyn Store) -> Result<(), StoreErr
     Ok(())
 }
 
-/// The identity under which this store, holding the log `log`, claims a vhost.
+pub(super) async fn store_id(config: &Config, store: &dyn Store) -> Result<Uuid, OpenError> {
+    retry_while_starting(config, || async { Ok(state::STORE_ID.load_or_create(store).await?) })
+        .await
+}
+
+/// The identity under which this store claims a vhost. All branches of a log claim it as that log.
 pub(super) async fn owner(
     config: &Config,
     store: &dyn Store,
-    log: Uuid,
+    lineage: &Lineage,
 ) -> Result<Owner, OpenError> {
-    let id =
-        retry_while_starting(config, || async { Ok(state::STORE_ID.load_or_create(store).await?) })
-            .await?;
+    let (log, id) = (lineage.root(), store_id(config, store).await?);
     // The database name is included because a copy made with MongoDB's own tools has the same id.
     Ok(Owner { log, store: format!("{id} {}", config.settings.storage.mongo_db_name) })
 }
@@ -189,12 +211,15 @@ pub(super) async fn open_broker(
     queues: Queues<'_>,
     topology: Topology,
     owner: Option<Owner>,
-) -> Result<Arc<dyn Broker>, OpenError> {
+) -> Result<(Arc<dyn Broker>, Option<Arc<dyn QueueContents>>), OpenError> {
     Ok(match queues {
-        Queues::Embedded(database) => Arc::new(EmbeddedBroker::new(database, topology)),
+        Queues::Embedded(database) => {
+            let broker = Arc::new(EmbeddedBroker::new(database, topology));
+            (broker.clone(), Some(broker))
+        }
         Queues::RabbitMq(addresses) => {
             let open = || RabbitBroker::open(addresses.clone(), topology.clone(), owner.clone());
-            Arc::new(retry_while_starting(config, open).await?)
+            (Arc::new(retry_while_starting(config, open).await?), None)
         }
     })
 }

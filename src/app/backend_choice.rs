@@ -17,6 +17,7 @@ pub(super) const STREAMS_FOLDER: &str = "streams";
 /// Such a stream's database is named by that of `main`, this, and the stream.
 pub(super) const DATABASE_SEPARATOR: &str = "--";
 
+#[derive(Clone)]
 pub(super) enum BackendChoice {
     Embedded { data_dir: PathBuf },
     Services { mongo: Arc<Deployment>, mongo_db_name: String, amqp: Addresses },

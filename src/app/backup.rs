@@ -1,4 +1,4 @@
-//! Opens what an export reads and what an import writes, on either back end.
+//! Opens what an export reads, and what an import, a restore or a branch writes, on either back end.
 
 use std::{
     io::{BufRead, BufWriter, Write},
@@ -8,22 +8,23 @@ use std::{
 
 use indicatif::ProgressBar;
 use tokio::time::timeout;
-use uuid::Uuid;
 
 use super::{
     Setup,
-    backend::{self, Purpose, Queues},
+    backend::{self, OpenStore, Purpose, Queues},
 };
 use crate::{
     broker::{
-        QueueContents,
-        embedded::EmbeddedBroker,
+        Broker, QueueContents,
         rabbitmq::{self, Addresses, QueueCount},
         topology::{Bindings, Topology, WORK_QUEUE},
     },
-    features::backup::{self, BackupError, Contents, Exported, Header, Spool},
+    config::Config,
+    features::backup::{
+        self, BackupError, Contents, Exported, Header, Import, Relation, Spool, Target,
+    },
     runtime::outage::OpenError,
-    storage::{Store, sqlite::database::Database},
+    storage::{Store, log::Lineage, sqlite::database::Database},
 };
 
 /// For asking RabbitMQ what the backup lacks. The backup itself needs no broker.
@@ -48,11 +49,14 @@ pub async fn export(
 ) -> Result<(Exported, Vec<String>), TransferError> {
     let (store, queues) = backend::open_store(setup, Purpose::ReadOnly).await?;
     let topology = backend::topology(&setup.config, &Bindings::new());
-    match queues {
+    match &queues {
         Queues::Embedded(database) => {
-            let queues = EmbeddedBroker::new(database.clone(), topology);
-            let spool = Spool::new(out, has_log_grown(database));
-            Ok((export_to(spool, &*store, Some(&queues), contents, progress).await?, Vec::new()))
+            let (spool, queues) =
+                (Spool::new(out, has_log_grown(database.clone())), queues.contents(topology));
+            Ok((
+                export_to(spool, &*store, queues.as_deref(), contents, progress).await?,
+                Vec::new(),
+            ))
         }
         Queues::RabbitMq(addresses) => {
             // Count first: a message that is still queued now may be missing from the backup, even
@@ -73,7 +77,7 @@ fn has_log_grown(database: Arc<Database>) -> impl Fn() -> bool {
 
 /// Closes the store before waiting for the reader. The spool exists to make that possible.
 async fn export_to(
-    mut spool: Spool<impl Fn() -> bool>,
+    mut spool: Spool<impl Fn() -> bool + Send>,
     store: &dyn Store,
     queues: Option<&dyn QueueContents>,
     contents: Contents,
@@ -82,7 +86,10 @@ async fn export_to(
     let mut out = BufWriter::with_capacity(1 << 16, &mut spool);
     let exported = backup::export(store, queues, contents, &mut out, progress).await;
     drop(out);
-    store.close().await;
+    // MongoDB's client stays open, since the other streams share it.
+    if !store.is_shared() {
+        store.close().await;
+    }
     spool.finish()?;
     exported
 }
@@ -119,35 +126,91 @@ fn warning(QueueCount { name, ready, consumers }: QueueCount) -> Option<String> 
     }
 }
 
-/// Reads the lines after `header` into an empty store, as the log with the id `log`.
-pub async fn import(
-    setup: &Setup,
-    header: Header,
-    log: Uuid,
-    input: &mut dyn BufRead,
-) -> Result<(), TransferError> {
-    let (config, (store, queues)) =
-        (&setup.config, backend::open_store(setup, Purpose::Write).await?);
-    let topology = backend::topology(config, &Bindings::new());
-    match &queues {
-        Queues::Embedded(database) => {
-            let queues = EmbeddedBroker::new(database.clone(), topology.clone());
-            backup::check_empty(&*store, Some(&queues)).await?;
-        }
-        // RabbitMQ's queues need not be empty: the restored log should still get their events.
-        Queues::RabbitMq(addresses) => {
-            backup::check_empty(&*store, None).await?;
-            let restored = backend::owner(config, &*store, header.log).await?;
+/// The store and the broker that an import or a restore writes to.
+pub(super) struct ImportTarget {
+    store: Arc<dyn Store>,
+    broker: Arc<dyn Broker>,
+    topology: Topology,
+}
+
+impl ImportTarget {
+    /// RabbitMQ's queues need not be empty: the restored log should still get their events.
+    pub async fn check_empty(
+        setup: &Setup,
+        (store, queues): &OpenStore<'_>,
+    ) -> Result<(), BackupError> {
+        let queues = queues.contents(backend::topology(&setup.config, &Bindings::new()));
+        backup::check_empty(&**store, queues.as_deref()).await
+    }
+
+    /// Takes the vhost over, if it belongs to a log of `lineage`.
+    pub async fn open(
+        setup: &Setup,
+        (store, queues): OpenStore<'_>,
+        lineage: &Lineage,
+    ) -> Result<Self, TransferError> {
+        let (config, topology) =
+            (&setup.config, backend::topology(&setup.config, &Bindings::new()));
+        if let Queues::RabbitMq(addresses) = &queues {
+            let restored = backend::owner(config, &*store, lineage).await?;
             let release = || rabbitmq::release((*addresses).clone(), &restored);
             backend::retry_while_starting(config, release).await?;
         }
+        let (broker, _) = backend::open_broker(config, queues, topology.clone(), None).await?;
+        Ok(Self { store, broker, topology })
     }
-    let broker = backend::open_broker(config, queues, topology.clone(), None).await?;
-    let (topology, subscribers) = (&topology, &config.subscribers);
-    let import =
-        backup::Import { store: &store, broker: &*broker, topology, subscribers, header, log };
-    let outcome = import.run(input).await;
-    store.close().await;
-    broker.close().await;
-    Ok(outcome?)
+
+    pub fn borrow<'a>(&'a self, config: &'a Config) -> Target<'a> {
+        let Self { store, broker, topology } = self;
+        Target { store, broker: &**broker, topology, subscribers: &config.subscribers }
+    }
+
+    /// MongoDB's client stays open, since the other streams share it.
+    pub async fn close(&self) {
+        if !self.store.is_shared() {
+            self.store.close().await;
+        }
+        self.broker.close().await;
+    }
+}
+
+/// Reads the lines after `header` into an empty store, and returns the header of the new log.
+pub async fn import(
+    setup: &Setup,
+    header: Header,
+    relation: Relation,
+    input: &mut dyn BufRead,
+) -> Result<Header, TransferError> {
+    let opened = backend::open_store(setup, Purpose::Write).await?;
+    ImportTarget::check_empty(setup, &opened).await?;
+    let target = ImportTarget::open(setup, opened, &header.lineage()).await?;
+    let import = async {
+        Import::begin(target.borrow(&setup.config), header, relation)
+            .await?
+            .read_export(input)
+            .await
+    };
+    let imported = import.await;
+    target.close().await;
+    Ok(imported?)
+}
+
+/// Makes the log a branch of itself, at its head. Returns the new lineage, or `None` if no node has
+/// served from the store.
+pub async fn branch(setup: &Setup) -> Result<Option<Lineage>, TransferError> {
+    if setup.data_dir().is_some_and(|folder| !Database::exists_in(folder)) {
+        return Ok(None);
+    }
+    let (store, _) = backend::open_store(setup, Purpose::Write).await?;
+    let branch = async {
+        backup::check_not_served(&*store).await?;
+        let lineage = Lineage::load(&*store).await?;
+        if lineage.id.is_nil() {
+            return Ok::<_, BackupError>(None);
+        }
+        let branch = lineage.branch_at(store.head().await?);
+        branch.save(&*store).await?;
+        Ok(Some(branch))
+    };
+    Ok(branch.await?)
 }

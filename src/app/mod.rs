@@ -3,6 +3,7 @@
 mod backend;
 mod backend_choice;
 mod backup;
+mod restore;
 mod setup;
 mod stored_streams;
 mod stream;
@@ -19,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     features::keys::Keyring,
-    http::{Api, Routes, Server},
+    http::{Api, Routes, Server, answer_during},
     ingestion, observation,
     runtime::{
         outage::OpenError,
@@ -27,7 +28,8 @@ use crate::{
     },
 };
 pub use backend::Backend;
-pub use backup::{TransferError, export, import};
+pub use backup::{TransferError, branch, export, import};
+pub use restore::restore;
 pub use setup::Setup;
 pub use stream::Handlers;
 use stream::Stream;
@@ -56,14 +58,20 @@ impl App {
         handlers: Handlers,
         shutdown: CancellationToken,
     ) -> Result<Self, StartError> {
-        let (config, backend) = (&setup.config, Backend::open(setup).await?);
+        let (config, http) = (&setup.config, &setup.config.settings.http);
+        let cannot_listen =
+            |error| StartError::Listen(format!("{}:{}", http.host, http.port), error);
+        let listen = || TcpListener::bind((http.host.as_str(), http.port)).map_err(cannot_listen);
+        let backend = match config.backup {
+            Some(_) => {
+                answer_during(listen()?, Backend::open(setup)).await.map_err(cannot_listen)??
+            }
+            None => Backend::open(setup).await?,
+        };
         let keyring = Arc::new(Keyring::new(backend.store.clone(), &config.keys));
         keyring.refresh().await.map_err(|error| OpenError::Unreachable(error.with_advice()))?;
         keyring.check_not_exposed().map_err(OpenError::Refused)?;
-        let http = &config.settings.http;
-        let cannot_listen =
-            |error| StartError::Listen(format!("{}:{}", http.host, http.port), error);
-        let listener = TcpListener::bind((http.host.as_str(), http.port)).map_err(cannot_listen)?;
+        let listener = listen()?;
         let address = listener.local_addr().map_err(cannot_listen)?;
 
         let supervisor = Supervisor::new(shutdown.clone());

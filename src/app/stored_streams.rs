@@ -9,6 +9,7 @@ use super::{
     backend_choice::{BackendChoice, DATABASE_SEPARATOR, STREAMS_FOLDER},
 };
 use crate::{
+    config::is_stream_name,
     runtime::outage::OpenError,
     storage::{sqlite::database::Database, state},
 };
@@ -33,16 +34,17 @@ impl Setup {
         Ok(names)
     }
 
-    /// The setup of one of [`Self::unconfigured_streams`], on the services of `main`.
-    pub fn unconfigured_stream(&self, name: &str) -> Self {
-        let (config, backend) = (self.config.for_stream(name), self.backend.beside_main(name));
-        Self {
-            config,
-            warnings: Vec::new(),
-            memory: self.memory.clone(),
-            backend,
-            others: Vec::new(),
-        }
+    /// Returns the setup of a stream. One that the configuration lacks lies beside `main`.
+    pub fn any_stream(&self, name: &str) -> Result<Self, OpenError> {
+        let (config, backend) = match self.stream(name) {
+            Ok(stream) => (stream.config.clone(), stream.backend.clone()),
+            Err(_) if is_stream_name(name) => {
+                (self.config.for_stream(name), self.backend.beside_main(name))
+            }
+            Err(error) => return Err(error),
+        };
+        let (warnings, others) = Default::default();
+        Ok(Self { config, warnings, memory: self.memory.clone(), backend, others })
     }
 }
 

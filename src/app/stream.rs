@@ -14,6 +14,7 @@ use crate::{
     config::{Config, HandlerSpec, Settings},
     features::{
         alerts::{self, Alerts, Uptime},
+        backup::{Backup, continuous},
         dead_letters::{DeadLetters, LetterRetention},
         erasure::{Erasures, NodeMemory},
         outbox::{
@@ -23,7 +24,7 @@ use crate::{
         records::{Deletions, RecordWriter, Records},
         subscribers::{self, AttemptLog, Clients, Subscribers},
     },
-    http::{RequestBudget, ResponseBudget, Routes},
+    http::{RequestBudget, ResponseBudget, Routes, WriteGate},
     ingestion::{Ingestion, Packer},
     observation::{Observation, Shared},
     processing::Worker,
@@ -78,15 +79,17 @@ pub(super) struct Stream {
     dead_letters: Arc<DeadLetters>,
     erasures: Arc<Erasures>,
     audit: Arc<Audit>,
+    backup: Option<Arc<Backup>>,
 }
 
 impl Stream {
     pub async fn start(context: &StreamContext<'_>, handlers: Handlers) -> Self {
         let Backend { store, tail, .. } = &context.backend;
         let appender = Arc::new(Appender::new(store.clone(), tail.clone()));
-        let audit = Arc::new(Audit { store: store.clone(), log: tail.log() });
+        let audit = Arc::new(Audit { store: store.clone(), lineage: tail.lineage().clone() });
         let readers = context.start_log(appender.clone());
         let index = readers.index.clone();
+        let backup = context.start_backup(readers.clone());
         context.start_relay();
         context.start_queue_subscribers(handlers, &audit);
         let subscribers = context.start_subscribers(readers.clone()).await;
@@ -99,19 +102,21 @@ impl Stream {
             subscribers.clone(),
             alerts.clone(),
         );
-        let erasures = context.start_erasures(index.clone(), appender.clone(), memory);
+        let erasures =
+            context.start_erasures(index.clone(), appender.clone(), memory, backup.clone());
         let neighbour = Arc::new(Neighbour::among(context.shared.neighbours.clone()));
         context.start_worker(appender.clone(), neighbour.clone());
         Self {
             backend: context.backend.clone(),
             ingestion: context.start_ingestion(neighbour),
             records: context.start_records(&readers, appender),
-            observation: context.start_observation(readers, subscribers.clone()),
+            observation: context.start_observation(readers, subscribers.clone(), backup.clone()),
             dead_letters: context.start_dead_letters(subscribers.clone(), erasures.memory.clone()),
             subscribers,
             alerts,
             erasures,
             audit,
+            backup,
         }
     }
 
@@ -138,6 +143,9 @@ impl Stream {
         data.insert(Data::from(self.dead_letters.clone()));
         data.insert(Data::from(self.audit.clone()));
         data.insert(Data::from(self.erasures.clone()));
+        if let Some(backup) = self.backup.clone().filter(|backup| backup.is_synchronous()) {
+            data.insert(Data::<dyn WriteGate>::from(backup as Arc<dyn WriteGate>));
+        }
         data
     }
 
@@ -198,6 +206,24 @@ impl StreamContext<'_> {
             let roll_call = RollCall { store, tail, broker };
             self.tasks.spawn(Phase::Intake, "roll call", Arc::new(roll_call), RollCall::run);
         }
+    }
+
+    fn start_backup(&self, readers: Readers) -> Option<Arc<Backup>> {
+        let Backend { store, queues, backup, .. } = self.backend.clone();
+        let (stream, is_shared) = (self.config.stream.clone(), store.is_shared());
+        let file_bytes = self.shared.memory.backup_file_bytes() as u64;
+        let source = continuous::Source { stream, store, readers, queues, file_bytes };
+        let backup = Arc::new(Backup::new(source, backup?, self.health.clone()));
+        self.tasks.spawn_draining(Phase::Backup, "backup", backup.clone(), Backup::run);
+        if is_shared {
+            self.tasks.spawn(
+                Phase::Backup,
+                "backup's nodes",
+                backup.clone(),
+                Backup::connect_nodes,
+            );
+        }
+        Some(backup)
     }
 
     fn start_relay(&self) {
@@ -292,6 +318,7 @@ impl StreamContext<'_> {
         index: Arc<Index>,
         appender: Arc<Appender>,
         memory: NodeMemory,
+        backup: Option<Arc<Backup>>,
     ) -> Arc<Erasures> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let of_subscribers = self.config.queue_subscribers();
@@ -308,6 +335,7 @@ impl StreamContext<'_> {
             catalog: self.config.catalog.clone(),
             classifier: self.config.classifier.clone(),
             memory: Arc::new(memory),
+            backup: backup.map(|backup| backup as _),
             has_news: Default::default(),
         });
         self.tasks.spawn_draining(Phase::Intake, "erasures", erasures.clone(), Erasures::run);
@@ -332,6 +360,8 @@ impl StreamContext<'_> {
             limits,
             budget: self.shared.requests.clone(),
             packer,
+            must_reach_log: !broker.is_exclusive()
+                && self.config.backup.as_ref().is_some_and(|backup| backup.is_synchronous),
             broker,
             log: store,
             neighbour,
@@ -360,6 +390,7 @@ impl StreamContext<'_> {
         &self,
         readers: Readers,
         subscribers: Arc<Subscribers>,
+        backup: Option<Arc<Backup>>,
     ) -> Arc<Observation> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let observation = Arc::new(Observation {
@@ -369,6 +400,7 @@ impl StreamContext<'_> {
             broker,
             metrics: self.metrics.clone(),
             subscribers,
+            backup,
             backlog_limit: self.config.settings.limits.backlog_limit(),
             health: self.health.clone(),
             responses: self.shared.responses.clone(),

@@ -1,89 +1,123 @@
-//! `throughline export` and `throughline import`.
+//! `throughline restore`, `throughline backup verify` and `throughline branch`.
 
-use std::{io, path::PathBuf};
-
-use uuid::Uuid;
-
-use super::{Failure, input, output};
+use super::{Failure, output};
 use crate::{
     app::{self, Setup},
-    config::MAIN_STREAM,
-    features::backup::{self, Contents, Exported},
+    config::is_stream_name,
+    features::backup::continuous::{self, Bucket, BucketError, OnDamage, Restored},
+    runtime::outage::OpenError,
 };
 
 #[derive(clap::Args)]
-pub(super) struct Export {
-    /// The stream to write. Each has a backup of its own
-    #[arg(long, value_name = "NAME", default_value = MAIN_STREAM)]
-    stream: String,
-}
-
-pub(super) async fn export(setup: &Setup, Export { stream }: Export) -> Result<(), Failure> {
-    let progress = output::progress(Some(0), output::Unit::Entries);
-    let found = match setup.unconfigured_streams().await {
-        // A stream on services of its own can be exported while those of `main` are down.
-        Err(error) if stream != MAIN_STREAM && setup.stream(&stream).is_ok() => {
-            eprintln!("Warning: the store may have streams that the configuration lacks: {error}.");
-            Default::default()
-        }
-        found => found?,
-    };
-    let unconfigured = found.contains(&stream).then(|| setup.unconfigured_stream(&stream));
-    let names = setup.streams().map(|other| other.config.stream.clone()).chain(found);
-    let lacks_streams = names.filter(|name| *name != stream).collect();
-    let setup = unconfigured.as_ref().map_or_else(|| setup.stream(&stream), Ok)?;
-    let contents = Contents { lacks_streams, stream };
-    if let others @ [_, ..] = &*contents.lacks_streams {
-        eprintln!(
-            "Warning: this backup lacks the streams {}. Export each with --stream.",
-            others.join(", ")
-        );
-    }
-    let exported = app::export(setup, contents, io::stdout(), &progress).await;
-    progress.finish_and_clear();
-
-    let (Exported { head, losses }, warnings) = exported?;
-    eprintln!("Exported the log up to seq {head}.");
-    warnings.iter().for_each(|warning| eprintln!("Warning: {warning}."));
-    if losses.is_empty() {
-        return Ok(());
-    }
-    Err(Failure::new(format!(
-        "the store is damaged. The backup holds all the rest, and can be imported. It lacks:\n  {}",
-        losses.join("\n  ")
-    )))
-}
-
-#[derive(clap::Args)]
-pub(super) struct Import {
-    /// What `throughline export` wrote; - for standard input
-    #[arg(default_value = "-")]
-    file: PathBuf,
-    /// Give the log a new id. Use it for a backup that is older than what readers have seen, so
-    /// that they notice
-    #[arg(long)]
-    new_log_id: bool,
-    /// The stream to read it into [default: the one that it was taken of]
+pub(super) struct StreamChoice {
+    /// Only this stream [default: every stream]
     #[arg(long, value_name = "NAME")]
     stream: Option<String>,
 }
 
-impl Import {
-    pub async fn run(self, setup: &Setup) -> Result<(), Failure> {
-        let (mut input, progress) = input::open(&self.file)?;
-        let header = backup::read_header(&mut input).map_err(Failure::new)?;
-        let is_new_log = self.new_log_id || header.needs_new_log_id;
-        let (log, head) = (if is_new_log { Uuid::new_v4() } else { header.log }, header.head);
-
-        let setup = setup.stream(self.stream.as_ref().unwrap_or(&header.contents.stream))?;
-        let others = header.contents.lacks_streams.join(", ");
-        let imported = app::import(setup, header, log, &mut input).await;
-        progress.finish_and_clear();
-        imported?;
-        eprintln!("Imported the log {log} up to seq {head}.");
-        if !others.is_empty() {
-            eprintln!("Warning: this backup lacks the streams {others}.");
-        }
-        Ok(())
+impl StreamChoice {
+    fn includes(&self, name: &str) -> bool {
+        self.stream.as_deref().is_none_or(|only| only == name || only == "all")
     }
+
+    /// Returns the chosen streams that have a folder in the bucket.
+    async fn in_bucket(&self, setup: &Setup) -> Result<Vec<(String, Bucket)>, Failure> {
+        let no_url = || OpenError::Refused("there is no backup: set BACKUP_URL".into());
+        let spec = setup.config.backup.as_ref().ok_or_else(no_url)?;
+        let bucket = Bucket::open(spec).map_err(OpenError::from)?;
+        let mut names = bucket.folders().await.map_err(Failure::new)?;
+        names.retain(|name| is_stream_name(name) && self.includes(name));
+        names.sort_unstable();
+        Ok(names.into_iter().map(|name| (name.clone(), bucket.of_stream(&name))).collect())
+    }
+
+    fn nothing_found(&self, setup: &Setup) -> Failure {
+        let url = setup.config.backup.as_ref().map_or("", |spec| spec.url.as_str());
+        let of_stream = self.stream.as_ref().map(|name| format!(" of the stream {name}"));
+        Failure::new(format!("there is no backup{} at {url}", of_stream.unwrap_or_default()))
+    }
+}
+
+fn list(damage: &[BucketError]) -> String {
+    damage.iter().map(|error| format!("\n  {error}")).collect()
+}
+
+#[derive(clap::Args)]
+pub(super) struct Restore {
+    /// Restore what is intact of a damaged backup. Readers get a gap for the entries that are lost
+    #[arg(long)]
+    skip_damaged: bool,
+    #[command(flatten)]
+    streams: StreamChoice,
+}
+
+impl Restore {
+    pub async fn run(self, setup: &Setup) -> Result<(), Failure> {
+        let on_damage = if self.skip_damaged { OnDamage::Skip } else { OnDamage::Fail };
+        let mut has_found_any = false;
+        for (name, bucket) in self.streams.in_bucket(setup).await? {
+            let meter = output::Meter::new(&format!("Restoring {name}"));
+            let show = |done, total| meter.show(done, total);
+            let restored = app::restore(&setup.any_stream(&name)?, &bucket, on_damage, &show).await;
+            drop(meter);
+            let Some(Restored { header, damage }) = restored? else { continue };
+            has_found_any = true;
+            eprintln!("Restored {name} as the log {}, up to seq {}.", header.log, header.head);
+            if !damage.is_empty() {
+                eprintln!(
+                    "Warning: these objects were skipped. They may have held changes to keys, \
+                     subscribers and alerts, so check those. Give BACKUP_URL a new prefix before \
+                     you start a node.{}",
+                    list(&damage)
+                );
+            }
+        }
+        if has_found_any { Ok(()) } else { Err(self.streams.nothing_found(setup)) }
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub(super) enum BackupCommand {
+    /// Read the whole backup, and name every object that is missing or damaged
+    Verify(StreamChoice),
+}
+
+impl BackupCommand {
+    pub async fn run(self, setup: &Setup) -> Result<(), Failure> {
+        let Self::Verify(streams) = self;
+        let (mut has_found_any, mut damage) = (false, Vec::new());
+        for (name, bucket) in streams.in_bucket(setup).await? {
+            let meter = output::Meter::new(&format!("Verifying {name}"));
+            let verified =
+                continuous::verify(&bucket, &|done, total| meter.show(done, total)).await;
+            drop(meter);
+            let manifest = verified.map_err(Failure::new)?;
+            has_found_any |= !manifest.is_empty();
+            if let Some(header) = manifest.header().filter(|_| manifest.damage.is_empty()) {
+                let (log, head, at) = (header.log, header.head, header.exported_at);
+                output::line(format_args!(
+                    "{name} is intact: the log {log} up to seq {head}, as of {at:.0}."
+                ))?;
+            }
+            damage.extend(manifest.damage);
+        }
+        if !damage.is_empty() {
+            return Err(Failure::new(format!("the backup is damaged:{}", list(&damage))));
+        }
+        if has_found_any { Ok(()) } else { Err(streams.nothing_found(setup)) }
+    }
+}
+
+pub(super) async fn branch(setup: &Setup, streams: StreamChoice) -> Result<(), Failure> {
+    let configured = setup.streams().map(|stream| stream.config.stream.clone());
+    let names: Vec<_> = configured.chain(setup.unconfigured_streams().await?).collect();
+    let mut has_found_any = false;
+    for name in names.iter().filter(|name| streams.includes(name)) {
+        if let Some(lineage) = app::branch(&setup.any_stream(name)?).await? {
+            has_found_any = true;
+            eprintln!("The stream {name} goes on as the log {}.", lineage.id);
+        }
+    }
+    let nothing = "no Throughline has served from this store. Are its settings the node's?";
+    if has_found_any { Ok(()) } else { Err(Failure::new(nothing)) }
 }

@@ -9,6 +9,7 @@ mod demo;
 mod entries;
 mod erase;
 mod exit;
+mod export;
 mod filter;
 mod input;
 mod keys;
@@ -68,10 +69,17 @@ enum Command {
     DeadLetters(dead_letters::DeadLetters),
     /// Erase the entries that match a filter, and every copy of them
     Erase(erase::Erase),
-    /// Write a backup of a stream to standard output
-    Export(backup::Export),
-    /// Read a backup into an empty store
-    Import(backup::Import),
+    /// Write a stream, or all streams, to standard output
+    Export(export::Export),
+    /// Read an export into an empty store
+    Import(export::Import),
+    /// Check the continuous backup
+    #[command(subcommand)]
+    Backup(backup::BackupCommand),
+    /// Read the continuous backup into an empty store
+    Restore(backup::Restore),
+    /// Give the log a new id after a disk snapshot was brought back, so that readers notice
+    Branch(backup::StreamChoice),
     /// Exit with 0 if a node is ready, and with 1 if not
     Health(Remote),
 }
@@ -96,7 +104,10 @@ async fn run(Arguments { config: file, command }: Arguments) -> Result<(), Failu
         None => serve::run(setup()?).await,
         Some(Command::Check(check)) => check::run(&setup()?, check),
         Some(Command::Erase(erase)) => erase.run().await,
-        Some(Command::Export(export)) => backup::export(&setup()?, export).await,
+        Some(Command::Export(export)) => export.run(&setup()?).await,
+        Some(Command::Backup(backup)) => backup.run(&setup()?).await,
+        Some(Command::Restore(restore)) => restore.run(&setup()?).await,
+        Some(Command::Branch(streams)) => backup::branch(&setup()?, streams).await,
         Some(Command::Import(import)) => import.run(&setup()?).await,
         Some(Command::Send(send)) => send.run().await,
         Some(Command::Tail(tail)) => tail.run().await,

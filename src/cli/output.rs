@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, IsTerminal, Write},
+    time::{Duration, Instant},
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -43,4 +44,36 @@ pub(super) fn progress(length: Option<u64>, unit: Unit) -> ProgressBar {
     let style =
         ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
     length.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style)
+}
+
+/// Shows how many entries are done: as a bar on a terminal, and otherwise as a line now and then.
+pub(super) struct Meter {
+    label: String,
+    bar: ProgressBar,
+    printed_at: parking_lot::Mutex<Instant>,
+}
+
+impl Meter {
+    const LINE_INTERVAL: Duration = Duration::from_secs(2);
+
+    pub fn new(label: &str) -> Self {
+        let printed_at = Instant::now().into();
+        Self { label: label.into(), bar: progress(Some(0), Unit::Entries), printed_at }
+    }
+
+    pub fn show(&self, done: u64, total: u64) {
+        self.bar.set_length(total);
+        self.bar.set_position(done);
+        let mut printed_at = self.printed_at.lock();
+        if self.bar.is_hidden() && printed_at.elapsed() >= Self::LINE_INTERVAL {
+            eprintln!("{}: {done} of {total} entries.", self.label);
+            *printed_at = Instant::now();
+        }
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
 }

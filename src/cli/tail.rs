@@ -1,6 +1,6 @@
 //! `throughline tail`.
 
-use std::time::Duration;
+use std::{ops::ControlFlow, time::Duration};
 
 use futures_util::StreamExt;
 use reqwest::{Method, Response};
@@ -8,7 +8,13 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use sse_stream::{Sse, SseByteStream};
 
-use super::{Failure, Remote, client::refusal, entries, filter::FilterArgs};
+use super::{
+    Failure, Remote,
+    client::{Client, fetch, parse, refusal},
+    entries,
+    filter::FilterArgs,
+    listing,
+};
 
 /// The node sends something at least every few seconds.
 const MAX_SILENCE: Duration = Duration::from_secs(15);
@@ -19,6 +25,9 @@ pub(super) struct Tail {
     /// Start after this seq; 0 for the whole log [default: from now on]
     #[arg(long, value_name = "SEQ")]
     after: Option<u64>,
+    /// Stop at the head of the log. Without --after, start at the oldest entry
+    #[arg(long)]
+    no_follow: bool,
     #[command(flatten)]
     filter: FilterArgs,
     #[command(flatten)]
@@ -37,6 +46,9 @@ impl Tail {
     pub async fn run(self) -> Result<(), Failure> {
         let client = self.remote.connect_with_timeout(MAX_SILENCE)?;
         let mut query = self.filter.into_query();
+        if self.no_follow {
+            return print_to_head(&client, query, self.after.unwrap_or(0)).await;
+        }
         query.extend(self.after.map(|seq| ("after", seq.to_string())));
 
         let (mut last_id, mut reached) = (String::new(), false);
@@ -61,6 +73,32 @@ impl Tail {
             tokio::time::sleep(RECONNECT_DELAY).await;
         }
     }
+}
+
+/// Prints the entries after `after` that the log has now, from its history.
+async fn print_to_head(
+    client: &Client,
+    mut query: Vec<(&str, String)>,
+    after: u64,
+) -> Result<(), Failure> {
+    #[derive(Deserialize)]
+    struct Newest {
+        data: Vec<Numbered>,
+    }
+    #[derive(Deserialize)]
+    struct Numbered {
+        seq: u64,
+    }
+    // The newest entry that the key may see bounds the listing, which a busy log would never end.
+    let newest = client.request(Method::GET, &["events"], &[("limit", "1".into())]);
+    let Newest { data } = parse(&fetch(newest).await?)?;
+    query.extend(data.first().map(|newest| ("before", (newest.seq + 1).to_string())));
+    query.extend([("after", after.to_string()), ("limit", "1000".into())]);
+    let print_page = |page: &[Box<RawValue>]| {
+        page.iter().try_for_each(|entry| entries::print(entry))?;
+        Ok(ControlFlow::Continue(()))
+    };
+    listing::each_page(client, &["events"], query, "after", print_page).await
 }
 
 /// Prints frames until the stream ends, and returns how many there were. `last_id` advances only

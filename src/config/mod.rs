@@ -2,6 +2,7 @@
 
 mod access;
 mod alerts;
+mod backup;
 mod checker;
 mod events;
 mod extract;
@@ -23,13 +24,14 @@ use url::Url;
 use crate::event::{Catalog, Classifier};
 pub use access::ApiKey;
 pub use alerts::{AlertSettings, AlertSpec, Trigger};
+pub use backup::BackupSpec;
 pub use checker::{Checker, ConfigError};
 pub use grant::{Grant, Rate, Scope};
 pub use inbound::{InboundSpec, Provider};
 pub use retry::RetryPolicy;
 pub use settings::{BackendName, Limits, Settings};
 pub use sources::Environment;
-pub use streams::MAIN_STREAM;
+pub use streams::{MAIN_STREAM, is_stream_name};
 pub use subscribers::{
     DeliveryOrder, HandlerName, HandlerSpec, Selection, SubscriberSettings, SubscriberSpec,
     WebhookSpec, signing_key,
@@ -51,6 +53,7 @@ pub struct Config {
     pub subscribers: Vec<Arc<SubscriberSpec>>,
     pub alerts: BTreeMap<String, Arc<AlertSpec>>,
     pub webhook_proxy: Option<Url>,
+    pub backup: Option<BackupSpec>,
 }
 
 impl Config {
@@ -76,6 +79,7 @@ impl Config {
             let proxy = settings.webhooks.proxy.as_ref().map(subscribers::http_url).transpose();
             let config = Self {
                 webhook_proxy: check.ok_or_report(&["webhooks", "proxy"], proxy).flatten(),
+                backup: settings.backup.spec(environment, &mut check),
                 keys: access::keys(&settings, &mut check),
                 inbound: inbound::specs(&settings.inbound, &mut check),
                 classifier: Arc::new(events::classifier(&settings, &mut check)),

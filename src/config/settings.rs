@@ -9,7 +9,8 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use super::{
-    AlertSettings, RetryPolicy, SubscriberSettings, inbound::InboundSettings, retention::Retention,
+    AlertSettings, RetryPolicy, SubscriberSettings, backup::BackupSettings,
+    inbound::InboundSettings, retention::Retention,
 };
 use super::{
     Checker, Rate, Scope, placeholders,
@@ -42,6 +43,8 @@ pub struct Settings {
     pub feed: Feed,
     #[garde(dive)]
     pub retention: Retention,
+    #[garde(dive)]
+    pub backup: BackupSettings,
     #[garde(dive)]
     pub lifecycle: Lifecycle,
     pub log: Log,

@@ -15,7 +15,7 @@ const DEFAULTS: &str = include_str!("../../config/default.toml");
 const DEFAULTS_NAME: &str = "the defaults";
 /// Two underscores, because Kubernetes sets `THROUGHLINE_PORT` for a service of that name.
 const PREFIX: &str = "THROUGHLINE__";
-const SHORT_NAMES: [(&str, &str); 11] = [
+const SHORT_NAMES: [(&str, &str); 12] = [
     ("HOST", "http.host"),
     ("PORT", "http.port"),
     ("API_KEY", "http.api_key"),
@@ -24,6 +24,7 @@ const SHORT_NAMES: [(&str, &str); 11] = [
     ("MONGO_URI", "storage.mongo_uri"),
     ("MONGO_DB_NAME", "storage.mongo_db_name"),
     ("AMQP_URL", "broker.amqp_url"),
+    ("BACKUP_URL", "backup.url"),
     ("WORKER_PREFETCH", "worker.prefetch"),
     ("OUTBOX_POLL_MS", "outbox.poll_ms"),
     ("LOG_LEVEL", "log.level"),

@@ -19,6 +19,10 @@ fn check_name(name: &str) -> Result<(), &'static str> {
     Ok(())
 }
 
+pub fn is_stream_name(name: &str) -> bool {
+    name == MAIN_STREAM || check_name(name).is_ok()
+}
+
 pub(super) fn check_retention(settings: &Settings, check: &mut Checker<'_>) {
     settings.retention.check(&["retention"], check);
     for (name, stream) in &settings.streams {

@@ -20,6 +20,7 @@ use super::{
     query,
     response_budget::HeldPagePermit,
     streams::{NoStream, StreamData},
+    write_gate,
 };
 
 /// Builds the error response for a path whose clients expect another format. `None` for other
@@ -69,17 +70,24 @@ pub(super) async fn outer(
     Ok(response)
 }
 
-/// Checks the URI, writes an error as the route's clients expect it, and streams a large response
-/// through the response budget.
+/// Checks the URI, waits for a synchronous backup, writes an error as the route's clients expect it,
+/// and streams a large response through the response budget.
 pub(super) async fn inner(
     context: Rc<Context>,
     request: ServiceRequest,
     next: Next<BoxBody>,
 ) -> Result<ServiceResponse> {
-    let response = match uri_problem(&context.description, request.request()) {
+    let gate = write_gate::gate_of(request.request());
+    let closed = || write_gate::refusal(&***gate.as_ref()?, request.request());
+    let mut response = match uri_problem(&context.description, request.request()).or_else(closed) {
         Some(problem) => request.error_response(problem),
         None => next.call(request).await?,
     };
+    if let Some(gate) = gate.filter(|_| response.status().is_success())
+        && let Err(problem) = gate.pass().await
+    {
+        response = response.error_response(problem);
+    }
     let (request, response) = response.into_parts();
     let problem = response.error().and_then(|error| error.as_error());
     let rewritten = problem.and_then(|problem| (context.write_error)(&request, problem));

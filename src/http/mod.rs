@@ -22,8 +22,10 @@ mod request_budget;
 mod response_budget;
 mod server;
 mod shutdown;
+mod starting;
 mod streams;
 pub mod upload;
+mod write_gate;
 
 pub use answer::{Answer, json, ok};
 pub use caller::{Caller, scope};
@@ -41,6 +43,8 @@ pub use request_budget::{MemoryPermit, RequestBudget};
 pub use response_budget::{CHUNK_BYTES, Held, PagePermit, ResponseBudget};
 pub use server::{Api, Server};
 pub use shutdown::Shutdown;
+pub use starting::answer_during;
 pub use streams::{NamedStream, StreamDirectory};
 /// A route that is registered here is also described in `/openapi.json`.
 pub use utoipa_actix_web::service_config::ServiceConfig as Routes;
+pub use write_gate::WriteGate;

@@ -18,6 +18,7 @@ mod wait;
 use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     broker::{Broker, Message, Properties, topology::WORK_QUEUE},
@@ -57,6 +58,9 @@ pub struct Ingestion {
     pub tail: Arc<Tail>,
     pub metrics: Arc<Metrics>,
     pub neighbour: Arc<Neighbour>,
+    /// Whether a sender is answered only once its events have left the queue for the log. A
+    /// synchronous backup needs that, since it does not copy RabbitMQ's queues.
+    pub must_reach_log: bool,
 }
 
 /// Turns one sender's format into events.
@@ -130,7 +134,7 @@ impl Ingestion {
                 access: &caller,
                 idempotency_key: idempotency.key(),
                 fingerprint: None,
-                keep: if keep_drafts { Keep::Drafts } else { Keep::Nothing },
+                keep: if keep_drafts || this.must_reach_log { Keep::Drafts } else { Keep::Nothing },
                 max_events: this.limits.request_events,
                 max_bytes: 2 * permit_bytes,
                 handover_bytes: for_drafts.as_ref().map_or(0, OwnedSemaphorePermit::num_permits),
@@ -170,6 +174,10 @@ impl Ingestion {
             self.metrics.unparsed(part, counts.missing, counts.unreadable);
         }
         self.metrics.since(Stage::Ingest, arrival.at);
+        if self.must_reach_log {
+            let stored = self.wait_for(&batch.drafts, access, &CancellationToken::new()).await;
+            stored.ok_or_else(|| Problem::unavailable("the events are not in the log yet"))?;
+        }
         Ok((batch, permit))
     }
 

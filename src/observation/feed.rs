@@ -40,12 +40,13 @@ pub(super) struct Gap {
     pub reason: GapReason,
 }
 
-#[derive(Clone, Copy, Serialize, ToSchema)]
+#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum GapReason {
     Trimmed,
     Damaged,
     UnknownCursor,
+    Restored,
 }
 
 impl Gap {
@@ -62,6 +63,11 @@ impl Gap {
         Self { from: cursor, to: trimmed, reason: GapReason::UnknownCursor }
     }
 
+    /// The reader is moved back from its cursor, to the last seq that its log shares with this one.
+    pub fn restored(cursor: Seq, shared: Seq) -> Self {
+        Self { from: cursor, to: shared, reason: GapReason::Restored }
+    }
+
     pub fn frame(&self) -> Frame {
         Frame { text: frame_text("gap", self), cursor: Some(self.to) }
     }
@@ -72,16 +78,20 @@ impl Observation {
         state::trimmed_through(&*self.store).await
     }
 
-    /// The position's cursor, if it is from another log or past the head of this one.
-    pub(super) async fn unknown_cursor(&self, position: Position) -> Result<Option<Seq>> {
+    /// Returns the gap for a position that is not in this log: the position is from another log,
+    /// from a part of an ancestor that this log lacks, or past the head.
+    pub(super) async fn gap_at(&self, position: Position) -> Result<Option<Gap>> {
         let Some(after) = position.after else { return Ok(None) };
-        if position.log.is_some_and(|log| log != self.tail.log()) {
-            return Ok(Some(after));
+        match self.tail.lineage().shared_with(position.log.unwrap_or(self.tail.log())) {
+            Some(shared) if after > shared => Ok(Some(Gap::restored(after, shared))),
+            Some(_) if self.has_reached(after).await? => Ok(None),
+            _ => Ok(Some(Gap::unknown_cursor(after, self.trimmed().await?))),
         }
-        if after <= self.tail.head() || after <= self.tail.fresh_head().await? {
-            return Ok(None);
-        }
-        let reached = tokio::time::timeout(HEAD_TIMEOUT, self.tail.wait_past(after - 1)).await;
-        Ok(reached.err().map(|_| after))
+    }
+
+    async fn has_reached(&self, seq: Seq) -> Result<bool> {
+        Ok(seq <= self.tail.head()
+            || seq <= self.tail.fresh_head().await?
+            || tokio::time::timeout(HEAD_TIMEOUT, self.tail.wait_past(seq - 1)).await.is_ok())
     }
 }

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::{
     Observation,
-    feed::Gap,
+    feed::{Gap, GapReason},
     params::{FilterParams, Position},
 };
 use crate::{
@@ -54,10 +54,7 @@ pub(super) async fn list_events(
     observation: Data<Observation>,
 ) -> Answer {
     let (filter, order) = (filter.compile(&caller)?, bounds.order());
-    let is_other_log = log.is_some_and(|log| log != observation.tail.log());
-    let unknown = observation.unknown_cursor(Position { after: bounds.after, log }).await?;
-    let unknown = unknown.or(bounds.before.filter(|_| is_other_log));
-    let bounds = if unknown.is_some() { SeqBounds::default() } else { bounds };
+    let (bounds, cursor_gap) = observation.check_bounds(bounds, log).await?;
     let after = bounds.after.unwrap_or(0);
     let last = observation.tail.fresh_head().await?.min(*bounds.range().end());
 
@@ -66,9 +63,15 @@ pub(super) async fn list_events(
     let found = observation.readers.scheduler.client().run(search).await?;
     let (mut next, trimmed) = (found.reached(), found.trimmed);
     let reached_oldest = order == Order::OldestFirst || (found.damaged.is_none() && next.is_none());
-    let mut gap = match unknown {
-        Some(cursor) => Some(Gap::unknown_cursor(cursor, trimmed)),
-        None => (after < trimmed && reached_oldest).then(|| Gap::trimmed(after, trimmed)),
+    let trimmed_gap = (after < trimmed && reached_oldest).then(|| Gap::trimmed(after, trimmed));
+    let mut gap = match cursor_gap {
+        Some(gap) if gap.reason == GapReason::UnknownCursor => Some(Gap { to: trimmed, ..gap }),
+        // A page holds only one gap, so the next page reports what has been trimmed.
+        Some(_) if trimmed_gap.is_some() && order == Order::OldestFirst => {
+            let (next, log) = (Some(after), observation.tail.log());
+            return http::ok(&EntryPage { data: Vec::new(), next, log, gap: cursor_gap });
+        }
+        gap => gap.or(trimmed_gap),
     };
     // A page ends at damage. It can hold only one gap, so if it already has one, the next page
     // reports the damage.
@@ -84,6 +87,34 @@ pub(super) async fn list_events(
 }
 
 impl Observation {
+    /// Returns the bounds to read within, and a gap if the given cursor is not in this log.
+    async fn check_bounds(
+        &self,
+        bounds: SeqBounds,
+        log: Option<Uuid>,
+    ) -> storage::Result<(SeqBounds, Option<Gap>)> {
+        let shared = self.tail.lineage().shared_with(log.unwrap_or(self.tail.log()));
+        let gap = match (bounds.after, bounds.before, shared) {
+            (Some(_), ..) => self.gap_at(Position { after: bounds.after, log }).await?,
+            (None, Some(before), None) => Some(Gap::unknown_cursor(before, 0)),
+            (None, Some(before), Some(shared)) => {
+                (before.saturating_sub(1) > shared).then(|| Gap::restored(before, shared))
+            }
+            (None, None, _) => None,
+        };
+        let bounds = match gap {
+            None => bounds,
+            Some(Gap { reason: GapReason::Restored, to, .. }) if bounds.after.is_some() => {
+                SeqBounds { after: Some(to), ..bounds }
+            }
+            Some(Gap { reason: GapReason::Restored, to, .. }) => {
+                SeqBounds { before: Some(to + 1), ..bounds }
+            }
+            Some(_) => SeqBounds::default(),
+        };
+        Ok((bounds, gap))
+    }
+
     /// Of the entries that stay below the retention mark, readers may see only a record's value.
     async fn is_trimmed(&self, entry: &Entry) -> storage::Result<bool> {
         let trimmed = self.trimmed().await?;

@@ -25,7 +25,7 @@ use tokio::sync::watch;
 
 use crate::{
     broker::{BacklogLimit, Broker},
-    features::subscribers::Subscribers,
+    features::{backup::Backup, subscribers::Subscribers},
     http::{ResponseBudget, Routes},
     runtime::{health::Health, metrics::Metrics},
     storage::{
@@ -43,6 +43,7 @@ pub struct Observation {
     pub broker: Arc<dyn Broker>,
     pub metrics: Arc<Metrics>,
     pub subscribers: Arc<Subscribers>,
+    pub backup: Option<Arc<Backup>>,
     /// The backlog at which senders are refused. The queue's status is derived from it.
     pub backlog_limit: BacklogLimit,
     pub health: Arc<Health>,

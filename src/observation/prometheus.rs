@@ -82,6 +82,7 @@ fn add_gauges(registry: &mut Registry, stats: &Stats, limit: BacklogLimit) {
     let count = |count: Option<u64>| count.map(|count| count as f64);
     let flag = |flag: bool| Some(f64::from(u8::from(flag)));
     let is_up = |component| flag(stats.faults.iter().all(|fault| fault.component != component));
+    let backup = stats.backup.as_ref();
     for (name, help, value) in [
         ("ready", "Whether this node can do all of its work", flag(stats.faults.is_empty())),
         ("store_up", "Whether the store takes this node's writes", is_up(Component::Store)),
@@ -111,6 +112,21 @@ fn add_gauges(registry: &mut Registry, stats: &Stats, limit: BacklogLimit) {
             "erasure_held_up",
             "Whether the oldest running erasure waits for something",
             stats.erasures.as_ref().and_then(|erasures| flag(erasures.held_up_by.is_some())),
+        ),
+        (
+            "backup_through",
+            "The last seq in the backup",
+            backup.and_then(|backup| count(backup.through)),
+        ),
+        (
+            "backup_lag_seconds",
+            "For how long the backup has lacked something",
+            backup.and_then(|backup| backup.lag_seconds),
+        ),
+        (
+            "backup_failing",
+            "Whether the last attempt to write the backup failed",
+            backup.and_then(|backup| flag(backup.error.is_some())),
         ),
         (
             "feed_lag_seconds",

@@ -7,6 +7,7 @@ use std::{
 };
 
 use actix_web::{get, web::Data};
+use futures_util::future::OptionFuture;
 use serde::{Serialize, Serializer};
 use tokio::time::{Instant, MissedTickBehavior, timeout};
 use utoipa::ToSchema;
@@ -14,7 +15,7 @@ use utoipa::ToSchema;
 use super::{Observation, feed::frame_text, health::Work};
 use crate::{
     broker::Depth,
-    features::{erasure, subscribers},
+    features::{backup::BackupStatus, erasure, subscribers},
     http::{self, Answer, Caller, scope},
     runtime::{health::Fault, outage::TaskError},
     storage::{
@@ -65,6 +66,9 @@ pub(super) struct Stats {
     subscriber_states: subscribers::StateCounts,
     #[schema(required)]
     pub erasures: Option<erasure::Pending>,
+    /// Null if the stream has no continuous backup.
+    #[schema(required)]
+    pub backup: Option<BackupStatus>,
     /// On this node.
     feed_clients: i64,
 }
@@ -117,7 +121,7 @@ impl Observation {
                 .flatten();
             Some((totals.as_ref().map_or(head?, |totals| totals.seq), relayed, totals))
         };
-        let (faults, log, failed_count, last_errors, work, subscribers, erasures) = tokio::join!(
+        let (faults, log, failed_count, last_errors, work, subscribers, erasures, backup) = tokio::join!(
             self.faults(Work::All),
             log,
             read_stat(async { store.count_letters(&LetterQuery::default()).await }),
@@ -125,6 +129,7 @@ impl Observation {
             read_stat(self.broker.backlog()),
             self.subscribers.summary(max_subscribers),
             read_stat(erasure::Pending::load(store)),
+            OptionFuture::from(self.backup.as_ref().map(|backup| backup.status())),
         );
 
         let (head, relayed, totals) =
@@ -153,6 +158,7 @@ impl Observation {
             subscribers: subscribers.listed,
             subscriber_states: subscribers.counts,
             erasures,
+            backup,
             feed_clients: self.metrics.feed_clients.get(),
         }
     }

@@ -128,7 +128,7 @@ impl Subscription {
         filter: Filter,
         transport: Transport,
     ) -> Result<Self> {
-        let unknown = observation.unknown_cursor(position).await?;
+        let gap = observation.gap_at(position).await?;
         // If the store is unavailable, the feed starts from the last head that this node knows.
         let head = tokio::time::timeout(HEAD_TIMEOUT, observation.tail.fresh_head()).await;
         let head = head.ok().and_then(Result::ok).unwrap_or_else(|| observation.tail.head());
@@ -147,8 +147,8 @@ impl Subscription {
             &Hello { log: observation.tail.log(), head, restricted: filter.within.is_some() },
         );
         writer.frame(Frame { text, cursor: position.after.is_none().then_some(cursor) });
-        if let Some(cursor) = unknown {
-            writer.gap(Gap::unknown_cursor(cursor, observation.trimmed().await?));
+        if let Some(gap) = gap {
+            writer.gap(gap);
         }
         observation.metrics.feed_clients.inc();
         let wants_ticks =

@@ -25,6 +25,7 @@ pub enum Component {
     Broker,
     Backlog,
     Memory,
+    Backup,
     Task,
 }
 
@@ -35,13 +36,14 @@ impl Component {
             Self::Broker => "broker",
             Self::Backlog => "backlog",
             Self::Memory => "memory",
+            Self::Backup => "backup",
             Self::Task => "task",
         }
     }
 
     /// Whether events are refused while it has a fault. Otherwise they wait in the queue.
     pub fn refuses_senders(self) -> bool {
-        matches!(self, Self::Broker | Self::Backlog | Self::Memory)
+        matches!(self, Self::Broker | Self::Backlog | Self::Memory | Self::Backup)
     }
 }
 
@@ -54,6 +56,8 @@ pub enum Check {
     Backlog,
     RequestMemory,
     Handover,
+    /// Only a synchronous backup is checked, since no other keeps a node from its job.
+    Backup,
 }
 
 impl Check {
@@ -63,6 +67,7 @@ impl Check {
             Self::Publish => Component::Broker,
             Self::Backlog => Component::Backlog,
             Self::RequestMemory => Component::Memory,
+            Self::Backup => Component::Backup,
             Self::Handover => Component::Task,
         }
     }

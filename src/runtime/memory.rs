@@ -71,6 +71,12 @@ impl MemoryBudget {
         (16 * MIB / self.streams).min(8 * MIB)
     }
 
+    /// The compressed size at which a stream's backup uploads its buffered entries as a file. The
+    /// streams get equal parts.
+    pub fn backup_file_bytes(&self) -> usize {
+        (32 * MIB / self.streams).min(8 * MIB)
+    }
+
     /// Bounds the reads of all embedded streams together. Each read takes a thread, and each thread
     /// keeps megabytes of its own.
     pub fn file_reads(&self) -> Arc<Semaphore> {

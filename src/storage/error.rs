@@ -19,7 +19,7 @@ pub enum StoreError {
 }
 
 const RESTORE: &str = "To keep what is left, run `throughline export`. Then import that, or an \
-    earlier backup with --new-log-id, into an empty MONGO_DB_NAME or DATA_DIR. To start a new log \
+    earlier one, into an empty MONGO_DB_NAME or DATA_DIR, or restore a backup. To start a new log \
     instead, name an empty MONGO_DB_NAME and vhost, or an empty DATA_DIR";
 
 impl StoreError {

@@ -5,11 +5,16 @@ use std::{collections::BTreeMap, marker::PhantomData};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use super::{Result, StateStore, StateValue, StoreError, log::damage::DamagedRanges};
+use super::{
+    Result, StateStore, StateValue, StoreError,
+    log::{Ancestor, Lineage, damage::DamagedRanges},
+};
 use crate::event::{Entry, Seq, json};
 
 /// The random id by which a cursor from another log is recognised.
 pub const LOG_ID: Slot<Uuid> = Slot::new("log");
+/// The logs of which this log is a branch.
+const ANCESTORS: Slot<Vec<Ancestor>> = Slot::new("ancestors");
 /// Distinguishes this store from a copy of its log. It is not included in backups.
 pub const STORE_ID: Slot<Uuid> = Slot::new("store");
 /// No event up to this seq can be redelivered: see `roll_call.rs`.
@@ -26,6 +31,8 @@ pub const TOTALS: Slot<Totals> = Slot::new("totals");
 pub const TRIMMED: Slot<Trimmed> = Slot::new("trimmed");
 /// True from the start of an import until its last line is stored.
 pub const IMPORTING: Slot<bool> = Slot::new("importing");
+/// True if that import is a restore from a bucket, which a later start may begin again.
+pub const RESTORING: Slot<bool> = Slot::new("restoring");
 /// In the store of `main`: the other streams that the last node to start had, wherever they lie.
 pub const STREAMS: Slot<Vec<String>> = Slot::new("streams");
 /// Each subscriber's bindings as last declared, since a broker cannot be asked for them.
@@ -37,7 +44,7 @@ pub struct Slot<T> {
 }
 
 impl<T: Serialize + DeserializeOwned + Default> Slot<T> {
-    const fn new(key: &'static str) -> Self {
+    pub const fn new(key: &'static str) -> Self {
         Self { key, value: PhantomData }
     }
 
@@ -74,6 +81,21 @@ impl Slot<Uuid> {
         }
         let id = Some(self.load(store).await?).filter(|id| !id.is_nil());
         id.ok_or_else(|| StoreError::Unavailable("a new id is not committed yet".into()))
+    }
+}
+
+impl Lineage {
+    /// The id is nil if the store has no log yet.
+    pub async fn load(store: &dyn StateStore) -> Result<Self> {
+        Ok(Self { id: LOG_ID.load(store).await?, ancestors: ANCESTORS.load(store).await? })
+    }
+
+    /// The id is saved last, so a crash in between leaves the log as it was.
+    pub async fn save(&self, store: &dyn StateStore) -> Result<()> {
+        let earlier = store.state_value(LOG_ID.key).await?.map(|stored| stored.version);
+        let version = version_after(earlier);
+        ANCESTORS.save(store, version, &self.ancestors).await?;
+        LOG_ID.save(store, version, &self.id).await
     }
 }
 

@@ -34,6 +34,15 @@ pub trait Store:
     /// Whether other nodes may write to this store, so that this node has to poll for their changes.
     fn is_shared(&self) -> bool;
 
+    /// Returns a number that changes with every write, if this node sees all writes.
+    fn write_count(&self) -> Option<u64> {
+        None
+    }
+
+    /// Removes all data of an unfinished restore. The store must then be opened anew. Whatever a
+    /// crash leaves of it is still empty or marked as unfinished.
+    async fn clear(&self) -> Result<()>;
+
     /// Returns once every write that had reached the store, from any node, is durable and can be
     /// read, or has failed for good.
     async fn settle(&self) -> Result<()>;

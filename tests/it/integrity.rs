@@ -28,7 +28,7 @@ crate::on_backend!(services:
     a_write_block_is_an_outage_and_parks_nothing,
 );
 
-const LOST: &[&str] = &["has lost data", "--new-log-id", "start a new log"];
+const LOST: &[&str] = &["has lost data", "restore a backup", "start a new log"];
 
 /// A site with a store of its own, on the vhost of `site`.
 async fn on_the_vhost_of(site: &Site) -> Site {

@@ -16,6 +16,6 @@ mod uptime;
 pub use alert::Context;
 pub use change::Change;
 pub use registry::Alerts;
-pub use stored::STATE_PREFIXES;
+pub use stored::{PROGRESS_PREFIX, SETTINGS_PREFIX, STATE_PREFIXES};
 pub use tracker::Tracker;
-pub use uptime::Uptime;
+pub use uptime::{UPTIME_PREFIX, Uptime};

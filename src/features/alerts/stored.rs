@@ -9,8 +9,8 @@ use crate::{
     storage::{Result, StateStore, StateValue, Store, StoreError, state},
 };
 
-pub(super) const SETTINGS_PREFIX: &str = "alert:";
-pub(super) const PROGRESS_PREFIX: &str = "alert-progress:";
+pub const SETTINGS_PREFIX: &str = "alert:";
+pub const PROGRESS_PREFIX: &str = "alert-progress:";
 /// A backup must include the state keys with these prefixes in order to restore alerts.
 pub const STATE_PREFIXES: [&str; 3] = [PROGRESS_PREFIX, SETTINGS_PREFIX, UPTIME_PREFIX];
 

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The name of a lease follows this prefix, since the alerts under one lease run on one node.
-pub(super) const UPTIME_PREFIX: &str = "alert-uptime:";
+pub const UPTIME_PREFIX: &str = "alert-uptime:";
 pub(super) const MAX_SAVE_INTERVAL: Duration = Duration::from_secs(5);
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -4,6 +4,7 @@
 //! `job.rs` defines an erasure's stored state. `run.rs` carries the erasure out, in steps that are
 //! all safe to repeat after a crash.
 
+mod backup;
 mod copies;
 mod holdup;
 mod job;
@@ -28,6 +29,7 @@ use crate::{
         log::{Appender, Tail, index::Index},
     },
 };
+pub use backup::{StoreCopy, announced_seqs, resume_after_restore};
 pub use job::STATE_PREFIXES;
 pub use memory::NodeMemory;
 pub use status::Pending;
@@ -44,6 +46,7 @@ pub struct Erasures {
     pub catalog: Arc<Catalog>,
     pub classifier: Arc<Classifier>,
     pub memory: Arc<NodeMemory>,
+    pub backup: Option<Arc<dyn StoreCopy>>,
     /// A new erasure request signals this, so that the erasure task need not wait for its next
     /// poll.
     pub has_news: Notify,

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -11,16 +12,17 @@ use uuid::Uuid;
 
 use super::{
     Erasures,
+    backup::erase_entries,
     copies::Copies,
     job::Job,
     names::Names,
     target::{PAGE_ENTRIES, Target, hash},
 };
 use crate::{
-    event::{Draft, ERASED_TYPE, Entry, Seq, time},
+    event::{Draft, ERASED_TYPE, Seq, time},
     runtime::outage::{Outage, TaskError},
     storage::{
-        Order, SaveOutcome, Select, StoreError,
+        SaveOutcome, StoreError,
         log::{
             Batch, Follower, FollowerJob, Lease,
             index::{Rewrite, Segment},
@@ -124,8 +126,12 @@ impl<'a> Run<'a> {
             // checked. So at least two rounds run, and the last round must find nothing.
             self.round(&target).await?;
             while self.round(&target).await? > 0 {}
+            // Until the backup has dropped the content, a restore needs the request to go on.
+            self.wait_for_backup().await?;
             self.save(|job| *job = Job { exists, erased: job.erased, ..Job::default() }).await?;
         }
+        // The backup has the request too, whose filter may name the person.
+        self.wait_for_backup().await?;
         let (store, mut outage, started) =
             (&self.erasures.store, Outage::new("erasure"), Instant::now());
         while let Err(error) = store.scrub().await {
@@ -139,6 +145,11 @@ impl<'a> Run<'a> {
         Job::finish(&**store, self.id, erased).await?;
         tracing::info!(id = %self.id, erased, "an erasure is done");
         Ok(())
+    }
+
+    async fn wait_for_backup(&self) -> Result<(), TaskError> {
+        let Some(backup) = &self.erasures.backup else { return Ok(()) };
+        self.wait_for("the backup", backup.purge().map(Ok)).await
     }
 
     pub async fn save(&self, change: impl FnOnce(&mut Job)) -> Result<(), TaskError> {
@@ -260,15 +271,7 @@ impl<'a> Run<'a> {
         let (Erasures { store, appender, .. }, seqs) =
             (self.erasures, self.follower.read(|job| job.pending.clone()));
         let Some(first) = seqs.first() else { return Ok(()) };
-        let mut rest = &seqs[..];
-        while !rest.is_empty() {
-            let entries =
-                store.read(Select::Seqs(rest.into()), Order::OldestFirst, rest.len()).await?;
-            let Some(last) = entries.last().map(Entry::seq) else { break };
-            store.replace(entries.iter().map(Entry::erased).collect()).await?;
-            rest = &rest[rest.partition_point(|seq| *seq <= last)..];
-        }
-        store.remove_audit_lines(seqs.clone()).await?;
+        erase_entries(&**store, &seqs).await?;
         // Readers get a gap below the retention mark, so an erased entry there is removed outright.
         let trimmed = state::trimmed_through(&**store).await?;
         for seq in seqs.iter().filter(|seq| **seq <= trimmed) {

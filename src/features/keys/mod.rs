@@ -10,4 +10,4 @@ mod stored;
 pub use access::Access;
 pub use key::Key;
 pub use ring::Keyring;
-pub use stored::StoredKey;
+pub use stored::{PREFIX as STATE_PREFIX, StoredKey};

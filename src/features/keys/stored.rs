@@ -11,7 +11,7 @@ use crate::{
     storage::{Result, StateStore, StateValue},
 };
 
-pub(super) const PREFIX: &str = "key:";
+pub const PREFIX: &str = "key:";
 
 /// A stored key is random, so a fast hash is enough. Looking a key up by its hash also means that
 /// timing reveals nothing about it.

@@ -168,7 +168,7 @@ impl Relay {
             destination: Destination::Facts(Fact::routing_key_of(entry)),
             properties: Properties::json()
                 .with(Properties::TRACEPARENT, entry.processed.traceparent.as_ref()),
-            body: Fact::new(self.tail.log(), entry).to_json().into(),
+            body: Fact::new(self.tail.lineage().log_of(entry.seq()), entry).to_json().into(),
         };
         routed.map(|(place, entry)| (place, message(entry))).unzip()
     }

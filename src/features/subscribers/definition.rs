@@ -23,8 +23,8 @@ use crate::{
     storage::{Result, SaveOutcome, StateStore, StateValue, Store, log::Checkpoint, state},
 };
 
-pub(super) const DEFINITION_PREFIX: &str = "subscriber:";
-pub(super) const PROGRESS_PREFIX: &str = "progress:";
+pub const DEFINITION_PREFIX: &str = "subscriber:";
+pub const PROGRESS_PREFIX: &str = "progress:";
 /// For more subscribers than this, one query reads all progress, in place of one read for each.
 const MAX_SINGLE_READS: usize = 32;
 const SECRET_OVERLAP: SignedDuration = SignedDuration::from_hours(24);
@@ -84,6 +84,16 @@ impl Definition {
         let given = settings.into_iter().filter(|(_, value)| !value.is_null());
         let settings = given.map(|(name, value)| (name.into(), value)).collect();
         Self { is_from_file: true, ..Self::new(settings) }
+    }
+
+    /// Parses a stored definition, and leaves out any secrets from the configuration file.
+    pub fn for_backup(stored: &str) -> Result<Self> {
+        let mut definition: Self = serde_json::from_str(stored)?;
+        if definition.is_from_file {
+            definition.settings.remove("secret");
+            definition.previous_secret = None;
+        }
+        Ok(definition)
     }
 
     pub(super) fn secret(&self) -> Option<&str> {
@@ -208,16 +218,20 @@ pub(super) async fn change_progress(
     Ok(())
 }
 
+/// Fits a subscriber's stored progress to a restored log that ends at `head`.
+pub fn restored_progress(stored: &str, head: Seq) -> Result<String> {
+    let mut progress: DeliveryProgress = serde_json::from_str(stored)?;
+    progress.limit_to(head);
+    progress.skip_lost_loans();
+    Ok(json::to_string(&progress))
+}
+
 impl Saved {
     /// Loads every subscriber for a backup. Secrets from the configuration file are left out.
     pub async fn load_all(store: &dyn StateStore) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         for stored in store.state(DEFINITION_PREFIX).await? {
-            let mut definition: Definition = serde_json::from_str(&stored.value)?;
-            if definition.is_from_file {
-                definition.settings.remove("secret");
-                definition.previous_secret = None;
-            }
+            let definition = Definition::for_backup(&stored.value)?;
             if let Some(progress) = store.state_value(&progress_key(definition.id)).await? {
                 let name = stored.key[DEFINITION_PREFIX.len()..].into();
                 all.push(Self {

@@ -16,7 +16,10 @@ use crate::{
     },
     features::keys::Access,
     runtime::memory::{Ceiling, Reservation, Share},
-    storage::lists::{List, ListItem},
+    storage::{
+        lists::{List, ListItem},
+        log::Lineage,
+    },
 };
 
 /// A subscriber's first fact never waits for memory if it has at most this size.
@@ -135,14 +138,14 @@ pub(super) struct Outgoing {
 /// other half is left for the first facts of every subscriber, and the last quarter of the pool is
 /// only for subscribers that are not failing.
 pub(super) struct FactMaker {
-    log: Uuid,
+    lineage: Arc<Lineage>,
     memory: Arc<Share>,
     pub is_failing: AtomicBool,
 }
 
 impl FactMaker {
-    pub fn new(log: Uuid, memory: Arc<Share>) -> Self {
-        Self { log, memory, is_failing: AtomicBool::new(false) }
+    pub fn new(lineage: Arc<Lineage>, memory: Arc<Share>) -> Self {
+        Self { lineage, memory, is_failing: AtomicBool::new(false) }
     }
 
     fn ceiling(&self, bytes: usize) -> Ceiling {
@@ -194,11 +197,10 @@ impl FactMaker {
 
     fn make_with(&self, content: &Content, memory: Option<Reservation>) -> Arc<Outgoing> {
         let (log, traceparent, json) = match content {
-            Content::Entry(entry) => (
-                self.log,
-                entry.processed.traceparent.clone(),
-                Fact::new(self.log, entry).to_json(),
-            ),
+            Content::Entry(entry) => {
+                let log = self.lineage.log_of(entry.seq());
+                (log, entry.processed.traceparent.clone(), Fact::new(log, entry).to_json())
+            }
             Content::Fact(ReadyFact { header, json }) => (
                 header.log,
                 header.traceparent.as_deref().map(Into::into),

@@ -113,7 +113,7 @@ impl Subscriber {
             store: store.clone(),
             tail: tail.clone(),
             reader: readers.reader(spec.selection.filter.clone()),
-            maker: Arc::new(FactMaker::new(tail.log(), memory.facts())),
+            maker: Arc::new(FactMaker::new(tail.lineage().clone(), memory.facts())),
             read_ahead: Default::default(),
             last_forward_read: Default::default(),
             spec: spec.clone(),

@@ -124,7 +124,13 @@ impl Webhook<'_> {
             return format!("{}_{}", first.log, first.seq);
         }
         let mut seqs = Xxh3::new();
-        facts.iter().for_each(|fact| seqs.update(&fact.seq.to_le_bytes()));
+        for fact in facts {
+            seqs.update(&fact.seq.to_le_bytes());
+            // After a restore, the same seqs may stand for other facts.
+            if fact.log != first.log {
+                seqs.update(fact.log.as_bytes());
+            }
+        }
         format!("{}_{}_{:016x}", first.log, first.seq, seqs.digest())
     }
 

@@ -31,12 +31,15 @@ pub enum Phase {
     Intake,
     Consumers,
     Followers,
+    /// The backup, which sends what all the phases before it have saved.
+    Backup,
     /// The tail and the index, which all the others read.
     Log,
 }
 
 impl Phase {
-    const ALL: [Self; 4] = [Self::Intake, Self::Consumers, Self::Followers, Self::Log];
+    const ALL: [Self; 5] =
+        [Self::Intake, Self::Consumers, Self::Followers, Self::Backup, Self::Log];
 }
 
 /// Dropping it aborts every task.
@@ -45,7 +48,7 @@ pub struct Supervisor(Arc<Shared>);
 struct Shared {
     shutdown: CancellationToken,
     overdue: CancellationToken,
-    phase_stops: [CancellationToken; 4],
+    phase_stops: [CancellationToken; Phase::ALL.len()],
     aborted: OnceLock<Aborted>,
     running: Mutex<Vec<Running>>,
     /// A task that a request starts must not live on that HTTP worker's runtime, which ends early.

@@ -6,6 +6,7 @@ pub mod damage;
 mod follower;
 mod head;
 pub mod index;
+mod lineage;
 mod read;
 mod reader;
 pub mod retention;
@@ -15,6 +16,7 @@ mod watchdog;
 
 pub use appender::{AppendLock, Appender, Batch, Head, Landed, Outcome};
 pub use follower::{Checkpoint, Follower, FollowerJob, Lease, LeaseUser, SaveLimit};
+pub use lineage::{Ancestor, Lineage};
 pub use read::{LogRead, read_kept, read_seqs};
 pub use reader::{Reader, Readers};
 pub use retention::{Age, Retention, RetentionPolicy};

@@ -22,8 +22,8 @@ use crate::{
     storage::{AuditLine, AuditStore, DeadLetter, DeadLetterStore, LetterQuery, Order, Result},
 };
 
-const AUDIT: &str = "audit";
-const LETTERS: &str = "dead_letters";
+pub(super) const AUDIT: &str = "audit";
+pub(super) const LETTERS: &str = "dead_letters";
 
 #[async_trait]
 impl AuditStore for MongoStore {

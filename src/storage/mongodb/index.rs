@@ -18,7 +18,7 @@ use crate::storage::{
     log::index::{Keys, Segment, Summary, SummaryPart},
 };
 
-const SEGMENTS: &str = "segments";
+pub(super) const SEGMENTS: &str = "segments";
 
 fn document(segment: &Segment) -> RawDocumentBuf {
     rawdoc! {

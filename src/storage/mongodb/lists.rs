@@ -16,7 +16,7 @@ use crate::storage::{
     lists::{ALL_POSITIONS, Admission, List, ListItem, ListKind, ListStore},
 };
 
-const LISTS: &str = "subscriber_lists";
+pub(super) const LISTS: &str = "subscriber_lists";
 
 fn id(list: List, position: u64) -> String {
     format!("{}:{}:{position:019}", list.kind.as_str(), list.subscriber)

@@ -24,7 +24,10 @@ use mongodb::{
 };
 use tokio::{runtime::Handle, time::timeout};
 
-use super::{PageLimit, Result, Store, StoreError};
+use super::{
+    PageLimit, Result, Store, StoreError,
+    state::{IMPORTING, RESTORING},
+};
 use values::id_of;
 
 const EVENTS: &str = "events";
@@ -192,6 +195,16 @@ async fn exists(collection: &Collection<RawDocumentBuf>, filter: Document) -> Re
 impl Store for MongoStore {
     fn is_shared(&self) -> bool {
         true
+    }
+
+    async fn clear(&self) -> Result<()> {
+        for name in [EVENTS, archive::AUDIT, archive::LETTERS, index::SEGMENTS, lists::LISTS] {
+            let collection = self.collection(name);
+            self.run(async move { Ok(collection.drop().await?) }).await?;
+        }
+        self.restore_schema().await?;
+        let marks = [IMPORTING.key, RESTORING.key];
+        self.remove(state::STATE, bson::doc! { "_id": { "$nin": marks.to_vec() } }).await.map(drop)
     }
 
     /// A majority read misses a write that the primary has and the secondaries lack. So this makes

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::MongoStore;
 use crate::storage::{LeaseStore, Result, SaveOutcome, StateStore, StateValue};
 
-const STATE: &str = "state";
+pub(super) const STATE: &str = "state";
 pub(super) const LEASES: &str = "leases";
 /// There is one key per subscriber, and a few more.
 const MAX_KEYS: usize = 100_000;

@@ -126,6 +126,14 @@ impl Store for SqliteStore {
         false
     }
 
+    fn write_count(&self) -> Option<u64> {
+        self.database.commit_count()
+    }
+
+    async fn clear(&self) -> Result<()> {
+        Ok(self.database.remove().await?)
+    }
+
     async fn settle(&self) -> Result<()> {
         Ok(self.database.flush().await?)
     }

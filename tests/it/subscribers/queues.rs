@@ -116,7 +116,8 @@ async fn a_handlers_panic_is_parked_after_one_attempt(mut site: Site) {
 
 async fn at_the_drain_deadline_a_notification_is_left_and_an_audit_line_is_written(mut site: Site) {
     let backend = site.backend().await;
-    let audit_options = Audit { store: backend.store.clone(), log: backend.tail.log() }.options();
+    let audit_options =
+        Audit { store: backend.store.clone(), lineage: backend.tail.lineage().clone() }.options();
     backend.store.close().await;
 
     // The audit line is let go only once the notification has been dropped, at the deadline.

@@ -26,7 +26,7 @@ impl Handler for Audit {
     async fn handle(&self, facts: &[Received]) -> Result<(), Failure> {
         let added_at = Some(time::now());
         let lines = facts.iter().map(|Received { header, json }| {
-            if header.log == self.log {
+            if self.lineage.shared_with(header.log) >= Some(header.seq) {
                 Ok(AuditLine { seq: header.seq, fact: json.clone(), added_at })
             } else {
                 // It would take the place of this log's fact with the same seq.

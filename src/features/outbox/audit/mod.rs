@@ -6,12 +6,10 @@ mod routes;
 
 use std::sync::Arc;
 
-use uuid::Uuid;
-
-use crate::storage::Store;
+use crate::storage::{Store, log::Lineage};
 pub use retention::AuditRetention;
 
 pub struct Audit {
     pub store: Arc<dyn Store>,
-    pub log: Uuid,
+    pub lineage: Arc<Lineage>,
 }

@@ -207,6 +207,12 @@ impl DeliveryProgress {
         }
     }
 
+    /// A worker may hold the receipt of a loan that is newer than a restored backup. Its number must
+    /// not be used again, or that worker's ack would count for other facts.
+    pub(super) fn skip_lost_loans(&mut self) {
+        self.last_loan += 1 << 32;
+    }
+
     fn restart_after(&mut self, seq: Seq) {
         self.through = seq;
         self.owed.clear();

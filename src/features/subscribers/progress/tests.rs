@@ -36,7 +36,7 @@ impl Model {
         Self {
             subjects,
             progress,
-            maker: FactMaker::new(Uuid::nil(), MemoryBudget::default().facts()),
+            maker: FactMaker::new(Default::default(), MemoryBudget::default().facts()),
             batch,
             now: Timestamp::UNIX_EPOCH,
             again: BTreeMap::new(),

@@ -10,6 +10,7 @@ use tokio::{sync::watch, time::Instant};
 use uuid::Uuid;
 
 use super::{
+    Lineage,
     damage::DamagedRanges,
     head::head_at_least,
     read::{LogRead, read_page, with_mark},
@@ -30,7 +31,7 @@ const MAX_BEHIND: Seq = 50_000;
 
 pub struct Tail {
     store: Arc<dyn Store>,
-    log: Uuid,
+    lineage: Arc<Lineage>,
     ring: RwLock<Ring>,
     /// How far readers may go.
     head: watch::Sender<Seq>,
@@ -78,8 +79,9 @@ impl Ring {
 impl Tail {
     pub async fn open(store: Arc<dyn Store>, memory: CacheShare) -> Result<Self> {
         let head = head_at_least(&*store, state::reached(&*store).await?).await?;
+        let id = state::LOG_ID.load_or_create(&*store).await?;
         Ok(Self {
-            log: state::LOG_ID.load_or_create(&*store).await?,
+            lineage: Arc::new(Lineage { id, ..Lineage::load(&*store).await? }),
             store,
             ring: RwLock::default(),
             head: watch::Sender::new(head),
@@ -91,7 +93,11 @@ impl Tail {
     }
 
     pub fn log(&self) -> Uuid {
-        self.log
+        self.lineage.id
+    }
+
+    pub fn lineage(&self) -> &Arc<Lineage> {
+        &self.lineage
     }
 
     pub fn head(&self) -> Seq {

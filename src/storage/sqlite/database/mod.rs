@@ -82,6 +82,22 @@ impl Database {
         }
     }
 
+    pub fn commit_count(&self) -> Option<u64> {
+        self.writer.as_ref().map(Writer::commit_count)
+    }
+
+    /// Deletes the file, and closes the database. The file goes while the folder is still locked.
+    /// SQLite discards a write-ahead log that has no file.
+    pub async fn remove(&self) -> Result<(), DatabaseError> {
+        self.idle_readers.lock().clear();
+        if let Some(writer) = &self.writer {
+            writer.close().await;
+        }
+        let removed = std::fs::remove_file(&self.path);
+        self.close().await;
+        removed.map_err(|error| DatabaseError::Denied(format!("cannot delete the file: {error}")))
+    }
+
     /// Returns once every earlier write has committed or failed.
     pub async fn flush(&self) -> Result<(), DatabaseError> {
         match self.writer {

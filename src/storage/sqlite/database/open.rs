@@ -4,6 +4,7 @@ use std::{
     error::Error,
     fs::{self, File, TryLockError},
     io,
+    os::unix::fs::MetadataExt,
     path::Path,
     sync::Arc,
 };
@@ -22,6 +23,7 @@ use super::{
 use crate::runtime::outage::OpenError;
 
 const FILE_NAME: &str = "throughline.db";
+const LOCK_NAME: &str = "throughline.lock";
 /// There are more than the scheduler's usual turns, so that costly reads leave some for the others.
 pub(super) const READERS: usize = 6;
 
@@ -49,7 +51,7 @@ impl Database {
     ) -> Result<Self, OpenError> {
         explain(folder, || {
             fs::create_dir_all(folder)?;
-            let lock = File::create(folder.join("throughline.lock"))?;
+            let lock = File::create(folder.join(LOCK_NAME))?;
             match lock.try_lock() {
                 Err(TryLockError::WouldBlock) => Err(OpenError::Locked(format!(
                     "another Throughline is using {}. Stop it, or set DATA_DIR to another folder",
@@ -71,6 +73,11 @@ impl Database {
                 lock: Mutex::new(Some(lock)),
             })
         })
+    }
+
+    /// Returns a number that differs between a data folder and a copy of it: the lock's inode.
+    pub fn folder_id(&self) -> u64 {
+        fs::metadata(self.path.with_file_name(LOCK_NAME)).map_or(0, |lock| lock.ino())
     }
 
     pub fn exists_in(folder: &Path) -> bool {

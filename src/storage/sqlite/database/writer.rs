@@ -5,7 +5,7 @@ use std::{
     io, iter,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         mpsc,
     },
     thread,
@@ -27,6 +27,7 @@ pub(super) struct Writer {
     jobs: mpsc::Sender<Option<Box<dyn Job>>>,
     between_commits: mpsc::Sender<Chore>,
     last_commit_failed: Arc<AtomicBool>,
+    commit_count: Arc<AtomicU64>,
     ended: CancellationToken,
 }
 
@@ -37,7 +38,8 @@ impl Writer {
         let ended = CancellationToken::new();
         let ending = ended.clone().drop_guard();
         let last_commit_failed = Arc::new(AtomicBool::new(false));
-        let failed = last_commit_failed.clone();
+        let commit_count = Arc::new(AtomicU64::new(0));
+        let (failed, commits) = (last_commit_failed.clone(), commit_count.clone());
         thread::Builder::new().name("sqlite-writer".into()).spawn(move || {
             connection.set_prepared_statement_cache_capacity(48);
             let mut open = true;
@@ -49,12 +51,17 @@ impl Writer {
                 let group = iter::once(first).chain(waiting.take(MAX_JOBS));
                 let group = admit(&connection, &mut space, group);
                 commit(&mut connection, group, &failed);
+                commits.fetch_add(1, Relaxed);
                 chores.try_iter().for_each(|chore| chore(&mut connection, &mut space));
             }
             drop(connection);
             drop(ending);
         })?;
-        Ok(Self { jobs, between_commits, last_commit_failed, ended })
+        Ok(Self { jobs, between_commits, last_commit_failed, commit_count, ended })
+    }
+
+    pub fn commit_count(&self) -> u64 {
+        self.commit_count.load(Relaxed)
     }
 
     pub fn is_healthy(&self) -> bool {

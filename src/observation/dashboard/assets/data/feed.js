@@ -109,12 +109,12 @@ export class Feed {
 
   /** @param {Row} row */
   #deliver(row) {
-    if (this.#cursor) this.#cursor.after = row.seq;
+    this.#cursor = { log: this.#greetedBy, after: row.seq };
     this.#listener.row(row);
   }
 
   /**
-   * A cursor keeps its own log's id until a gap moves it: a seq means nothing in another log.
+   * A cursor keeps its own log's id until a frame moves it: a seq means nothing in another log.
    * @param {{log: string, head: number, restricted?: boolean}} hello
    */
   #greet({ log, head, restricted = false }) {

@@ -17,6 +17,7 @@ const FAULT_TITLES = {
   broker: 'Broker not taking events',
   backlog: 'Backlog full',
   memory: 'Senders refused',
+  backup: 'Synchronous backup failing',
   task: 'Pipeline blocked',
 };
 

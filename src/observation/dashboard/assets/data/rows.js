@@ -10,7 +10,8 @@
  *   tags: string[], subject: string | null, traceparent?: string, sentBy?: string,
  *   erased?: boolean}} processed
  *
- * @typedef {{from: number, to: number, reason: 'trimmed' | 'damaged' | 'unknown_cursor'}} Gap
+ * @typedef {'trimmed' | 'damaged' | 'unknown_cursor' | 'restored'} GapReason
+ * @typedef {{from: number, to: number, reason: GapReason}} Gap
  *
  * @typedef {object} Row
  * @property {number} seq For a gap, the last seq that it covers.
@@ -37,6 +38,7 @@ export function gapRow(gap) {
 /** @param {Gap} gap */
 export function describeGap({ from, to, reason }) {
   if (reason === 'damaged') return `Gap: entries ${count(from)} to ${count(to)} are damaged.`;
+  if (reason === 'restored') return `Gap: a restored backup ends at entry ${count(to)}.`;
   return reason === 'trimmed'
     ? `Gap: retention removed entries ${count(from)} to ${count(to)}.`
     : `Gap: the server’s log does not continue from entry ${count(from)}. ` +

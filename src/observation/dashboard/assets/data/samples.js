@@ -10,7 +10,8 @@
  * @property {string | null} lastErrorAt
  * @property {boolean | null} failing
  *
- * @typedef {{component: 'store' | 'broker' | 'backlog' | 'memory' | 'task', cause: string}} Fault
+ * @typedef {'store' | 'broker' | 'backlog' | 'memory' | 'backup' | 'task'} Component
+ * @typedef {{component: Component, cause: string}} Fault
  *
  * @typedef {object} Stats
  * @property {Fault[]} faults

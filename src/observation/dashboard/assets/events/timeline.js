@@ -97,6 +97,7 @@ export class Timeline {
    */
   addGap(gap, log) {
     if (gap.reason === 'unknown_cursor') this.start(log, 0);
+    if (gap.reason === 'restored') this.start(log, gap.to);
     this.add(gapRow(gap));
   }
 
@@ -158,7 +159,9 @@ export class Timeline {
     const text = await this.#api.request('GET', 'events', { query });
     /** @type {{data: {seq: number}[], next: number | null, gap?: Gap}} */
     const { data, next, gap } = JSON.parse(text);
-    if (gap?.reason === 'unknown_cursor') throw new Error('the server has another log now');
+    if (gap?.reason === 'unknown_cursor' || gap?.reason === 'restored') {
+      throw new Error('the server has another log now');
+    }
     const texts = pageItems(text);
     return {
       rows: data.map(({ seq }, index) => ({ seq, text: texts[index] ?? '' })),

@@ -1,0 +1,161 @@
+//! The owner's side of a backup: it appends commits, uploads objects, and deletes those that are no
+//! longer needed.
+//!
+//! The lease only decides when another store may try to take over. Safety comes from the commits'
+//! numbers: a new owner's claim takes the next number, so the old owner's next commit fails.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    convert::Infallible,
+};
+
+use bytes::Bytes;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep_until},
+};
+use uuid::Uuid;
+
+use super::{
+    Bucket, Identity,
+    error::{BucketError, Result},
+    format::{Change, Commit, FOLDERS, Object, Stamp},
+};
+
+const MAX_CLAIMS: usize = 100;
+
+pub(super) struct Journal {
+    pub bucket: Bucket,
+    tip: Mutex<Tip>,
+    /// The size of every object that is known to be in the bucket, by name.
+    objects: parking_lot::Mutex<BTreeMap<String, u64>>,
+}
+
+struct Tip {
+    stamp: Stamp,
+    sent_at: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CommitKind {
+    Addition,
+    Checkpoint,
+}
+
+impl Journal {
+    /// Takes the backup over, with the commit that follows `tip`.
+    pub async fn claim(bucket: &Bucket, tip: Option<Stamp>, identity: &Identity) -> Result<Self> {
+        let tip = tip.unwrap_or_default();
+        let mut stamp = Stamp { owner: identity.name.clone(), lease: identity.lease, ..tip };
+        stamp.claims.push(stamp.number + 1);
+        stamp.claims.drain(..stamp.claims.len().saturating_sub(MAX_CLAIMS));
+        let tip = Mutex::new(Tip { stamp, sent_at: Instant::now() });
+        let journal = Self { bucket: bucket.clone(), tip, objects: Default::default() };
+        journal.write(&mut *journal.tip.lock().await, |_| None).await?;
+
+        let claim = Commit { stamp: journal.stamp().await, change: None };
+        match bucket.create(&Commit::name(claim.stamp.number), claim.encode()?).await {
+            Err(BucketError::Conflict) => Ok(journal),
+            Err(error) => Err(error),
+            Ok(()) => Err(BucketError::NotOurs(format!(
+                "the object store at {} ignores If-None-Match, so two nodes could overwrite each \
+                 other's backup. Use a provider or a version that has conditional writes",
+                bucket.url()
+            ))),
+        }
+    }
+
+    pub async fn stamp(&self) -> Stamp {
+        self.tip.lock().await.stamp.clone()
+    }
+
+    pub async fn commit(&self, kind: CommitKind, revision: Uuid, change: Change) -> Result<()> {
+        let fill = |stamp: &mut Stamp| {
+            stamp.revision = revision;
+            if kind == CommitKind::Checkpoint {
+                stamp.checkpoint = Some(stamp.number);
+            }
+            Some(change)
+        };
+        self.write(&mut *self.tip.lock().await, fill).await
+    }
+
+    /// Lets the next owner take over at once.
+    pub async fn release(&self) -> Result<()> {
+        let end_lease = |stamp: &mut Stamp| {
+            stamp.lease = Default::default();
+            None
+        };
+        self.write(&mut *self.tip.lock().await, end_lease).await
+    }
+
+    /// Writes an empty commit whenever half of the lease has passed without any.
+    pub async fn keep_alive(&self) -> Result<Infallible> {
+        loop {
+            sleep_until(self.renew_if_due().await?).await;
+        }
+    }
+
+    /// Returns when the next renewal is due.
+    async fn renew_if_due(&self) -> Result<Instant> {
+        let mut tip = self.tip.lock().await;
+        let period = tip.stamp.lease / 2;
+        if tip.sent_at.elapsed() >= period && !period.is_zero() {
+            self.write(&mut tip, |_| None).await?;
+        }
+        Ok(tip.sent_at + period)
+    }
+
+    async fn write(
+        &self,
+        tip: &mut Tip,
+        fill: impl FnOnce(&mut Stamp) -> Option<Change>,
+    ) -> Result<()> {
+        let mut stamp = Stamp { number: tip.stamp.number + 1, ..tip.stamp.clone() };
+        let commit = Commit { change: fill(&mut stamp), stamp };
+        let (name, object) = (Commit::name(commit.stamp.number), commit.encode()?);
+        let (bytes, sent_at) = (object.len() as u64, Instant::now());
+        self.bucket.create(&name, object).await?;
+        self.objects.lock().insert(name, bytes);
+        *tip = Tip { stamp: commit.stamp, sent_at };
+        Ok(())
+    }
+
+    /// An owner that wakes from a long freeze finds out that it has been replaced before it uploads.
+    pub async fn upload(&self, object: &Object, content: Bytes) -> Result<()> {
+        self.renew_if_due().await?;
+        self.bucket.put(&object.name, content).await?;
+        self.objects.lock().insert(object.name.clone(), object.bytes);
+        Ok(())
+    }
+
+    /// Finds out what the bucket has, which may include the uploads of an owner that has crashed.
+    /// No upload may be in progress.
+    pub async fn list_objects(&self) -> Result<()> {
+        let (_no_commits, mut objects) = (self.tip.lock().await, BTreeMap::new());
+        for folder in FOLDERS {
+            self.bucket.remove_unfinished_files(folder);
+            objects.extend(self.bucket.list(folder).await?);
+        }
+        *self.objects.lock() = objects;
+        Ok(())
+    }
+
+    /// Whether the last listing or a later upload has shown this object, with its size.
+    pub fn has(&self, object: &Object) -> bool {
+        self.objects.lock().get(&object.name) == Some(&object.bytes)
+    }
+
+    /// Deletes what the checkpoint that was just committed does not need. Each object was known
+    /// before that commit succeeded, so none can be a later owner's.
+    pub async fn delete_all_but(&self, needed: HashSet<&str>) -> Result<()> {
+        let Stamp { checkpoint, claims, .. } = self.stamp().await;
+        let is_needed = |name: &str| match Commit::number_of(name) {
+            Some(number) => Some(number) >= checkpoint || claims.contains(&number),
+            None => needed.contains(name),
+        };
+        let garbage =
+            self.objects.lock().extract_if(.., |name, _| !is_needed(name)).collect::<Vec<_>>();
+        self.bucket.delete(&Vec::from_iter(garbage.into_iter().map(|(name, _)| name))).await
+    }
+}

@@ -1,0 +1,84 @@
+//! The slow half of a checkpoint. It runs beside the commits of new entries, so that it adds nothing
+//! to the backup's lag.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    Source,
+    changes::Changes,
+    error::Result,
+    format::{EntryFile, Lines, Object},
+    journal::Journal,
+    parts::PartWriter,
+    tidy::Tidy,
+};
+use crate::{
+    event::{ERASED_TYPE, Filter, Seq},
+    features::{backup::sections::Sections, erasure},
+    storage::log::LogRead,
+};
+
+const NOTICES_PER_PAGE: usize = 100;
+
+/// What the backup has when a snapshot begins.
+pub(super) struct Basis {
+    pub files: Vec<EntryFile>,
+    pub parts: Vec<Object>,
+    pub erased_through: Seq,
+    /// The files have the log up to this seq.
+    pub head: Seq,
+}
+
+pub(super) struct Snapshot {
+    /// These take the place of the first `replaced_files` files.
+    pub files: Vec<EntryFile>,
+    pub replaced_files: usize,
+    pub erased_through: Seq,
+    pub lines: Lines,
+    pub changes: Changes,
+    pub duration: Duration,
+}
+
+impl Snapshot {
+    pub async fn take(source: Arc<Source>, journal: Arc<Journal>, basis: Basis) -> Result<Self> {
+        let started = Instant::now();
+        // The notices are read before the retention mark. So if retention has taken a notice, the
+        // mark is past the entries that the notice lists, and the files lose those altogether.
+        let erased = erased_seqs(&source, basis.erased_through, basis.head).await?;
+        let mut writer =
+            Sections::new(&*source.store, PartWriter::new(journal.clone(), &basis.parts));
+        let changes = Changes::write_all(&mut writer, source.queues.as_deref()).await?;
+        if !writer.losses.is_empty() {
+            let lacks = writer.losses.join(", ");
+            tracing::error!(lacks, "the store is damaged, so the backup lacks a part of it");
+        }
+        let lines = writer.sink.finish().await?;
+        let duration = started.elapsed();
+
+        // This comes last, because `entries/` has both the old and the new files until the commit.
+        let trimmed = changes.marks.trimmed.through;
+        let tidy = Tidy { trimmed, erased: erased.into(), file_bytes: source.file_bytes };
+        let files = tidy.run(&journal, &basis.files).await?;
+        let (replaced_files, erased_through) = (basis.files.len(), basis.head);
+        Ok(Self { files, replaced_files, erased_through, lines, changes, duration })
+    }
+}
+
+/// Returns the rising seqs that the notices of erasures list, from after `cursor` up to `head`.
+async fn erased_seqs(source: &Source, mut cursor: Seq, head: Seq) -> Result<Vec<Seq>> {
+    let notices = Filter { types: vec![ERASED_TYPE.into()], ..Filter::default() };
+    let (reader, mut seqs) = (source.readers.reader(notices), Vec::new());
+    while cursor < head {
+        cursor = match reader.read(cursor + 1..=head, NOTICES_PER_PAGE).await? {
+            LogRead::Entries { entries, through } => {
+                seqs.extend(entries.iter().flat_map(|notice| erasure::announced_seqs(notice)));
+                through
+            }
+            LogRead::Trimmed(through) | LogRead::Damaged(through) => through,
+        };
+    }
+    seqs.sort_unstable();
+    Ok(seqs)
+}

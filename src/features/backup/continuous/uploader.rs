@@ -1,0 +1,294 @@
+//! Keeps a backup up to date for as long as this node owns it: a commit in each interval in which
+//! something has changed, and a checkpoint now and then.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::OptionFuture;
+use tokio::time::{MissedTickBehavior, interval};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::Instrument;
+use uuid::Uuid;
+
+use super::{
+    Backup,
+    changes::Changes,
+    error::{BucketError, Result},
+    format::{Change, Commit, Lines, Object},
+    journal::{CommitKind, Journal},
+    log_copy::{Followed, LogCopy},
+    ownership::Revisions,
+    parts::PartWriter,
+    schedule::Schedule,
+    snapshot::{Basis, Snapshot},
+};
+use crate::{
+    event::Seq,
+    features::{
+        backup::{
+            line::{Contents, Header},
+            sections::Sections,
+        },
+        erasure::Erasures,
+    },
+    storage::SaveOutcome,
+};
+
+/// Under load, the log is read this many entries at a time, while they are still in memory.
+const FOLLOW_ENTRIES: Seq = 2000;
+/// A clean stop takes no snapshot if the last one took longer than this.
+const MAX_FINAL_SNAPSHOT: Duration = Duration::from_secs(2);
+
+pub(super) struct Uploader<'a> {
+    backup: &'a Backup,
+    journal: Arc<Journal>,
+    log: LogCopy,
+    /// This is `None` while the journal has no checkpoint that new commits could add to.
+    changes: Option<Changes>,
+    /// The lines of the last checkpoint's snapshot.
+    lines: Lines,
+    /// The parts that have been uploaded since that checkpoint.
+    newer_parts: Vec<Object>,
+    erased_through: Seq,
+    /// The head, the relay's cursor and the totals' seq in the last commit.
+    committed: [Seq; 3],
+    schedule: Schedule,
+    snapshot: Option<RunningSnapshot>,
+}
+
+struct RunningSnapshot {
+    task: AbortOnDropHandle<Result<Snapshot>>,
+    purge_ticket: u64,
+}
+
+impl<'a> Uploader<'a> {
+    /// Goes on from the files of the last checkpoint. Whatever came later is read from the store again.
+    pub async fn resume(backup: &'a Backup, journal: Arc<Journal>) -> Result<Self> {
+        let mut this = Self {
+            backup,
+            journal,
+            log: LogCopy::default(),
+            changes: None,
+            lines: Lines::default(),
+            newer_parts: Vec::new(),
+            erased_through: 0,
+            committed: [0; 3],
+            schedule: Schedule::default(),
+            snapshot: None,
+        };
+        let read = |number| Commit::read(&this.journal.bucket, number);
+        match OptionFuture::from(this.journal.stamp().await.checkpoint.map(read)).await {
+            Some(Ok(Commit { change: Some(change), .. })) => {
+                this.log = LogCopy::after(change.files, backup.source.file_bytes);
+                (this.lines, this.erased_through) =
+                    (change.snapshot.unwrap_or_default(), change.erased_through);
+            }
+            Some(Err(error)) => this.start_over_if_damage(error).await?,
+            _ => this.start_over().await?,
+        }
+        Ok(this)
+    }
+
+    /// The store has all that the backup should have, so damage is mended by writing it anew.
+    async fn start_over_if_damage(&mut self, error: BucketError) -> Result<()> {
+        if !error.is_damage() {
+            return Err(error);
+        }
+        tracing::error!(cause = error.to_string(), "the backup is damaged, and is written anew");
+        self.start_over().await
+    }
+
+    async fn start_over(&mut self) -> Result<()> {
+        let source = &self.backup.source;
+        // The entries that are read from now on already show every erasure that is done.
+        let head = source.readers.tail.fresh_head().await?;
+        self.erased_through = if Erasures::are_running(&*source.store).await? { 0 } else { head };
+        self.log = LogCopy::after(Vec::new(), source.file_bytes);
+        (self.changes, self.lines, self.newer_parts) = Default::default();
+        Ok(())
+    }
+
+    pub async fn run(mut self, stop: &CancellationToken) -> Result<()> {
+        let Backup { source, commits, purges, destination, .. } = self.backup;
+        // The rest of the interval is for the upload.
+        let mut ticks = interval(destination.spec.interval * 9 / 10);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            if self.snapshot.is_none() && self.needs_checkpoint().await {
+                self.start_snapshot().await?;
+            }
+            let (has_checkpoint, is_idle) = (self.changes.is_some(), self.snapshot.is_none());
+            let snapshot =
+                OptionFuture::from(self.snapshot.as_mut().map(|running| &mut running.task));
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => return self.finish().await,
+                Some(taken) = snapshot => self.end_snapshot(taken?).await?,
+                _ = ticks.tick(), if has_checkpoint => self.commit_if_written_to().await?,
+                () = commits.wait_for_caller(), if has_checkpoint => {
+                    self.commit(CommitKind::Addition).await?;
+                }
+                () = purges.wait_for_caller(), if is_idle => {}
+                head = source.readers.tail.wait_past(self.log.cursor + FOLLOW_ENTRIES) => {
+                    self.follow(head).await?;
+                }
+            }
+        }
+    }
+
+    /// Sends the rest, and then completes `entries/`.
+    async fn finish(mut self) -> Result<()> {
+        self.schedule.want_cursors();
+        if self.changes.is_some() && self.schedule.snapshot_duration > MAX_FINAL_SNAPSHOT {
+            self.follow(self.backup.source.readers.tail.fresh_head().await?).await?;
+            self.log.end_file(&self.journal).await?;
+            self.commit(CommitKind::Addition).await?;
+        } else {
+            self.commit(CommitKind::Addition).await?;
+            // A snapshot that is running has begun too early to cover everything.
+            self.wait_for_snapshot().await?;
+            self.start_snapshot().await?;
+            self.wait_for_snapshot().await?;
+        }
+        self.journal.release().await
+    }
+
+    async fn wait_for_snapshot(&mut self) -> Result<()> {
+        let Some(running) = &mut self.snapshot else { return Ok(()) };
+        let taken = (&mut running.task).await?;
+        self.end_snapshot(taken).await
+    }
+
+    async fn needs_checkpoint(&self) -> bool {
+        let (stamp, source) = (self.journal.stamp().await, &self.backup.source);
+        self.changes.is_none()
+            || self.backup.purges.is_waited_for()
+            || self.schedule.is_checkpoint_due(&stamp, source.store.write_count())
+    }
+
+    async fn follow(&mut self, head: Seq) -> Result<()> {
+        let tail = &self.backup.source.readers.tail;
+        // What retention has kept of the lost entries is only in a snapshot that begins after this.
+        if self.log.follow(tail, &self.journal, head).await? == Followed::Overtaken {
+            (self.changes, self.snapshot) = (None, None);
+        }
+        Ok(())
+    }
+
+    async fn start_snapshot(&mut self) -> Result<()> {
+        let Backup { source, purges, .. } = self.backup;
+        let purge_ticket = purges.last_ticket();
+        if purges.is_waited_for() || self.schedule.is_listing_due() {
+            self.journal.list_objects().await?;
+            self.schedule.note_listing();
+            let lost = self.objects().find(|object| !self.journal.has(object));
+            if let Some(name) = lost.map(|object| object.name.clone()) {
+                let damage = self.journal.bucket.damaged(&name, "is missing or cut short");
+                self.start_over_if_damage(damage).await?;
+            }
+        }
+        self.schedule.note_snapshot_start(source.store.write_count());
+        self.follow(source.readers.tail.fresh_head().await?).await?;
+        self.log.end_file(&self.journal).await?;
+        let basis = Basis {
+            files: self.log.files.clone(),
+            parts: [&*self.lines.parts, &self.newer_parts].concat(),
+            erased_through: self.erased_through,
+            head: self.log.cursor,
+        };
+        let snapshot = Snapshot::take(source.clone(), self.journal.clone(), basis);
+        let task = AbortOnDropHandle::new(tokio::spawn(snapshot.in_current_span()));
+        self.snapshot = Some(RunningSnapshot { task, purge_ticket });
+        Ok(())
+    }
+
+    async fn end_snapshot(&mut self, taken: Result<Snapshot>) -> Result<()> {
+        let purge_ticket = self.snapshot.take().map_or(0, |running| running.purge_ticket);
+        let snapshot = match taken {
+            Ok(snapshot) => snapshot,
+            Err(error) => return self.start_over_if_damage(error).await,
+        };
+        self.schedule.snapshot_duration = snapshot.duration;
+        let is_unchanged = self.changes.is_some()
+            && snapshot.files == self.log.files
+            && snapshot.lines == self.lines
+            && !self.schedule.has_additions
+            && !self.schedule.is_journal_long(&self.journal.stamp().await);
+        if is_unchanged && !self.backup.purges.is_waited_for() {
+            return Ok(());
+        }
+
+        self.log.replace_files(snapshot.replaced_files, snapshot.files);
+        (self.changes, self.erased_through) = (Some(snapshot.changes), snapshot.erased_through);
+        (self.lines, self.newer_parts) = (snapshot.lines, Vec::new());
+        // The snapshot may be older than the last commit, so the checkpoint adds all that is newer.
+        self.schedule.want_cursors();
+        self.commit(CommitKind::Checkpoint).await?;
+        if self.changes.is_some() {
+            self.journal
+                .delete_all_but(self.objects().map(|object| &*object.name).collect())
+                .await?;
+            self.backup.purges.serve(purge_ticket);
+        }
+        Ok(())
+    }
+
+    fn objects(&self) -> impl Iterator<Item = &Object> + Send {
+        let files = self.log.files.iter().map(|file| &file.object);
+        files.chain(&self.lines.parts).chain(&self.newer_parts)
+    }
+
+    async fn commit_if_written_to(&mut self) -> Result<()> {
+        if self.schedule.is_commit_due(self.backup.source.store.write_count()) {
+            self.commit(CommitKind::Addition).await?;
+        }
+        Ok(())
+    }
+
+    /// Commits what is new. An addition that would add nothing is left out.
+    async fn commit(&mut self, kind: CommitKind) -> Result<()> {
+        let Backup { source, commits, .. } = self.backup;
+        let (ticket, tail) = (commits.last_ticket(), &source.readers.tail);
+        let Some(changes) = &mut self.changes else { return Ok(()) };
+        let scope = self.schedule.next_scope(source.store.write_count());
+        let mut writer = Sections::new(&*source.store, PartWriter::new(self.journal.clone(), &[]));
+        changes.write_new(&mut writer, source.queues.as_deref(), scope).await?;
+        let (lines, marks) = (writer.sink.finish().await?, changes.marks.clone());
+        self.newer_parts.extend_from_slice(&lines.parts);
+        // The head is read last, so that no cursor is past it.
+        self.follow(tail.fresh_head().await?).await?;
+        if self.changes.is_none() {
+            return Ok(());
+        }
+
+        let (files, entries) = self.log.take_uncommitted().await?;
+        let reached = [self.log.cursor, marks.relayed, marks.totals.seq];
+        let is_new = reached != self.committed || !files.is_empty() || lines != Lines::default();
+        if is_new || kind == CommitKind::Checkpoint {
+            let snapshot = (kind == CommitKind::Checkpoint).then(|| self.lines.clone());
+            let (contents, lineage) = (Contents::of(&source.stream), (**tail.lineage()).clone());
+            let header = Header::new(contents, lineage, self.log.cursor, marks);
+            let change = Change {
+                header,
+                erased_through: self.erased_through,
+                files,
+                entries,
+                snapshot,
+                lines,
+            };
+            self.journal.commit(kind, self.save_next_revision().await?, change).await?;
+            (self.committed, self.schedule.has_additions) = (reached, kind == CommitKind::Addition);
+        }
+        self.backup.report_success(self.log.cursor);
+        commits.serve(ticket);
+        Ok(())
+    }
+
+    async fn save_next_revision(&self) -> Result<Uuid> {
+        let (confirmed, attempted) = (self.journal.stamp().await.revision, Uuid::new_v4());
+        self.backup.follower.update_quietly(|known| *known = Revisions { confirmed, attempted });
+        match self.backup.follower.save_now().await? {
+            SaveOutcome::Saved => Ok(attempted),
+            SaveOutcome::Conflict => Err(BucketError::Conflict),
+        }
+    }
+}
