@@ -4,6 +4,7 @@
 //! many runs each median is of, except for `retention` and `questions`, which are one long run.
 #![expect(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
+mod backup;
 mod bare;
 mod before;
 mod crowds;
@@ -33,7 +34,7 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 42] = [
+const MEASURES: [&str; 45] = [
     "batches",
     "singles",
     "peers",
@@ -76,6 +77,9 @@ const MEASURES: [&str; 42] = [
     "dead",
     "timers",
     "workers",
+    "backup",
+    "requests",
+    "restore",
 ];
 
 const EMBEDDED_ONLY: [&str; 6] = ["peers", "shapes", "reads", "migration", "disk", "long"];
@@ -155,6 +159,9 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "dead" => idle::dead_webhooks(kind, report).await,
         "timers" => idle::alerts(kind, report).await,
         "workers" => idle::waiting_workers(kind, report).await,
+        "backup" => backup::cost_and_lag(kind, report).await,
+        "requests" => backup::request_rate(kind, report).await,
+        "restore" => backup::restore(kind, report).await,
         _ => long::beside_peers(report).await,
     }
 }

@@ -23,6 +23,7 @@ crate::on_both_backends!(
     a_backup_moves_everything_to_the_other_back_end,
     a_backup_that_is_cut_short_never_leaves_a_store_that_serves,
     a_store_of_format_1_opens_whole,
+    one_file_holds_all_streams,
 );
 crate::on_backend!(embedded:
     waiting_messages_move_too_and_a_new_log_id_tells_readers,
@@ -32,7 +33,7 @@ crate::on_backend!(embedded:
 crate::on_backend!(services: export_says_that_rabbitmq_holds_accepted_events, import_refuses_a_store_that_a_node_serves);
 
 /// Everything that a reader can see of a store.
-async fn everything(node: &Client) -> Value {
+pub async fn everything(node: &Client) -> Value {
     let stats = node.stats().await;
     json!({
         "history": node.get("/events?after=0&limit=1000").await.text(),
@@ -44,7 +45,23 @@ async fn everything(node: &Client) -> Value {
     })
 }
 
-async fn filled(site: &Site) -> Node {
+pub async fn log_id(node: &Client) -> String {
+    node.feed("").await.hello["log"].as_str().unwrap().into()
+}
+
+/// Asserts that `node` shows `expected`, which was taken of the log `parent`, under a new log id.
+pub async fn assert_is_branch(node: &Client, expected: &Value, parent: &str) {
+    let log = log_id(node).await;
+    assert_ne!(log, parent);
+    let seen = everything(node).await.to_string().replace(&log, parent);
+    assert_eq!(serde_json::from_str::<Value>(&seen).unwrap(), *expected);
+}
+
+async fn assert_branch_has_everything(branch: &Client, parent: &Client) {
+    assert_is_branch(branch, &everything(parent).await, &log_id(parent).await).await;
+}
+
+pub async fn filled(site: &Site) -> Node {
     let node = site.node().await;
     node.store(apps(4200)).await;
     let exact = r#"{"source":"s","type":"log","timestamp":"2026-01-01T00:00:00.000000001Z","payload":{"body":1.50},"n":18446744073709551616}"#;
@@ -72,7 +89,7 @@ async fn a_backup_moves_everything_to_the_other_back_end(site: Site) {
     import(&target, &backup, &[]).await.expect(1, &["has data"]);
 
     let new = target.node().await;
-    assert_eq!(everything(&new).await, everything(&old).await);
+    assert_branch_has_everything(&new, &old).await;
     assert_eq!(new.log().await, old.log().await);
     let mut reader = new
         .feed(&format!("after=4202&log={}", old.feed("").await.hello["log"].as_str().unwrap()))
@@ -141,13 +158,13 @@ async fn a_trimmed_log_moves_with_its_gap_totals_and_records(mut site: Site) {
     until("the trimming", async || old.get("/events").await.json["gap"]["to"] == 4203).await;
     let target = Site::new(Kind::Services).await;
     import(&target, &site.run(&["export"]).await.stdout, &[]).await.expect(0, &[]);
-    let moved = everything(&*target.node().await).await;
-    assert_eq!(moved["orders"]["data"][0]["value"], order(1));
-    assert_eq!(moved, everything(&old).await);
+    let moved = target.node().await;
+    assert_eq!(everything(&moved).await["orders"]["data"][0]["value"], order(1));
+    assert_branch_has_everything(&moved, &old).await;
 
     let back = Site::embedded();
     import(&back, &target.run(&["export"]).await.stdout, &[]).await.expect(0, &[]);
-    assert_eq!(everything(&*back.node().await).await, moved);
+    assert_branch_has_everything(&*back.node().await, &old).await;
 }
 
 async fn export_says_that_rabbitmq_holds_accepted_events(site: Site) {
@@ -179,11 +196,16 @@ pub fn fixture(format: u8, name: &str) -> std::path::PathBuf {
 }
 
 /// The fixtures were written by a node of format 1, and are never written again.
-async fn assert_is_the_fixture(site: &Site) {
+async fn assert_is_the_fixture(site: &Site, is_imported: bool) {
     let node = site.node().await;
     let expected: Value =
         serde_json::from_slice(&fs::read(fixture(1, "expected.json")).unwrap()).unwrap();
-    assert_eq!(everything(&node).await, expected);
+    if is_imported {
+        let history: Value = serde_json::from_str(expected["history"].as_str().unwrap()).unwrap();
+        assert_is_branch(&node, &expected, history["log"].as_str().unwrap()).await;
+    } else {
+        assert_eq!(everything(&node).await, expected);
+    }
     let log = node.log().await;
     assert_eq!(
         node.store(json!([log[0]["raw"], app("new")])).await["seqs"],
@@ -193,7 +215,7 @@ async fn assert_is_the_fixture(site: &Site) {
 
 async fn a_store_of_format_1_opens_whole(site: Site) {
     restore_format_1(&site).await;
-    assert_is_the_fixture(&site).await;
+    assert_is_the_fixture(&site, false).await;
 }
 
 pub async fn restore_format_1(site: &Site) {
@@ -220,5 +242,25 @@ async fn a_backup_of_format_1_is_imported_whole(site: Site) {
     import(&site, &fs::read_to_string(fixture(1, "backup.jsonl")).unwrap(), &[])
         .await
         .expect(0, &[]);
-    assert_is_the_fixture(&site).await;
+    assert_is_the_fixture(&site, true).await;
+}
+
+async fn one_file_holds_all_streams(mut site: Site) {
+    let node = site.configure("streams.logs = {}").node().await;
+    node.store(apps(3)).await;
+    node.stream("logs").store(apps(1500)).await;
+    let file = site.run(&["export", "--stream", "all"]).await.expect(0, &["of logs"]).stdout;
+
+    let mut target = Site::new(site.kind).await;
+    import(&target, &file, &[]).await.expect(0, &["Imported logs", "Revoke and erase them again"]);
+    let copy = target.configure("streams.logs = {}").node().await;
+    assert_eq!(copy.log().await, node.log().await);
+    let url = copy.url("");
+    let tail = target.run(&["tail", "--no-follow", "--stream", "logs", "--url", &url]).await;
+    let printed = tail.expect(0, &[]).stdout;
+    let printed: Vec<Value> = printed.lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(printed, node.stream("logs").log().await);
+
+    let first_stream = &file[..file.rfind("{\"header\"").unwrap()];
+    import(&Site::embedded(), first_stream, &[]).await.expect(1, &["lacks the streams logs"]);
 }

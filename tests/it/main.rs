@@ -3,6 +3,7 @@
 mod access;
 mod alerts;
 mod backup;
+mod bucket;
 mod cli;
 mod contract;
 mod damage;

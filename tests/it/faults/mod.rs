@@ -5,6 +5,7 @@ mod dashboard;
 mod history;
 mod inflict;
 mod load;
+mod loss;
 mod pressure;
 mod rig;
 mod upgrade;

@@ -1,6 +1,9 @@
 //! A TCP proxy on loopback that can cut its connections, or swallow them in silence.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -34,6 +37,7 @@ struct Fate {
 struct Trap {
     bait: Arc<Mutex<Option<&'static [u8]>>>,
     is_holding: watch::Sender<bool>,
+    http_requests: Arc<AtomicUsize>,
 }
 
 pub struct Proxy {
@@ -61,6 +65,12 @@ impl Proxy {
 
     pub fn open_connections(&self) -> usize {
         self.connections.len()
+    }
+
+    /// Counts the lines that have begun an HTTP request.
+    #[allow(dead_code, reason = "the benchmark uses it")]
+    pub fn http_requests(&self) -> usize {
+        self.trap.http_requests.load(Relaxed)
     }
 
     fn change(&self, mode: Mode) -> Fate {
@@ -119,6 +129,8 @@ async fn pass(client: &mut TcpStream, server: &mut TcpStream, trap: &Trap) -> st
     let requests = async {
         let mut buffer = vec![0; 64 << 10];
         while let count @ 1.. = from_client.read(&mut buffer).await? {
+            let request_lines = memchr::memmem::find_iter(&buffer[..count], b" HTTP/1.1\r\n");
+            trap.http_requests.fetch_add(request_lines.count(), Relaxed);
             let is_bait = |bait: &mut &[u8]| memchr::memmem::find(&buffer[..count], bait).is_some();
             if trap.bait.lock().take_if(is_bait).is_some() {
                 trap.is_holding.send_replace(true);

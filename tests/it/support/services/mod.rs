@@ -1,11 +1,13 @@
-//! Real MongoDB and RabbitMQ servers.
+//! Real MongoDB, RabbitMQ and MinIO servers.
 
+mod minio;
 mod mongo;
 mod rabbit;
 mod server;
 
 use std::sync::LazyLock;
 
+pub use minio::{Minio, SECRET_KEY};
 pub use mongo::Mongo;
 pub use rabbit::Rabbit;
 pub use server::Provider;

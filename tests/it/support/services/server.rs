@@ -57,7 +57,11 @@ fn succeeds(command: &mut Command) -> bool {
 /// A command from conda-forge's packages, which are installed under `target` on first use.
 pub fn conda(program: &str) -> Command {
     static PREFIX: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
-        let packages = [format!("mongodb={}", *MONGO_VERSION), "rabbitmq-server=4.2".into()];
+        let packages = [
+            format!("mongodb={}", *MONGO_VERSION),
+            "rabbitmq-server=4.2".into(),
+            "minio-server".into(),
+        ];
         let prefix =
             Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("services-{}", *MONGO_VERSION));
         let installed = prefix.join(packages.join("+"));
@@ -68,7 +72,7 @@ pub fn conda(program: &str) -> Command {
                 .arg(&prefix);
             let output = create.args(packages).output().map_err(|error| {
                 format!(
-                    "these tests need a real MongoDB and RabbitMQ. Install and start Docker, or put \
+                    "these tests need a real MongoDB, RabbitMQ and MinIO. Install and start Docker, or put \
                      micromamba on the PATH to have them installed from conda-forge ({error})"
                 )
             })?;

@@ -1,0 +1,73 @@
+//! A backup has one owner.
+
+use std::{fs, process::Command};
+
+use super::{files_in, successor, to_folder, wait_for_backup, warehouse};
+use crate::support::{
+    events::*,
+    process::Signal,
+    site::{Kind, Site},
+};
+
+crate::on_both_backends!(a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing);
+crate::on_backend!(embedded: a_copy_of_the_disk_is_refused_while_the_owner_lives_and_once_it_is_older);
+crate::on_backend!(services: any_node_of_the_store_carries_on_and_answers_synchronously);
+
+async fn a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing(mut site: Site) {
+    let folder = to_folder(&mut site);
+    let mut old = site.node().await;
+    wait_for_backup(&old).await;
+    let next = successor(&site, Kind::Embedded).await;
+    let mut second = crate::support::node::Node::spawn(next.command(), &next);
+    assert_eq!(second.exit_code().await, Some(78));
+    assert!(second.output().contains("another node is alive"), "{}", second.output());
+
+    old.process.signal(Signal::STOP);
+    second.revive().await;
+    second.store(apps(2)).await;
+    let log = second.log().await;
+    second.stop().await;
+    let before = files_in(&folder);
+    old.process.signal(Signal::CONT);
+    assert_eq!(old.exit_code().await, Some(78));
+    old.respawn();
+    assert_eq!(old.exit_code().await, Some(78));
+    assert_eq!((files_in(&folder), warehouse(&folder.join("main"))), (before, log));
+}
+
+async fn a_copy_of_the_disk_is_refused_while_the_owner_lives_and_once_it_is_older(mut site: Site) {
+    to_folder(&mut site);
+    let mut node = site.node().await;
+    wait_for_backup(&node).await;
+    node.stop().await;
+    let copy = successor(&site, Kind::Embedded).await;
+    assert!(
+        Command::new("cp")
+            .arg("-r")
+            .args([site.path("data"), copy.path("data")])
+            .status()
+            .unwrap()
+            .success()
+    );
+    node.revive().await;
+    wait_for_backup(&node).await;
+    copy.run(&[]).await.expect(78, &["the backup at file://"]);
+    node.stop().await;
+    copy.run(&[]).await.expect(78, &["is newer than this store"]);
+    assert!(fs::exists(copy.path("data/throughline.db")).unwrap());
+}
+
+async fn any_node_of_the_store_carries_on_and_answers_synchronously(mut site: Site) {
+    to_folder(site.set("THROUGHLINE__BACKUP__SYNCHRONOUS", true));
+    let mut first = site.node().await;
+    wait_for_backup(&first).await;
+    let mut second = site.node().await;
+    second.post("/events", apps(2)).await.expect(202);
+    second.wait_for_stat("/backup/through", 3).await;
+    first.stop().await;
+    second.post("/events", apps(2)).await.expect(202);
+    second.end(Signal::KILL).await;
+
+    let next = successor(&site, Kind::Embedded).await;
+    next.run(&["restore"]).await.expect(0, &["up to seq 5"]);
+}
