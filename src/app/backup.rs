@@ -20,8 +20,9 @@ use crate::{
         topology::{Bindings, Topology, WORK_QUEUE},
     },
     config::Config,
-    features::backup::{
-        self, BackupError, Contents, Exported, Header, Import, Relation, Spool, Target,
+    features::{
+        backup::{self, BackupError, Contents, Exported, Header, Import, Relation, Spool, Target},
+        subscribers::definition,
     },
     runtime::outage::OpenError,
     storage::{Store, log::Lineage, sqlite::database::Database},
@@ -209,6 +210,7 @@ pub async fn branch(setup: &Setup) -> Result<Option<Lineage>, TransferError> {
             return Ok::<_, BackupError>(None);
         }
         let branch = lineage.branch_at(store.head().await?);
+        definition::skip_lost_loans(store.clone()).await?;
         branch.save(&*store).await?;
         Ok(Some(branch))
     };

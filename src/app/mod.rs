@@ -29,7 +29,7 @@ use crate::{
 };
 pub use backend::Backend;
 pub use backup::{TransferError, branch, export, import};
-pub use restore::restore;
+pub use restore::{RestoreOutcome, restore};
 pub use setup::Setup;
 pub use stream::Handlers;
 use stream::Stream;
@@ -75,7 +75,14 @@ impl App {
         let address = listener.local_addr().map_err(cannot_listen)?;
 
         let supervisor = Supervisor::new(shutdown.clone());
-        let streams = Arc::new(Streams::start(setup, backend, handlers, &supervisor).await?);
+        let starting = Streams::start(setup, backend, handlers, &supervisor);
+        let streams = Arc::new(match config.backup {
+            Some(_) => {
+                let listener = listener.try_clone().map_err(cannot_listen)?;
+                answer_during(listener, starting).await.map_err(cannot_listen)??
+            }
+            None => starting.await?,
+        });
         let (tasks, responses) = (&streams.main.tasks, streams.shared.responses.clone());
         tasks.spawn(Phase::Consumers, "keys", keyring.clone(), Keyring::run);
         tasks.spawn(Phase::Intake, "key expiry", keyring.clone(), Keyring::remove_expired);

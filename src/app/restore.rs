@@ -12,7 +12,7 @@ use super::{
     backup::ImportTarget,
 };
 use crate::{
-    config::BackupSpec,
+    config::{BackupSpec, MAIN_STREAM},
     features::backup::{
         BackupError,
         continuous::{
@@ -125,10 +125,24 @@ async fn restore_at_start<'a>(
     };
     let Restored { header, .. } = restored.await.map_err(|error| match error {
         TransferError::Open(error) => error,
-        TransferError::Backup(error) => OpenError::Unreachable(explain(error)),
+        TransferError::Backup(error) => start_error(setup, error),
     })?;
     tracing::info!(log = %header.log, head = header.head, "the backup is restored");
     backend::open_store(setup, Purpose::Write).await
+}
+
+/// A stream other than `main` is opened again after an outage, so damage must not count as one there.
+fn start_error(setup: &Setup, error: BackupError) -> OpenError {
+    let is_final = match error.downcast_ref() {
+        Some(BucketError::NotOurs(_) | BucketError::Conflict) => true,
+        Some(BucketError::Damaged { .. }) => setup.config.stream != MAIN_STREAM,
+        _ => false,
+    };
+    if is_final {
+        OpenError::Refused(explain(error))
+    } else {
+        OpenError::Unreachable(explain(error))
+    }
 }
 
 /// Waits for a bucket that is not up yet, but not for one that refuses.
@@ -142,20 +156,29 @@ async fn read_manifest(setup: &Setup, bucket: &Bucket) -> Result<Manifest, OpenE
     Ok(backend::retry_while_starting(&setup.config, read).await??)
 }
 
-/// Restores the stream of `setup`, and writes nothing to the bucket. Returns `None` if the bucket
-/// has no backup of that stream.
+pub enum RestoreOutcome {
+    Restored(Box<Restored>),
+    NoBackup,
+    /// The store has a log, and was left as it is.
+    StoreInUse,
+}
+
+/// Restores the stream of `setup`, and writes nothing to the bucket.
 pub async fn restore(
     setup: &Setup,
     bucket: &Bucket,
     on_damage: OnDamage,
     progress: &(dyn Fn(u64, u64) + Send + Sync),
-) -> Result<Option<Restored>, TransferError> {
+) -> Result<RestoreOutcome, TransferError> {
     let manifest = read_manifest(setup, bucket).await?;
     if manifest.is_empty() {
-        return Ok(None);
+        return Ok(RestoreOutcome::NoBackup);
     }
     let restore = Restore { bucket, manifest, on_damage, progress };
     let opened = backend::open_store(setup, Purpose::Write).await?;
+    if condition_of(&*opened.0).await.map_err(OpenError::from)? == StoreCondition::InUse {
+        return Ok(RestoreOutcome::StoreInUse);
+    }
     let lease = Lease::new(opened.0.clone(), LEASE);
     let lease = lease.user();
     if !lease.try_hold().await.map_err(OpenError::from)? {
@@ -165,7 +188,7 @@ pub async fn restore(
         let target = target_for(setup, opened, &restore).await?;
         let restored = restore.run(target.borrow(&setup.config)).await;
         target.close().await;
-        Ok(Some(restored?))
+        Ok(RestoreOutcome::Restored(Box::new(restored?)))
     };
     let restored = tokio::select! {
         restored = restored => restored,

@@ -363,6 +363,7 @@ impl StreamContext<'_> {
             must_reach_log: !broker.is_exclusive()
                 && self.config.backup.as_ref().is_some_and(|backup| backup.is_synchronous),
             broker,
+            letters: store.clone(),
             log: store,
             neighbour,
             tail,

@@ -2,7 +2,7 @@
 
 use super::{Failure, output};
 use crate::{
-    app::{self, Setup},
+    app::{self, RestoreOutcome, Setup},
     config::is_stream_name,
     features::backup::continuous::{self, Bucket, BucketError, OnDamage, Restored},
     runtime::outage::OpenError,
@@ -54,14 +54,23 @@ pub(super) struct Restore {
 impl Restore {
     pub async fn run(self, setup: &Setup) -> Result<(), Failure> {
         let on_damage = if self.skip_damaged { OnDamage::Skip } else { OnDamage::Fail };
-        let mut has_found_any = false;
+        let (mut has_found_any, mut has_restored_any) = (false, false);
         for (name, bucket) in self.streams.in_bucket(setup).await? {
             let meter = output::Meter::new(&format!("Restoring {name}"));
             let show = |done, total| meter.show(done, total);
             let restored = app::restore(&setup.any_stream(&name)?, &bucket, on_damage, &show).await;
             drop(meter);
-            let Some(Restored { header, damage }) = restored? else { continue };
-            has_found_any = true;
+            // An earlier run may have restored some streams before it was interrupted.
+            has_found_any |= !matches!(restored, Ok(RestoreOutcome::NoBackup));
+            let Restored { header, damage } = match restored? {
+                RestoreOutcome::Restored(restored) => *restored,
+                RestoreOutcome::NoBackup => continue,
+                RestoreOutcome::StoreInUse => {
+                    eprintln!("Warning: the store of {name} has data, and was left as it is.");
+                    continue;
+                }
+            };
+            has_restored_any = true;
             eprintln!("Restored {name} as the log {}, up to seq {}.", header.log, header.head);
             if !damage.is_empty() {
                 eprintln!(
@@ -72,7 +81,11 @@ impl Restore {
                 );
             }
         }
-        if has_found_any { Ok(()) } else { Err(self.streams.nothing_found(setup)) }
+        match (has_restored_any, has_found_any) {
+            (true, _) => Ok(()),
+            (false, true) => Err(Failure::new("nothing was restored. Use an empty store")),
+            (false, false) => Err(self.streams.nothing_found(setup)),
+        }
     }
 }
 

@@ -29,7 +29,10 @@ pub(super) async fn each_page(
 ) -> Result<(), Failure> {
     loop {
         let page: Page = parse(&fetch(client.request(Method::GET, path, &query)).await?)?;
-        if let Some(gap) = page.gap.filter(|gap| gap["reason"] != "trimmed") {
+        // What retention has taken is news only to a reader that has asked for it by a cursor.
+        let is_news =
+            |gap: &Value| gap["reason"] != "trimmed" || (cursor == "after" && gap["from"] != 1);
+        if let Some(gap) = page.gap.filter(is_news) {
             eprintln!("throughline: a gap in the log: {gap}");
         }
         let (ControlFlow::Continue(()), Some(next)) = (visit(&page.data)?, page.next) else {

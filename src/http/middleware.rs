@@ -78,13 +78,13 @@ pub(super) async fn inner(
     next: Next<BoxBody>,
 ) -> Result<ServiceResponse> {
     let gate = write_gate::gate_of(request.request());
-    let closed = || write_gate::refusal(&***gate.as_ref()?, request.request());
+    let closed = || write_gate::refusal(&**gate.as_ref()?.0, request.request());
     let mut response = match uri_problem(&context.description, request.request()).or_else(closed) {
         Some(problem) => request.error_response(problem),
         None => next.call(request).await?,
     };
-    if let Some(gate) = gate.filter(|_| response.status().is_success())
-        && let Err(problem) = gate.pass().await
+    if let Some((gate, kind)) = gate.filter(|_| response.status().is_success())
+        && let Err(problem) = gate.pass(kind).await
     {
         response = response.error_response(problem);
     }

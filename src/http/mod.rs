@@ -47,4 +47,4 @@ pub use starting::answer_during;
 pub use streams::{NamedStream, StreamDirectory};
 /// A route that is registered here is also described in `/openapi.json`.
 pub use utoipa_actix_web::service_config::ServiceConfig as Routes;
-pub use write_gate::WriteGate;
+pub use write_gate::{WriteGate, WriteKind};

@@ -5,6 +5,14 @@ use async_trait::async_trait;
 
 use super::Problem;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum WriteKind {
+    Ordinary,
+    /// A seek, a skip, a resend, or a replay or discard of dead letters. These are rare, and take
+    /// the backup longer to find.
+    Steering,
+}
+
 /// A stream has one among its data only if its backup is synchronous.
 #[async_trait]
 pub trait WriteGate: Send + Sync {
@@ -12,16 +20,21 @@ pub trait WriteGate: Send + Sync {
     fn check_open(&self) -> Result<(), Problem>;
 
     /// Returns once every write that was made before the call may be answered.
-    async fn pass(&self) -> Result<(), Problem>;
+    async fn pass(&self, kind: WriteKind) -> Result<(), Problem>;
 }
 
 /// Returns the gate that this request must pass. A worker's requests pass none: they move only a
 /// cursor, and a cursor that is lost repeats deliveries but loses nothing.
-pub(super) fn gate_of(request: &HttpRequest) -> Option<Data<dyn WriteGate>> {
-    let gate = request.app_data::<Data<dyn WriteGate>>()?;
+pub(super) fn gate_of(request: &HttpRequest) -> Option<(Data<dyn WriteGate>, WriteKind)> {
+    let gate = request.app_data::<Data<dyn WriteGate>>().filter(|_| !request.method().is_safe())?;
     let action = request.path().strip_prefix("/subscribers/").and_then(|rest| rest.split_once('/'));
-    let is_of_worker = matches!(action, Some((_, "pull" | "ack" | "nack")));
-    (!request.method().is_safe() && !is_of_worker).then(|| gate.clone())
+    let kind = match action {
+        Some((_, "pull" | "ack" | "nack")) => return None,
+        Some(_) => WriteKind::Steering,
+        None if request.path().starts_with("/dead-letters") => WriteKind::Steering,
+        None => WriteKind::Ordinary,
+    };
+    Some((gate.clone(), kind))
 }
 
 /// A deletion is made even while the gate is closed, so that an outage cannot keep a key alive.

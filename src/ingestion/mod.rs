@@ -25,7 +25,7 @@ use crate::{
     config::{InboundSpec, Limits},
     event::{Arrival, Catalog},
     features::{
-        dead_letters::{Parking, Reason},
+        dead_letters::{Parking, Reason, letter},
         keys::Access,
     },
     http::{MemoryPermit, Problem, RequestBudget, Routes, upload::IncomingBody},
@@ -33,7 +33,7 @@ use crate::{
         metrics::{Metrics, Stage},
         neighbours::Neighbour,
     },
-    storage::{LogStore, log::Tail},
+    storage::{DeadLetterStore, LogStore, log::Tail},
 };
 use batch::ParsedBatch;
 pub use formats::{Logs, MemberOverrides};
@@ -55,6 +55,7 @@ pub struct Ingestion {
     pub packer: Arc<Packer>,
     pub broker: Arc<dyn Broker>,
     pub log: Arc<dyn LogStore>,
+    pub letters: Arc<dyn DeadLetterStore>,
     pub tail: Arc<Tail>,
     pub metrics: Arc<Metrics>,
     pub neighbour: Arc<Neighbour>,
@@ -194,7 +195,14 @@ impl Ingestion {
                 let parking = Parking { reason: Reason::Invalid, error, attempts: 1 };
                 parking.message(WORK_QUEUE, properties, rejected.body.clone())
             });
-            self.broker.publish(&letters.collect::<Vec<Message>>()).await?;
+            let messages: Vec<Message> = letters.collect();
+            // The copy that comes through the queue has the same id, and is then skipped.
+            if self.must_reach_log {
+                let letters =
+                    messages.iter().map(|parked| letter(&parked.properties, &parked.body));
+                self.letters.add_letters(letters.collect()).await?;
+            }
+            self.broker.publish(&messages).await?;
         }
         tracing::warn!(
             count = batch.rejected.len(),

@@ -24,6 +24,7 @@ crate::on_both_backends!(
     a_backup_that_is_cut_short_never_leaves_a_store_that_serves,
     a_store_of_format_1_opens_whole,
     one_file_holds_all_streams,
+    an_id_that_came_again_after_retention_and_an_old_receipt_do_no_harm,
 );
 crate::on_backend!(embedded:
     waiting_messages_move_too_and_a_new_log_id_tells_readers,
@@ -263,4 +264,21 @@ async fn one_file_holds_all_streams(mut site: Site) {
 
     let first_stream = &file[..file.rfind("{\"header\"").unwrap()];
     import(&Site::embedded(), first_stream, &[]).await.expect(1, &["lacks the streams logs"]);
+}
+
+async fn an_id_that_came_again_after_retention_and_an_old_receipt_do_no_harm(site: Site) {
+    let (old, events) = (site.node().await, apps(3));
+    old.put("/subscribers/w", json!({ "handler": "pull", "filter": {} })).await.expect(201);
+    old.store(&events).await;
+    let id = |place: usize| events[place]["id"].as_str().unwrap();
+    let export = site.run(&["export"]).await.stdout.replace(id(2), id(0));
+    let receipt = old.post("/subscribers/w/pull", "").await.expect(200)["receipt"].take();
+
+    let target = Site::new(site.kind).await;
+    import(&target, &export, &[]).await.expect(0, &["up to seq 3"]);
+    let new = target.node().await;
+    assert_eq!(column(&new.log().await, "/raw/payload"), column(items(&events), "/payload"));
+    assert_eq!(new.get(&format!("/events/{}", id(0))).await.expect(200)["seq"], 3);
+    assert_eq!(items(&new.post("/subscribers/w/pull", "").await.expect(200)["data"]).len(), 3);
+    new.post("/subscribers/w/ack", json!({ "receipt": receipt })).await.problem(409, "receipt");
 }

@@ -24,7 +24,7 @@ use crate::{
     },
     runtime::outage::OpenError,
     storage::{
-        AuditLine, DeadLetter, Inserted, Order, StateValue, Store,
+        AuditLine, Clash, DeadLetter, Inserted, LogStore, Order, StateValue, Store,
         lists::{Admission, ListItem},
         log::Lineage,
         state,
@@ -297,12 +297,13 @@ impl<'a> Import<'a> {
         let (store, trimmed) = (self.target.store, self.header.marks.trimmed.through);
         let (mut kept, entries): (Vec<_>, Vec<_>) =
             entries.into_iter().partition(|entry| entry.seq() <= trimmed);
-        if !entries.is_empty() {
-            let Inserted { count, stopped_by } = store.insert(&Vec::from_iter(&entries)).await?;
-            if let Some(clash) = stopped_by {
-                return Err(
-                    format!("entry {} was not taken: {clash:?}", entries[count].seq()).into()
-                );
+        let mut rest = &*Vec::from_iter(&entries);
+        while !rest.is_empty() {
+            let Inserted { count, stopped_by } = store.insert(rest).await?;
+            rest = &rest[count..];
+            let Some((clash, entry)) = stopped_by.zip(rest.first()) else { break };
+            if clash != Clash::Id || !free_id(&**store, entry).await? {
+                return Err(format!("entry {} was not taken: {clash:?}", entry.seq()).into());
             }
         }
         if !kept.is_empty() {
@@ -331,6 +332,20 @@ impl<'a> Import<'a> {
         }
         Ok(self.target.broker.publish(&batch.messages).await?)
     }
+}
+
+/// A backup may still have an entry that retention had taken, beside a later entry with the same id.
+/// The older entry then gets a derived id. Returns false if there is no such entry.
+async fn free_id(log: &dyn LogStore, later: &Entry) -> Result<bool, BackupError> {
+    let is_older_event =
+        |found: &Entry| found.seq() < later.seq() && found.record_change().is_none();
+    let Some(mut older) = log.find(later.raw.id).await?.filter(is_older_event) else {
+        return Ok(false);
+    };
+    older.raw.id = Uuid::new_v5(&older.raw.id, &older.seq().to_be_bytes());
+    older.renumber(older.seq());
+    log.replace(vec![older]).await?;
+    Ok(true)
 }
 
 /// Progress that cannot be parsed is stored as it is, and shows as a damaged subscriber.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -38,7 +39,8 @@ impl DeadLetters {
             let call = roll_call::latest_call(&batch);
             let parked =
                 batch.iter().filter(|parked| !roll_call::is_call(&parked.properties, &parked.body));
-            let letters: Vec<_> = parked.map(letter).collect();
+            let letters: Vec<_> =
+                parked.map(|parked| letter(&parked.properties, &parked.body)).collect();
             if !letters.is_empty() {
                 self.store.add_letters(letters.clone()).await?;
             }
@@ -61,10 +63,9 @@ impl DeadLetters {
     }
 }
 
-/// A message that RabbitMQ itself dead-lettered, under an operator's policy, has RabbitMQ's headers
+/// Makes the letter of a parked message. A message that RabbitMQ itself dead-lettered, under an operator's policy, has RabbitMQ's headers
 /// instead of ours.
-fn letter(delivery: &Delivery) -> DeadLetter {
-    let properties = &delivery.properties;
+pub fn letter(properties: &Properties, body: &Bytes) -> DeadLetter {
     let header_or = |ours, brokers| {
         properties.header(ours).or(properties.header(brokers)).unwrap_or("unknown").to_owned()
     };
@@ -86,7 +87,7 @@ fn letter(delivery: &Delivery) -> DeadLetter {
     let kept = kept.chain([(DeadLetter::CONTENT_TYPE, properties.content_type.as_deref())]);
     let mut error =
         properties.header(Parking::ERROR).unwrap_or("the broker dead-lettered it").to_owned();
-    if delivery.body.len() > MAX_BODY_BYTES {
+    if body.len() > MAX_BODY_BYTES {
         error += &format!(" (only the first {MAX_BODY_BYTES} bytes are kept)");
     }
     DeadLetter {
@@ -100,6 +101,6 @@ fn letter(delivery: &Delivery) -> DeadLetter {
             .unwrap_or(0),
         parked_at: parked_at.unwrap_or_else(time::now),
         headers: kept.filter_map(|(name, value)| Some((name.into(), value?.into()))).collect(),
-        body: delivery.body.slice(..delivery.body.len().min(MAX_BODY_BYTES)),
+        body: body.slice(..body.len().min(MAX_BODY_BYTES)),
     }
 }

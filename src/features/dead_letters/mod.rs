@@ -17,6 +17,7 @@ use crate::{
     runtime::metrics::Metrics,
     storage::Store,
 };
+pub use archive::letter;
 pub use parking::{Parking, Reason};
 pub use replay::ReplayOutcome;
 pub use retention::LetterRetention;

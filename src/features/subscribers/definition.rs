@@ -10,17 +10,16 @@ use futures_util::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
-use serde_json::{
-    Map, Value, json,
-    value::{RawValue, to_raw_value},
-};
+use serde_json::{Map, Value, json, value::RawValue};
 use uuid::Uuid;
 
 use super::DeliveryProgress;
 use crate::{
     config::SubscriberSpec,
     event::{Seq, json},
-    storage::{Result, SaveOutcome, StateStore, StateValue, Store, log::Checkpoint, state},
+    storage::{
+        Result, SaveOutcome, StateStore, StateValue, Store, StoreError, log::Checkpoint, state,
+    },
 };
 
 pub const DEFINITION_PREFIX: &str = "subscriber:";
@@ -226,6 +225,21 @@ pub fn restored_progress(stored: &str, head: Seq) -> Result<String> {
     Ok(json::to_string(&progress))
 }
 
+/// Keeps the loans of a branch apart from those that its parent made after a disk snapshot.
+pub async fn skip_lost_loans(store: std::sync::Arc<dyn StateStore>) -> Result<()> {
+    let skip = |progress: &mut DeliveryProgress| {
+        progress.skip_lost_loans();
+        true
+    };
+    for id in ids_with_progress(&*store).await? {
+        match change_progress(store.clone(), id, skip).await {
+            Err(StoreError::Damaged(_)) => {}
+            changed => changed?,
+        }
+    }
+    Ok(())
+}
+
 impl Saved {
     /// Loads every subscriber for a backup. Secrets from the configuration file are left out.
     pub async fn load_all(store: &dyn StateStore) -> Result<Vec<Self>> {
@@ -245,13 +259,12 @@ impl Saved {
     }
 
     /// `head` is the last seq of the restored log, which may have lost its end.
-    pub async fn restore(mut self, store: &dyn StateStore, head: Seq) -> Result<()> {
-        let mut progress: DeliveryProgress = serde_json::from_str(self.progress.get())?;
-        if progress.through() > head {
-            progress.limit_to(head);
-            self.progress = to_raw_value(&progress)?;
-        }
+    pub async fn restore(self, store: &dyn StateStore, head: Seq) -> Result<()> {
+        let restored = restored_progress(self.progress.get(), head)?;
+        // The members that only format 2 has stay, for the migration.
+        let mut progress: Map<String, Value> = serde_json::from_str(self.progress.get())?;
+        progress.extend(serde_json::from_str::<Map<String, Value>>(&restored)?);
         store.delete_state(&format!("{DEFINITION_PREFIX}{}", self.name)).await?;
-        self.definition.create(store, &self.name, &self.progress).await.map(drop)
+        self.definition.create(store, &self.name, &progress).await.map(drop)
     }
 }

@@ -24,6 +24,9 @@ pub use restart::Aborted;
 /// The extra time that each phase gets once the drain deadline has passed.
 const GRACE: Duration = Duration::from_millis(300);
 
+/// The backup gets more, since its last commit takes several requests to a distant server.
+const BACKUP_GRACE: Duration = Duration::from_millis(1500);
+
 /// At shutdown, the tasks of each phase have ended before those of the next are told to stop.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -105,7 +108,8 @@ impl Supervisor {
         }));
         for phase in Phase::ALL {
             self.0.phase_stops[phase as usize].cancel();
-            let limit = deadline.max(Instant::now()) + GRACE;
+            let grace = if phase == Phase::Backup { BACKUP_GRACE } else { GRACE };
+            let limit = deadline.max(Instant::now()) + grace;
             let stopping: Vec<_> =
                 self.0.running.lock().extract_if(.., |task| task.phase == phase).collect();
             for Running { name, handle, .. } in stopping {

@@ -2,6 +2,8 @@
 
 use std::{fs, process::Command};
 
+use serde_json::json;
+
 use super::{files_in, successor, to_folder, wait_for_backup, warehouse};
 use crate::support::{
     events::*,
@@ -65,9 +67,14 @@ async fn any_node_of_the_store_carries_on_and_answers_synchronously(mut site: Si
     second.post("/events", apps(2)).await.expect(202);
     second.wait_for_stat("/backup/through", 3).await;
     first.stop().await;
-    second.post("/events", apps(2)).await.expect(202);
+    second.put("/subscribers/w", json!({ "handler": "pull", "filter": {} })).await.expect(201);
+    second.post("/subscribers/w/seek", json!({ "after": 1 })).await.expect(204);
+    second.post("/events", format!("{}\n{}\nnot json", app("a"), app("b"))).await.expect(202);
     second.end(Signal::KILL).await;
 
     let next = successor(&site, Kind::Embedded).await;
     next.run(&["restore"]).await.expect(0, &["up to seq 5"]);
+    let node = next.node().await;
+    assert_eq!(node.get("/subscribers/w").await.json["cursor"], 1);
+    assert_eq!(node.stats().await["failedCount"], 1);
 }

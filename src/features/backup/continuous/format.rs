@@ -31,7 +31,7 @@ pub(super) const COMMITS: &str = "commits";
 pub(super) const ENTRIES: &str = "entries";
 pub(super) const PARTS: &str = "parts";
 pub(super) const FOLDERS: [&str; 3] = [COMMITS, ENTRIES, PARTS];
-const EXTENSION: &str = ".jsonl.zst";
+pub(super) const EXTENSION: &str = ".jsonl.zst";
 const COMPRESSION_LEVEL: i32 = 1;
 
 /// An object in `entries/` or `parts/`.

@@ -7,12 +7,14 @@
 use std::{
     collections::{BTreeMap, HashSet},
     convert::Infallible,
+    sync::Arc,
+    time::Duration,
 };
 
 use bytes::Bytes;
 use tokio::{
     sync::Mutex,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 use uuid::Uuid;
 
@@ -20,15 +22,26 @@ use super::{
     Bucket, Identity,
     error::{BucketError, Result},
     format::{Change, Commit, FOLDERS, Object, Stamp},
+    manifest::read_tip,
 };
 
 const MAX_CLAIMS: usize = 100;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Journal {
     pub bucket: Bucket,
+    outages: Arc<dyn OutagePolicy>,
     tip: Mutex<Tip>,
     /// The size of every object that is known to be in the bucket, by name.
     objects: parking_lot::Mutex<BTreeMap<String, u64>>,
+}
+
+/// A write is repeated in place through an outage, so that the owner loses none of its work.
+pub(super) trait OutagePolicy: Send + Sync {
+    /// Takes note of a failed write, and returns whether to try it again.
+    fn should_retry(&self, error: &BucketError) -> bool;
+
+    fn note_recovery(&self) {}
 }
 
 struct Tip {
@@ -44,16 +57,26 @@ pub(super) enum CommitKind {
 
 impl Journal {
     /// Takes the backup over, with the commit that follows `tip`.
-    pub async fn claim(bucket: &Bucket, tip: Option<Stamp>, identity: &Identity) -> Result<Self> {
+    pub async fn claim(
+        bucket: &Bucket,
+        tip: Option<Stamp>,
+        identity: &Identity,
+        outages: Arc<dyn OutagePolicy>,
+    ) -> Result<Self> {
         let tip = tip.unwrap_or_default();
         let mut stamp = Stamp { owner: identity.name.clone(), lease: identity.lease, ..tip };
         stamp.claims.push(stamp.number + 1);
         stamp.claims.drain(..stamp.claims.len().saturating_sub(MAX_CLAIMS));
         let tip = Mutex::new(Tip { stamp, sent_at: Instant::now() });
-        let journal = Self { bucket: bucket.clone(), tip, objects: Default::default() };
+        let journal = Self { bucket: bucket.clone(), outages, tip, objects: Default::default() };
         journal.write(&mut *journal.tip.lock().await, |_| None).await?;
 
         let claim = Commit { stamp: journal.stamp().await, change: None };
+        // If this node has stalled since it read `tip`, the claim's number may have been used and
+        // deleted meanwhile.
+        if read_tip(bucket).await?.is_some_and(|newest| newest.number != claim.stamp.number) {
+            return Err(BucketError::Conflict);
+        }
         match bucket.create(&Commit::name(claim.stamp.number), claim.encode()?).await {
             Err(BucketError::Conflict) => Ok(journal),
             Err(error) => Err(error),
@@ -80,13 +103,13 @@ impl Journal {
         self.write(&mut *self.tip.lock().await, fill).await
     }
 
-    /// Lets the next owner take over at once.
-    pub async fn release(&self) -> Result<()> {
-        let end_lease = |stamp: &mut Stamp| {
-            stamp.lease = Default::default();
+    /// Writes the last commit of a clean stop. Another store may take over once `lease` has passed.
+    pub async fn close(&self, lease: Duration) -> Result<()> {
+        let set_lease = |stamp: &mut Stamp| {
+            stamp.lease = lease;
             None
         };
-        self.write(&mut *self.tip.lock().await, end_lease).await
+        self.write(&mut *self.tip.lock().await, set_lease).await
     }
 
     /// Writes an empty commit whenever half of the lease has passed without any.
@@ -115,16 +138,40 @@ impl Journal {
         let commit = Commit { change: fill(&mut stamp), stamp };
         let (name, object) = (Commit::name(commit.stamp.number), commit.encode()?);
         let (bytes, sent_at) = (object.len() as u64, Instant::now());
-        self.bucket.create(&name, object).await?;
+        match self.through_outage(|| self.bucket.create(&name, object.clone())).await {
+            // An earlier attempt has succeeded, though its answer was lost.
+            Err(BucketError::Conflict)
+                if self.bucket.get(&name).await.is_ok_and(|found| found == object) => {}
+            created => created?,
+        }
         self.objects.lock().insert(name, bytes);
         *tip = Tip { stamp: commit.stamp, sent_at };
         Ok(())
     }
 
+    async fn through_outage<F: Future<Output = Result<()>>>(
+        &self,
+        write: impl Fn() -> F,
+    ) -> Result<()> {
+        let mut outcome = write().await;
+        let has_failed = outcome.is_err();
+        while let Err(error @ BucketError::Unreachable(_)) = &outcome {
+            if !self.outages.should_retry(error) {
+                return outcome;
+            }
+            sleep(RETRY_PAUSE).await;
+            outcome = write().await;
+        }
+        if has_failed && matches!(outcome, Ok(()) | Err(BucketError::Conflict)) {
+            self.outages.note_recovery();
+        }
+        outcome
+    }
+
     /// An owner that wakes from a long freeze finds out that it has been replaced before it uploads.
     pub async fn upload(&self, object: &Object, content: Bytes) -> Result<()> {
         self.renew_if_due().await?;
-        self.bucket.put(&object.name, content).await?;
+        self.through_outage(|| self.bucket.put(&object.name, content.clone())).await?;
         self.objects.lock().insert(object.name.clone(), object.bytes);
         Ok(())
     }
@@ -156,6 +203,7 @@ impl Journal {
         };
         let garbage =
             self.objects.lock().extract_if(.., |name, _| !is_needed(name)).collect::<Vec<_>>();
-        self.bucket.delete(&Vec::from_iter(garbage.into_iter().map(|(name, _)| name))).await
+        let names = Vec::from_iter(garbage.into_iter().map(|(name, _)| name));
+        self.through_outage(|| self.bucket.delete(&names)).await
     }
 }

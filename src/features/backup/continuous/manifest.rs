@@ -5,7 +5,7 @@ use futures_util::{StreamExt, stream};
 use super::{
     Bucket,
     error::{BucketError, Result},
-    format::{COMMITS, Change, Commit, ENTRIES, EntryFile, Lines, Stamp},
+    format::{COMMITS, Change, Commit, ENTRIES, EXTENSION, EntryFile, Lines, PARTS, Stamp},
 };
 use crate::{
     event::Seq,
@@ -100,8 +100,12 @@ impl Manifest {
                 }
             }
         }
-        if !has_checkpoint {
-            manifest.list_files(bucket).await?;
+        if !has_checkpoint || !manifest.damage.is_empty() {
+            manifest.add_unlisted_files(bucket).await?;
+        }
+        if manifest.is_empty() && manifest.tip.is_none() {
+            let has_parts = bucket.list(PARTS).await?.keys().any(|name| name.ends_with(EXTENSION));
+            manifest.damage.extend(has_parts.then(|| bucket.damaged(COMMITS, "is missing")));
         }
         Ok(manifest)
     }
@@ -125,10 +129,17 @@ impl Manifest {
         (self.header, self.erased_through) = (Some(change.header), change.erased_through);
     }
 
-    /// Without a checkpoint, the names of the files still say which entries they have.
-    async fn list_files(&mut self, bucket: &Bucket) -> Result<()> {
+    /// The names of the files say which entries they have, even if the commits that list them are lost.
+    async fn add_unlisted_files(&mut self, bucket: &Bucket) -> Result<()> {
         let listed = bucket.list(ENTRIES).await?.into_iter();
-        self.files = listed.filter_map(|(name, bytes)| EntryFile::of_name(name, bytes)).collect();
+        let is_unknown = |file: &EntryFile| {
+            let next = self.files.get(self.files.partition_point(|known| known.last < file.first));
+            next.is_none_or(|known| known.first > file.last)
+        };
+        let found = listed.filter_map(|(name, bytes)| EntryFile::of_name(name, bytes));
+        let unknown: Vec<_> = found.filter(is_unknown).collect();
+        self.files.extend(unknown);
+        self.files.sort_by_key(|file| file.first);
         let Some((first, last)) = self.files.first().zip(self.files.last()) else { return Ok(()) };
         if self.damage.is_empty() {
             self.damage.push(bucket.damaged(COMMITS, NO_CHECKPOINT));

@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 use crate::{
     broker::QueueContents,
     config::BackupSpec,
-    runtime::health::Health,
+    runtime::{health::Health, outage::LogThrottle},
     storage::{
         Store,
         log::{Follower, Lease, Readers},
@@ -75,9 +75,11 @@ pub struct Backup {
     health: Arc<Health>,
     follower: Follower<Revisions>,
     progress: Mutex<status::BackupProgress>,
+    failure_log: Mutex<LogThrottle>,
     /// A synchronous write waits here for the next commit.
     commits: Barrier,
-    /// An erasure waits here for the next checkpoint, and for the deletions that follow it.
+    /// An erasure waits here for the next checkpoint, and for the deletions that follow it. So does
+    /// a synchronous write of a kind that only a checkpoint records.
     purges: Barrier,
 }
 
@@ -90,6 +92,7 @@ impl Backup {
             destination,
             health,
             progress: Mutex::default(),
+            failure_log: Mutex::default(),
             commits: Barrier::new(
                 ["backup-commit-asked", "backup-commit-done"],
                 COMMIT_POLL_INTERVAL,

@@ -1,7 +1,8 @@
 //! Reads the lines of a backup. Objects are fetched and parsed ahead of the reader.
 
-use std::io;
+use std::{io, time::Duration};
 
+use backon::{ConstantBuilder, Retryable};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::mpsc;
@@ -9,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Bucket, Manifest,
-    error::Result,
+    error::{BucketError, Result},
     format::{Commit, Object, lines_of},
 };
 use crate::{event::Entry, features::backup::line::Line};
@@ -17,6 +18,9 @@ use crate::{event::Entry, features::backup::line::Line};
 const CONCURRENT_DOWNLOADS: usize = 4;
 const BATCH_BYTES: usize = 1 << 20;
 const BATCHES_AHEAD: usize = 2;
+/// A short outage must not cost a long restore all of its work.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const MAX_RETRIES: usize = 30;
 
 /// Compressed lines, in an object of their own or within a commit.
 pub(super) enum Piece {
@@ -94,7 +98,11 @@ pub(super) fn read_pieces(
 
 async fn fetch(bucket: Bucket, content: Content, piece: Piece) -> Result<(Content, String, Bytes)> {
     let frames = match &piece {
-        Piece::Object(object) => object.read(&bucket).await?,
+        Piece::Object(object) => {
+            let pauses = ConstantBuilder::new().with_delay(RETRY_PAUSE).with_max_times(MAX_RETRIES);
+            let is_outage = |error: &BucketError| matches!(error, BucketError::Unreachable(_));
+            (|| object.read(&bucket)).retry(pauses).when(is_outage).await?
+        }
         Piece::InCommit(_, frames) => frames.clone(),
     };
     Ok((content, piece.name(), frames))

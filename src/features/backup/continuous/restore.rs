@@ -1,6 +1,6 @@
 //! Loads a backup into an empty store.
 
-use std::pin::pin;
+use std::{pin::pin, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -10,7 +10,7 @@ use super::{
     Bucket, Identity, Manifest,
     error::{BucketError, Result},
     format::Change,
-    journal::{CommitKind, Journal},
+    journal::{CommitKind, Journal, OutagePolicy},
     ownership::{REVISIONS, Revisions},
     pieces::{Content, read_pieces},
 };
@@ -49,6 +49,15 @@ pub struct Restored {
     pub damage: Vec<BucketError>,
 }
 
+/// If an outage lasts, the restore's downloads give up and end it.
+struct AlwaysRetry;
+
+impl OutagePolicy for AlwaysRetry {
+    fn should_retry(&self, _: &BucketError) -> bool {
+        true
+    }
+}
+
 impl Restore<'_> {
     /// Fails if there is nothing to restore, or if the journal has damage that may not be skipped.
     pub fn header(&self) -> Result<&Header, BackupError> {
@@ -71,7 +80,9 @@ impl Restore<'_> {
         identity: &Identity,
         target: Target<'_>,
     ) -> Result<Restored, BackupError> {
-        let journal = Journal::claim(self.bucket, self.manifest.tip.clone(), identity).await?;
+        let journal =
+            Journal::claim(self.bucket, self.manifest.tip.clone(), identity, Arc::new(AlwaysRetry))
+                .await?;
         let (store, erased_through) = (&**target.store, self.manifest.erased_through);
         let restore = async {
             let restored = self.run(target).await?;

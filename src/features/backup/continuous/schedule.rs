@@ -75,7 +75,8 @@ impl Schedule {
     pub fn is_checkpoint_due(&self, tip: &Stamp, write_count: Option<u64>) -> bool {
         let min_pause =
             (self.snapshot_duration * SNAPSHOT_TIME_FACTOR).min(MAX_CHECKPOINT_INTERVAL);
-        (self.is_journal_long(tip) && Reading::is_due(self.snapshot, min_pause, None))
+        (self.is_journal_long(tip)
+            && Reading::is_due(self.snapshot, min_pause.max(CURSOR_INTERVAL), None))
             || Reading::is_due(self.snapshot, min_pause.max(CHECKPOINT_INTERVAL), write_count)
     }
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     event::{ERASED_TYPE, Filter, Seq},
     features::{backup::sections::Sections, erasure},
-    storage::log::LogRead,
+    storage::{StoreError, log::LogRead},
 };
 
 const NOTICES_PER_PAGE: usize = 100;
@@ -29,6 +29,8 @@ pub(super) struct Basis {
     pub erased_through: Seq,
     /// The files have the log up to this seq.
     pub head: Seq,
+    /// Whether the snapshot may lack what the store cannot read, though the backup may still have it.
+    pub may_lose: bool,
 }
 
 pub(super) struct Snapshot {
@@ -52,17 +54,29 @@ impl Snapshot {
         let changes = Changes::write_all(&mut writer, source.queues.as_deref()).await?;
         if !writer.losses.is_empty() {
             let lacks = writer.losses.join(", ");
-            tracing::error!(lacks, "the store is damaged, so the backup lacks a part of it");
+            tracing::error!(lacks, "the store is damaged, and a part of it cannot be backed up");
+            if !basis.may_lose {
+                return Err(StoreError::Damaged(format!(
+                    "{lacks}. The backup keeps its older copy of them, and writes no checkpoint"
+                ))
+                .into());
+            }
         }
         let lines = writer.sink.finish().await?;
-        let duration = started.elapsed();
 
         // This comes last, because `entries/` has both the old and the new files until the commit.
         let trimmed = changes.marks.trimmed.through;
         let tidy = Tidy { trimmed, erased: erased.into(), file_bytes: source.file_bytes };
         let files = tidy.run(&journal, &basis.files).await?;
         let (replaced_files, erased_through) = (basis.files.len(), basis.head);
-        Ok(Self { files, replaced_files, erased_through, lines, changes, duration })
+        Ok(Self {
+            files,
+            replaced_files,
+            erased_through,
+            lines,
+            changes,
+            duration: started.elapsed(),
+        })
     }
 }
 

@@ -27,6 +27,7 @@ pub(super) struct BackupProgress {
     through: Option<Seq>,
     /// Since when the backup has been failing, and the latest cause.
     failure: Option<(Timestamp, String)>,
+    warning: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -45,13 +46,13 @@ pub struct BackupStatus {
 
 impl Backup {
     pub async fn status(&self) -> BackupStatus {
-        let BackupProgress { through, failure } = self.progress.lock().clone();
+        let BackupProgress { through, failure, warning } = self.progress.lock().clone();
         let (failing_since, error) = failure.unzip();
         let lacking_since = timeout(READ_TIMEOUT, self.time_of_entry_after(through)).await;
         let lacking_since = lacking_since.ok().and_then(Result::ok).flatten();
         let since = lacking_since.into_iter().chain(failing_since).min();
         let lag = |since| Timestamp::now().duration_since(since).as_millis().max(0) as f64 / 1000.0;
-        BackupStatus { through, lag_seconds: since.map(lag), error }
+        BackupStatus { through, lag_seconds: since.map(lag), error: error.or(warning) }
     }
 
     /// Returns the present time if no entry follows `through`.
@@ -65,14 +66,24 @@ impl Backup {
         Ok(next.first().map(|entry| entry.processed.enriched_at))
     }
 
-    pub(super) fn report_success(&self, through: Seq) {
-        if self.failure().is_some() {
+    /// `warning` is shown as the backup's error, but holds up no write.
+    pub(super) fn report_success(&self, through: Seq, warning: Option<String>) {
+        self.report_recovery();
+        self.set_progress(BackupProgress { through: Some(through), failure: None, warning });
+    }
+
+    pub(super) fn report_recovery(&self) {
+        let progress = self.progress.lock().clone();
+        if progress.failure.is_some() {
             tracing::info!("the backup works again");
+            self.set_progress(BackupProgress { failure: None, ..progress });
         }
-        self.set_progress(BackupProgress { through: Some(through), failure: None });
     }
 
     pub(super) fn report_failure(&self, cause: String) {
+        if self.failure_log.lock().is_due() {
+            tracing::error!(cause, "the backup is failing");
+        }
         let mut progress = self.progress.lock().clone();
         let since = progress.failure.map_or_else(Timestamp::now, |(since, _)| since);
         progress.failure = Some((since, cause));

@@ -4,40 +4,43 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::OptionFuture;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Backup, Destination,
     error::{BucketError, Result},
-    journal::Journal,
+    journal::{Journal, OutagePolicy},
     ownership::Revisions,
     uploader::Uploader,
 };
 use crate::{
     features::erasure::StoreCopy,
-    http::{Problem, WriteGate},
-    runtime::outage::{LogThrottle, TaskError, exponential_backoff},
-    storage::log::{Follower, FollowerJob},
+    http::{Problem, WriteGate, WriteKind},
+    runtime::outage::TaskError,
+    storage::{
+        StoreError,
+        log::{Follower, FollowerJob},
+    },
 };
 
 /// A synchronous write gets a 503 if the backup does not have it within this time.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A stopping node tries this long for the lease, in case the backup's node has stopped before it.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const MAX_PAUSE: Duration = Duration::from_secs(2);
-/// After a run of this length, the next failure counts as a new outage.
-const STEADY_RUN: Duration = Duration::from_secs(10);
+const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
+/// Each attempt takes a snapshot and many requests, so a fault that needs an operator gets few.
+const FAULT_PAUSE: Duration = Duration::from_secs(30);
 
-struct Job<'a> {
-    backup: &'a Backup,
+#[derive(Clone)]
+struct Job {
+    backup: Arc<Backup>,
     stop: CancellationToken,
 }
 
 impl Backup {
     pub async fn run(self: Arc<Self>, stop: CancellationToken) -> Result<(), TaskError> {
-        let (job, ended) = (Job { backup: &self, stop }, CancellationToken::new());
+        let (job, ended) = (Job { backup: self.clone(), stop }, CancellationToken::new());
         let give_up = async {
             job.stop.cancelled().await;
             sleep(LAST_CHANCE).await;
@@ -61,12 +64,12 @@ impl Backup {
         Err(error.into())
     }
 
-    async fn upload(&self, stop: &CancellationToken) -> Result<()> {
+    async fn upload(&self, job: &Job) -> Result<()> {
         let (Destination { bucket, identity, .. }, store) =
             (&self.destination, &*self.source.store);
         let tip = identity.check(bucket, store).await?;
-        let journal = Arc::new(Journal::claim(bucket, tip, identity).await?);
-        let upload = async { Uploader::resume(self, journal.clone()).await?.run(stop).await };
+        let journal = Arc::new(Journal::claim(bucket, tip, identity, Arc::new(job.clone())).await?);
+        let upload = async { Uploader::resume(self, journal.clone()).await?.run(&job.stop).await };
         let commits = (store.is_shared() && self.is_synchronous()).then_some(&self.commits);
         let purges = store.is_shared().then_some(&self.purges);
         let [commits, purges] = [commits, purges].map(|barrier| {
@@ -82,8 +85,19 @@ impl Backup {
     }
 }
 
+impl OutagePolicy for Job {
+    fn should_retry(&self, error: &BucketError) -> bool {
+        self.backup.report_failure(error.to_string());
+        !self.stop.is_cancelled()
+    }
+
+    fn note_recovery(&self) {
+        self.backup.report_recovery();
+    }
+}
+
 #[async_trait]
-impl FollowerJob<Revisions> for Job<'_> {
+impl FollowerJob<Revisions> for Job {
     async fn check_ready(&self) -> Result<(), TaskError> {
         Ok(())
     }
@@ -95,28 +109,26 @@ impl FollowerJob<Revisions> for Job<'_> {
         _: &Follower<Revisions>,
         ended: &CancellationToken,
     ) -> Result<(), TaskError> {
-        let (mut pauses, mut log) =
-            (exponential_backoff(FIRST_PAUSE, MAX_PAUSE), LogThrottle::default());
         loop {
-            let (started, is_last) = (Instant::now(), self.stop.is_cancelled());
-            match self.backup.upload(&self.stop).await {
+            let is_last = self.stop.is_cancelled();
+            let (pause, cause) = match self.backup.upload(self).await {
                 Ok(()) => break,
                 Err(BucketError::NotOurs(cause)) => return Err(TaskError::Fatal(cause)),
-                Err(BucketError::Conflict) if !is_last => continue,
-                Err(error) => {
-                    if log.is_due() || is_last {
-                        tracing::error!(cause = error.to_string(), "the backup is failing");
-                    }
-                    self.backup.report_failure(error.to_string());
-                }
-            }
+                Err(error @ BucketError::Damaged { .. }) => (
+                    FAULT_PAUSE,
+                    format!("{error}. To begin a new backup, give BACKUP_URL a new prefix"),
+                ),
+                Err(
+                    error @ (BucketError::Refused(_) | BucketError::Store(StoreError::Damaged(_))),
+                ) => (FAULT_PAUSE, error.to_string()),
+                Err(error) => (OUTAGE_PAUSE, error.to_string()),
+            };
             if is_last {
+                tracing::error!(cause, "the backup lacks the last changes");
                 break;
             }
-            if started.elapsed() > STEADY_RUN {
-                pauses = exponential_backoff(FIRST_PAUSE, MAX_PAUSE);
-            }
-            self.stop.run_until_cancelled(sleep(pauses.next().unwrap_or(MAX_PAUSE))).await;
+            self.backup.report_failure(cause);
+            self.stop.run_until_cancelled(sleep(pause)).await;
         }
         ended.cancel();
         Ok(())
@@ -131,8 +143,9 @@ impl WriteGate for Backup {
         self.failure().map_or(Ok(()), failing)
     }
 
-    async fn pass(&self) -> Result<(), Problem> {
-        timeout(WRITE_TIMEOUT, self.commits.pass()).await.map_err(|_| {
+    async fn pass(&self, kind: WriteKind) -> Result<(), Problem> {
+        let barrier = if kind == WriteKind::Ordinary { &self.commits } else { &self.purges };
+        timeout(WRITE_TIMEOUT, barrier.pass()).await.map_err(|_| {
             Problem::unavailable("the write is stored, but the synchronous backup lacks it so far")
         })
     }

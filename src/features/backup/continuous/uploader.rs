@@ -30,7 +30,7 @@ use crate::{
         },
         erasure::Erasures,
     },
-    storage::SaveOutcome,
+    storage::{SaveOutcome, StoreError},
 };
 
 /// Under load, the log is read this many entries at a time, while they are still in memory.
@@ -51,6 +51,8 @@ pub(super) struct Uploader<'a> {
     erased_through: Seq,
     /// The head, the relay's cursor and the totals' seq in the last commit.
     committed: [Seq; 3],
+    /// Why the last snapshot was given up, if the store is damaged.
+    store_damage: Option<String>,
     schedule: Schedule,
     snapshot: Option<RunningSnapshot>,
 }
@@ -72,6 +74,7 @@ impl<'a> Uploader<'a> {
             newer_parts: Vec::new(),
             erased_through: 0,
             committed: [0; 3],
+            store_damage: None,
             schedule: Schedule::default(),
             snapshot: None,
         };
@@ -140,8 +143,10 @@ impl<'a> Uploader<'a> {
         self.schedule.want_cursors();
         if self.changes.is_some() && self.schedule.snapshot_duration > MAX_FINAL_SNAPSHOT {
             self.follow(self.backup.source.readers.tail.fresh_head().await?).await?;
+            self.snapshot = None;
             self.log.end_file(&self.journal).await?;
             self.commit(CommitKind::Addition).await?;
+            self.delete_garbage().await?;
         } else {
             self.commit(CommitKind::Addition).await?;
             // A snapshot that is running has begun too early to cover everything.
@@ -149,7 +154,10 @@ impl<'a> Uploader<'a> {
             self.start_snapshot().await?;
             self.wait_for_snapshot().await?;
         }
-        self.journal.release().await
+        // Another node of a shared store may go on, and no other store must come before that node.
+        let Backup { source, destination, .. } = self.backup;
+        let lease = if source.store.is_shared() { destination.spec.lease } else { Duration::ZERO };
+        self.journal.close(lease).await
     }
 
     async fn wait_for_snapshot(&mut self) -> Result<()> {
@@ -194,6 +202,7 @@ impl<'a> Uploader<'a> {
             parts: [&*self.lines.parts, &self.newer_parts].concat(),
             erased_through: self.erased_through,
             head: self.log.cursor,
+            may_lose: purges.is_waited_for() || self.journal.stamp().await.checkpoint.is_none(),
         };
         let snapshot = Snapshot::take(source.clone(), self.journal.clone(), basis);
         let task = AbortOnDropHandle::new(tokio::spawn(snapshot.in_current_span()));
@@ -205,8 +214,14 @@ impl<'a> Uploader<'a> {
         let purge_ticket = self.snapshot.take().map_or(0, |running| running.purge_ticket);
         let snapshot = match taken {
             Ok(snapshot) => snapshot,
+            Err(BucketError::Store(error @ StoreError::Damaged(_))) if self.changes.is_some() => {
+                self.store_damage = Some(error.to_string());
+                self.backup.report_success(self.committed[0], self.store_damage.clone());
+                return Ok(());
+            }
             Err(error) => return self.start_over_if_damage(error).await,
         };
+        self.store_damage = None;
         self.schedule.snapshot_duration = snapshot.duration;
         let is_unchanged = self.changes.is_some()
             && snapshot.files == self.log.files
@@ -223,13 +238,19 @@ impl<'a> Uploader<'a> {
         // The snapshot may be older than the last commit, so the checkpoint adds all that is newer.
         self.schedule.want_cursors();
         self.commit(CommitKind::Checkpoint).await?;
+        self.delete_garbage().await?;
         if self.changes.is_some() {
-            self.journal
-                .delete_all_but(self.objects().map(|object| &*object.name).collect())
-                .await?;
             self.backup.purges.serve(purge_ticket);
         }
         Ok(())
+    }
+
+    /// Call this right after a commit. Without a checkpoint, there has been none.
+    async fn delete_garbage(&self) -> Result<()> {
+        if self.changes.is_none() {
+            return Ok(());
+        }
+        self.journal.delete_all_but(self.objects().map(|object| &*object.name).collect()).await
     }
 
     fn objects(&self) -> impl Iterator<Item = &Object> + Send {
@@ -278,7 +299,7 @@ impl<'a> Uploader<'a> {
             self.journal.commit(kind, self.save_next_revision().await?, change).await?;
             (self.committed, self.schedule.has_additions) = (reached, kind == CommitKind::Addition);
         }
-        self.backup.report_success(self.log.cursor);
+        self.backup.report_success(self.log.cursor, self.store_damage.clone());
         commits.serve(ticket);
         Ok(())
     }

@@ -20,7 +20,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::fact::{Lane, Outgoing, lane_of};
-use crate::{config::DeliveryOrder, event::Seq};
+use crate::{config::DeliveryOrder, event::Seq, storage::state};
 pub(super) use batches::{Batch, Choice};
 use failures::Failures;
 pub(super) use failures::{Blame, Failure};
@@ -208,9 +208,10 @@ impl DeliveryProgress {
     }
 
     /// A worker may hold the receipt of a loan that is newer than a restored backup. Its number must
-    /// not be used again, or that worker's ack would count for other facts.
+    /// not be used again, or that worker's ack would count for other facts. So the numbers go on from
+    /// the time in microseconds.
     pub(super) fn skip_lost_loans(&mut self) {
-        self.last_loan += 1 << 32;
+        self.last_loan = self.last_loan.max(state::latest());
     }
 
     fn restart_after(&mut self, seq: Seq) {

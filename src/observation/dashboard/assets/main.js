@@ -61,7 +61,7 @@ const feed = new Feed(api, {
     document.body.classList.toggle('restricted', isRestricted);
     if (isRestricted) status.verdict(null);
   },
-  row: (row) => timeline.add(row),
+  row: (row, log) => timeline.add(row, log),
   gap(gap, log) {
     timeline.addGap(gap, log);
     status.gap(gap);

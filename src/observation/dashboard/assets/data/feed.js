@@ -14,7 +14,7 @@ import { member } from './json-text.js';
  * @property {(state: FeedState, detail?: string) => void} state
  * @property {(log: string, head: number) => void} start Rows follow from the seq after `head`.
  * @property {(isRestricted: boolean) => void} access A restricted key gets no stats.
- * @property {(row: Row) => void} row
+ * @property {(row: Row, log: string) => void} row
  * @property {(gap: Gap, log: string) => void} gap
  * @property {(stats: Stats) => void} stats
  */
@@ -110,7 +110,7 @@ export class Feed {
   /** @param {Row} row */
   #deliver(row) {
     this.#cursor = { log: this.#greetedBy, after: row.seq };
-    this.#listener.row(row);
+    this.#listener.row(row, this.#greetedBy);
   }
 
   /**

@@ -81,8 +81,12 @@ export class Timeline {
     this.started = true;
   }
 
-  /** @param {Row} row */
-  add(row) {
+  /**
+   * @param {Row} row
+   * @param {string} log After a restore, the rows go on under a new id, perhaps with no gap.
+   */
+  add(row, log) {
+    this.#log = log;
     this.#arrivals.push(row);
     this.#arrivedChars += row.text.length;
     if (this.#held && !row.gap) this.#unseen++;
@@ -98,7 +102,7 @@ export class Timeline {
   addGap(gap, log) {
     if (gap.reason === 'unknown_cursor') this.start(log, 0);
     if (gap.reason === 'restored') this.start(log, gap.to);
-    this.add(gapRow(gap));
+    this.add(gapRow(gap), log);
   }
 
   clearError() {
