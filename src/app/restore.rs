@@ -25,6 +25,8 @@ use crate::{
 
 /// Of several nodes that start on one empty database, only the holder of this lease restores it.
 const LEASE: &str = "restore";
+/// A dead owner's last commit may still be on its way, so a commit this early shows no living owner.
+const LATE_COMMIT_TIME: Duration = Duration::from_secs(3);
 const LOG_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -109,9 +111,15 @@ async fn restore_at_start<'a>(
             *logged_at = Instant::now();
         }
     };
-    let manifest = read_manifest(setup, bucket).await?;
-    let restore = Restore { bucket, manifest, on_damage: OnDamage::Fail, progress: &progress };
-    restore.wait_for_turn(identity).await?;
+    let started = Instant::now();
+    let restore = loop {
+        let manifest = read_manifest(setup, bucket).await?;
+        let restore = Restore { bucket, manifest, on_damage: OnDamage::Fail, progress: &progress };
+        match restore.wait_for_turn(identity).await {
+            Err(BucketError::NotOurs(_)) if started.elapsed() < LATE_COMMIT_TIME => {}
+            turn => break turn.map(|()| restore)?,
+        }
+    };
     if restore.manifest.is_empty() {
         return Ok(opened);
     }

@@ -15,7 +15,7 @@ use crate::{
     support::{
         client::Client,
         events::*,
-        process::Signal,
+        process::{Signal, free_port},
         services::Minio,
         site::{Kind, Site},
         until,
@@ -47,7 +47,8 @@ pub async fn successor(site: &Site, kind: Kind) -> Site {
         |name: &str| name.contains("BACKUP") || name.starts_with("AWS_") || name == "API_KEY";
     let shared = site.environment.iter().filter(|(name, _)| is_shared(name));
     next.environment.extend(shared.map(|(name, value)| (name.clone(), value.clone())));
-    next.configure(&fs::read_to_string(site.path("throughline.toml")).unwrap());
+    next.set("PORT", free_port())
+        .configure(&fs::read_to_string(site.path("throughline.toml")).unwrap());
     next
 }
 

@@ -7,20 +7,23 @@ use serde_json::json;
 use super::{files_in, successor, to_folder, wait_for_backup, warehouse};
 use crate::support::{
     events::*,
+    node::Node,
     process::Signal,
     site::{Kind, Site},
 };
 
 crate::on_both_backends!(a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing);
-crate::on_backend!(embedded: a_copy_of_the_disk_is_refused_while_the_owner_lives_and_once_it_is_older);
+crate::on_backend!(embedded: an_older_copy_of_the_disk_is_refused);
 crate::on_backend!(services: any_node_of_the_store_carries_on_and_answers_synchronously);
 
 async fn a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing(mut site: Site) {
     let folder = to_folder(&mut site);
+    // The owner must renew its lease in time, even on a busy machine.
+    site.set("THROUGHLINE__BACKUP__LEASE", "12s");
     let mut old = site.node().await;
     wait_for_backup(&old).await;
     let next = successor(&site, Kind::Embedded).await;
-    let mut second = crate::support::node::Node::spawn(next.command(), &next);
+    let mut second = Node::spawn(next.command(), &next);
     assert_eq!(second.exit_code().await, Some(78));
     assert!(second.output().contains("another node is alive"), "{}", second.output());
 
@@ -37,7 +40,7 @@ async fn a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing(mut
     assert_eq!((files_in(&folder), warehouse(&folder.join("main"))), (before, log));
 }
 
-async fn a_copy_of_the_disk_is_refused_while_the_owner_lives_and_once_it_is_older(mut site: Site) {
+async fn an_older_copy_of_the_disk_is_refused(mut site: Site) {
     to_folder(&mut site);
     let mut node = site.node().await;
     wait_for_backup(&node).await;

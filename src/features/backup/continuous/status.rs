@@ -102,6 +102,11 @@ impl Backup {
         *self.progress.lock() = progress;
     }
 
+    pub(super) async fn save_progress(&self) -> Result<()> {
+        let progress = self.progress.lock().clone();
+        PROGRESS.save(&*self.source.store, state::latest(), &progress).await
+    }
+
     /// Saves the progress while the backup runs on this node, and otherwise loads it.
     pub(super) async fn share_progress(&self) -> Result<Infallible> {
         let (store, mut saved) = (&*self.source.store, None);
@@ -109,7 +114,7 @@ impl Backup {
             if self.follower.is_leading() {
                 let progress = self.progress.lock().clone();
                 if saved.as_ref() != Some(&progress) {
-                    PROGRESS.save(store, state::latest(), &progress).await?;
+                    self.save_progress().await?;
                     saved = Some(progress);
                 }
             } else {

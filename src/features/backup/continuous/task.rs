@@ -131,6 +131,10 @@ impl FollowerJob<Revisions> for Job {
             self.stop.run_until_cancelled(sleep(pause)).await;
         }
         ended.cancel();
+        // The next node must not start from a failure that is over.
+        if self.backup.source.store.is_shared() {
+            self.backup.save_progress().await?;
+        }
         Ok(())
     }
 }
