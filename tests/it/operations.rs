@@ -26,7 +26,9 @@ crate::on_backend!(embedded:
 );
 
 async fn metrics_count_each_outcome_and_no_label_is_a_senders(mut site: Site) {
+    let backup = format!("file://{}", site.path("bucket").display());
     let node = site
+        .set("BACKUP_URL", backup)
         .configure("types.'*' = {}\nworker.retry = { max_retries = 1, initial_delay = '1ms' }")
         .node()
         .await;
@@ -59,6 +61,7 @@ async fn metrics_count_each_outcome_and_no_label_is_a_senders(mut site: Site) {
         ("feed_clients", 1),
         ("dead_letters", 2),
         ("outbox_lag", 0),
+        ("backup_through", 601),
     ] {
         until(series, async || {
             node.metric(&format!("throughline_{series}")).await == Some(wanted.into())
