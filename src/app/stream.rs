@@ -182,7 +182,7 @@ impl StreamContext<'_> {
     }
 
     fn start_retention(&self, subscribers: Arc<Subscribers>) {
-        let Backend { store, tail, broker, .. } = self.backend.clone();
+        let Backend { store, tail, .. } = self.backend.clone();
         let removal = Arc::new(Removal { store: store.clone(), claimants: subscribers });
         self.tasks.spawn(Phase::Intake, "holds", removal.clone(), Removal::release_holds);
         let settings = &self.config.retention;
@@ -203,9 +203,13 @@ impl StreamContext<'_> {
             };
             let retention = Retention::new(removal, tail.clone(), policy);
             self.tasks.spawn(Phase::Intake, "retention", Arc::new(retention), Retention::run);
-            let roll_call = RollCall { store, tail, broker };
-            self.tasks.spawn(Phase::Intake, "roll call", Arc::new(roll_call), RollCall::run);
+            self.tasks.spawn(Phase::Intake, "roll call", Arc::new(self.roll_call()), RollCall::run);
         }
+    }
+
+    fn roll_call(&self) -> RollCall {
+        let Backend { store, tail, broker, .. } = self.backend.clone();
+        RollCall { store, tail, broker }
     }
 
     fn start_backup(&self, readers: Readers) -> Option<Arc<Backup>> {
@@ -360,6 +364,7 @@ impl StreamContext<'_> {
             limits,
             budget: self.shared.requests.clone(),
             packer,
+            roll_call: self.roll_call(),
             must_reach_log: !broker.is_exclusive()
                 && self.config.backup.as_ref().is_some_and(|backup| backup.is_synchronous),
             broker,

@@ -1,6 +1,6 @@
 //! `throughline restore`, `throughline backup verify` and `throughline branch`.
 
-use super::{Failure, output};
+use super::{ALL_STREAMS, Failure, output};
 use crate::{
     app::{self, RestoreOutcome, Setup},
     config::is_stream_name,
@@ -17,7 +17,7 @@ pub(super) struct StreamChoice {
 
 impl StreamChoice {
     fn includes(&self, name: &str) -> bool {
-        self.stream.as_deref().is_none_or(|only| only == name || only == "all")
+        self.stream.as_deref().is_none_or(|only| only == name || only == ALL_STREAMS)
     }
 
     /// Returns the chosen streams that have a folder in the bucket.

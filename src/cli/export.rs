@@ -2,14 +2,12 @@
 
 use std::{io, path::PathBuf};
 
-use super::{Failure, input, output};
+use super::{ALL_STREAMS, Failure, input, output};
 use crate::{
     app::{self, Setup},
     config::MAIN_STREAM,
     features::backup::{self, Contents, Exported, Header, Relation},
 };
-
-const ALL_STREAMS: &str = "all";
 
 #[derive(clap::Args)]
 pub(super) struct Export {

@@ -30,6 +30,9 @@ use crate::{app::Setup, config::Environment};
 use client::Remote;
 use exit::Failure;
 
+/// The value of `--stream` that stands for every stream.
+const ALL_STREAMS: &str = "all";
+
 /// A self-hosted event pipeline. With no command, it serves.
 #[derive(Parser)]
 #[command(version)]

@@ -18,10 +18,9 @@ mod wait;
 use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::sync::OwnedSemaphorePermit;
-use tokio_util::sync::CancellationToken;
 
 use crate::{
-    broker::{Broker, Message, Properties, topology::WORK_QUEUE},
+    broker::{Broker, Message, Properties, roll_call::RollCall, topology::WORK_QUEUE},
     config::{InboundSpec, Limits},
     event::{Arrival, Catalog},
     features::{
@@ -59,6 +58,7 @@ pub struct Ingestion {
     pub tail: Arc<Tail>,
     pub metrics: Arc<Metrics>,
     pub neighbour: Arc<Neighbour>,
+    pub roll_call: RollCall,
     /// Whether a sender is answered only once its events have left the queue for the log. A
     /// synchronous backup needs that, since it does not copy RabbitMQ's queues.
     pub must_reach_log: bool,
@@ -176,7 +176,7 @@ impl Ingestion {
         }
         self.metrics.since(Stage::Ingest, arrival.at);
         if self.must_reach_log {
-            let stored = self.wait_for(&batch.drafts, access, &CancellationToken::new()).await;
+            let stored = self.wait_until_kept(&batch.drafts, access).await;
             stored.ok_or_else(|| Problem::unavailable("the events are not in the log yet"))?;
         }
         Ok((batch, permit))

@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use super::Ingestion;
 use crate::{
+    broker::topology::{DEAD_QUEUE, WORK_QUEUE},
     event::{Draft, Seq, Violation},
     features::keys::Access,
     storage::{Result, StoreError},
@@ -83,6 +84,23 @@ impl Ingestion {
             () = stopped => return None,
         }
         Some(placements)
+    }
+
+    /// Waits until each event is in the log or, if its id is taken, among the dead letters.
+    pub(super) async fn wait_until_kept(
+        &self,
+        drafts: &[(usize, Draft)],
+        access: &Access,
+    ) -> Option<()> {
+        let placements = self.wait_for(drafts, access, &CancellationToken::new()).await?;
+        if placements.values().any(|placement| placement.seq().is_none()) {
+            let parked = async {
+                self.roll_call.wait_for(WORK_QUEUE).await?;
+                self.roll_call.wait_for(DEAD_QUEUE).await
+            };
+            tokio::time::timeout(WAIT_TIMEOUT, parked).await.ok()?.ok()?;
+        }
+        Some(())
     }
 
     async fn look_for(

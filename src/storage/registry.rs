@@ -19,14 +19,14 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{Result, SaveOutcome, StateValue, Store, StoreError};
+use super::{Result, SaveOutcome, StateStore, StateValue, Store, StoreError};
 use crate::event::json;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Requests that name something unknown make a node read the journal no more often than this.
 const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(100);
 /// A full check finds a change whose node died before it could add the name to the journal.
-const FULL_CHECK_INTERVAL: Duration = Duration::from_secs(15);
+pub const FULL_CHECK_INTERVAL: Duration = Duration::from_secs(15);
 const JOURNAL_LENGTH: usize = 64;
 /// If more definitions than this have changed, all of them are read in one query.
 const MAX_SINGLE_READS: usize = 500;
@@ -88,7 +88,7 @@ impl Registry {
             is_shared: store.is_shared(),
             store,
             prefix,
-            journal_key: prefix.replace(':', "-journal"),
+            journal_key: journal_key(prefix),
             applied: Mutex::default(),
             refreshed_at: parking_lot::Mutex::default(),
             needs_full_check: AtomicBool::new(true),
@@ -264,6 +264,15 @@ impl Registry {
         let next = StateValue { key, version: version + 1, value };
         self.store.compare_and_set_state((version > 0).then_some(version), next).await
     }
+}
+
+fn journal_key(prefix: &str) -> String {
+    prefix.replace(':', "-journal")
+}
+
+/// Returns how many changes of the definitions under `prefix` have been announced on a shared store.
+pub async fn announced_changes(store: &dyn StateStore, prefix: &str) -> Result<u64> {
+    Ok(store.state_value(&journal_key(prefix)).await?.map_or(0, |journal| journal.version))
 }
 
 impl Applied {

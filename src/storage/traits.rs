@@ -9,6 +9,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -301,6 +302,27 @@ pub trait StateStore: Send + Sync {
 
     /// Deletes the values whose keys begin with `prefix`, and whose versions are below `version`.
     async fn delete_state_below(&self, prefix: &str, version: u64) -> Result<()>;
+
+    /// Returns a number that changes with every write of a key that begins with `prefix`, if this
+    /// node sees all writes. The prefix must end at the key's first colon.
+    fn state_write_count(&self, _prefix: &str) -> Option<u64> {
+        None
+    }
+}
+
+impl dyn StateStore + '_ {
+    /// Returns the stored values of `keys`, which all begin with `prefix`, in the order of `keys`.
+    pub async fn state_values(&self, prefix: &str, keys: &[String]) -> Result<Vec<StateValue>> {
+        /// For more keys than this, all values of the prefix are read in one query.
+        const MAX_SINGLE_READS: usize = 32;
+        if keys.len() <= MAX_SINGLE_READS {
+            let each = try_join_all(keys.iter().map(|key| self.state_value(key))).await?;
+            return Ok(each.into_iter().flatten().collect());
+        }
+        let all = self.state(prefix).await?.into_iter();
+        let mut all: HashMap<_, _> = all.map(|value| (value.key.clone(), value)).collect();
+        Ok(keys.iter().filter_map(|key| all.remove(key)).collect())
+    }
 }
 
 /// How a compare-and-set has ended.

@@ -19,7 +19,7 @@ use crate::{
         lists::ListKind,
         log::{
             Lineage,
-            damage::{Salvaged, read_consecutive},
+            damage::{Salvaged, read_consecutive, unless_damaged},
             retention::{HOLD_PREFIX, Hold},
         },
         state,
@@ -95,18 +95,11 @@ pub async fn export(
     }
     writer.dead_letters().await?;
     if let Some(queues) = queues {
-        writer.messages(queues).await?;
+        writer.messages(queues, 0).await?;
     }
     writer.sink.put(Line::End { lines: writer.sink.lines }).await?;
     writer.sink.out.flush()?;
     Ok(Exported { head, losses: writer.losses })
-}
-
-fn unless_damaged<T>(read: Result<T>) -> Result<Option<T>> {
-    match read {
-        Err(StoreError::Damaged(_)) => Ok(None),
-        read => read.map(Some),
-    }
 }
 
 async fn saved_state(store: &dyn Store) -> Result<Vec<StateValue>> {
@@ -125,17 +118,11 @@ struct StoredState {
 }
 
 impl StoredState {
-    /// The order matters on a live store: each value is read before any that must not be behind it,
-    /// and the caller reads the head last.
     async fn load(store: &dyn Store) -> Result<Self> {
         Ok(Self {
             is_importing: state::IMPORTING.load(store).await?,
             lineage: Lineage::load(store).await?,
-            marks: Marks {
-                trimmed: state::TRIMMED.load(store).await?,
-                totals: state::TOTALS.load(store).await?,
-                relayed: state::RELAYED.load(store).await?,
-            },
+            marks: Marks::load(store).await?,
         })
     }
 }

@@ -192,6 +192,7 @@ impl<'a> Import<'a> {
             Line::Subscriber(saved) => saved.restore(store, self.header.head).await?,
             Line::State(value) => _ = self.state.insert(value.key.clone(), value),
             Line::Deleted(key) => _ = self.state.remove(&key),
+            Line::Cleared(prefix) => self.state.retain(|key, _| !key.starts_with(&prefix)),
             Line::Key(key) => key.save(store).await?,
             // A kept entry names no log, and its payload must stay as it is.
             Line::Item(item) if item.is_ready_fact() => {

@@ -13,10 +13,10 @@ use crate::{
     event::{Entry, Seq, time},
     features::{keys::StoredKey, subscribers::definition::Saved},
     storage::{
-        AuditLine, DeadLetter, StateValue,
+        AuditLine, DeadLetter, StateStore, StateValue, StoreError,
         lists::ListItem,
         log::{Ancestor, Lineage},
-        state::{Totals, Trimmed},
+        state::{self, Totals, Trimmed},
     },
 };
 
@@ -33,6 +33,8 @@ pub(super) enum Line {
     State(StateValue),
     /// The key of a state value that an earlier line of the continuous backup has stored.
     Deleted(String),
+    /// A key prefix. The state values that earlier lines have stored under it are deleted.
+    Cleared(String),
     /// A key that was made over HTTP, as its hash.
     Key(StoredKey),
     /// The entries above `trimmed` come first, in order, then those that have stayed up to it.
@@ -91,6 +93,18 @@ pub(super) struct Marks {
     pub relayed: Seq,
     pub trimmed: Trimmed,
     pub totals: Totals,
+}
+
+impl Marks {
+    /// The order matters on a live store: each value is read before any that must not be behind it,
+    /// and the caller reads the head last.
+    pub async fn load(store: &dyn StateStore) -> Result<Self, StoreError> {
+        Ok(Self {
+            trimmed: state::TRIMMED.load(store).await?,
+            totals: state::TOTALS.load(store).await?,
+            relayed: state::RELAYED.load(store).await?,
+        })
+    }
 }
 
 impl Header {

@@ -3,6 +3,8 @@
 
 use std::ops::RangeInclusive;
 
+use uuid::Uuid;
+
 use super::line::Line;
 use crate::{
     broker::{QueueContents, QueuedMessage},
@@ -10,7 +12,7 @@ use crate::{
     storage::{
         AuditLine, LetterQuery, Order, Result, Select, Store, StoreError,
         lists::{ALL_POSITIONS, List, ListItem},
-        log::damage::{Salvaged, salvage},
+        log::damage::{Salvaged, salvage, unless_damaged},
     },
 };
 
@@ -69,8 +71,17 @@ impl<'a, S: Sink> Sections<'a, S> {
     }
 
     pub async fn dead_letters(&mut self) -> Result<(), S::Error> {
-        let (mut query, mut limit) = (LetterQuery::default(), PAGE);
-        loop {
+        self.dead_letters_among(Uuid::nil()..=Uuid::max(), |_| true).await
+    }
+
+    pub async fn dead_letters_among(
+        &mut self,
+        ids: RangeInclusive<Uuid>,
+        is_wanted: impl Fn(&Uuid) -> bool,
+    ) -> Result<(), S::Error> {
+        let after = ids.start().as_u128().checked_sub(1).map(Uuid::from_u128);
+        let (mut query, mut limit) = (LetterQuery { after, ..Default::default() }, PAGE);
+        while query.after < Some(*ids.end()) {
             match self.store.letters(&query, Order::OldestFirst, limit).await {
                 Err(StoreError::Damaged(_)) if limit > 1 => limit /= 2,
                 Err(StoreError::Damaged(_)) => {
@@ -85,25 +96,31 @@ impl<'a, S: Sink> Sections<'a, S> {
                     let page = page?;
                     let Some(last) = page.last() else { return Ok(()) };
                     (query.after, limit) = (Some(last.id), PAGE);
-                    for letter in page {
+                    for letter in page.into_iter().filter(|letter| is_wanted(&letter.id)) {
                         self.sink.put(Line::of_letter(letter)).await?;
                     }
                 }
             }
         }
+        Ok(())
     }
 
-    pub async fn messages(&mut self, queues: &dyn QueueContents) -> Result<(), S::Error> {
-        let ids = match queues.message_ids().await {
-            Err(StoreError::Damaged(_)) => {
-                self.record_loss("the queued messages".into());
-                return Ok(());
-            }
-            ids => ids?,
+    /// Writes the messages whose ids are above `after`, and returns the highest id so far.
+    pub async fn messages(
+        &mut self,
+        queues: &dyn QueueContents,
+        after: u64,
+    ) -> Result<u64, S::Error> {
+        let Some(ids) = unless_damaged(queues.message_ids().await)? else {
+            self.record_loss("the queued messages".into());
+            return Ok(after);
         };
+        let (first, last) = ((after + 1).max(*ids.start()), *ids.end());
         let read = |ids, limit| queues.messages(ids, limit);
         let line = |message: QueuedMessage| (message.id, Line::of_message(message));
-        self.write_range("the queued messages", (ids, Order::OldestFirst), read, line).await
+        self.write_range("the queued messages", (first..=last, Order::OldestFirst), read, line)
+            .await?;
+        Ok(after.max(last))
     }
 
     /// Writes the items whose numbers are in `range`. The numbers need not be consecutive.

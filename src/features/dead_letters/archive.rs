@@ -63,8 +63,8 @@ impl DeadLetters {
     }
 }
 
-/// Makes the letter of a parked message. A message that RabbitMQ itself dead-lettered, under an operator's policy, has RabbitMQ's headers
-/// instead of ours.
+/// Makes the letter of a parked message. A message that RabbitMQ itself dead-lettered, under an
+/// operator's policy, has RabbitMQ's headers instead of ours.
 pub fn letter(properties: &Properties, body: &Bytes) -> DeadLetter {
     let header_or = |ours, brokers| {
         properties.header(ours).or(properties.header(brokers)).unwrap_or("unknown").to_owned()

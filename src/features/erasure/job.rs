@@ -12,8 +12,8 @@ use crate::{
     storage::{Result, StateStore, StateValue},
 };
 
-const RUNNING_PREFIX: &str = "erasure:";
-const DONE_PREFIX: &str = "erased:";
+pub const RUNNING_PREFIX: &str = "erasure:";
+pub const DONE_PREFIX: &str = "erased:";
 /// A backup must include the state keys with these prefixes in order to restore erasures.
 pub const STATE_PREFIXES: [&str; 2] = [RUNNING_PREFIX, DONE_PREFIX];
 

@@ -30,7 +30,7 @@ use crate::{
     },
 };
 pub use backup::{StoreCopy, announced_seqs, resume_after_restore};
-pub use job::STATE_PREFIXES;
+pub use job::{DONE_PREFIX, RUNNING_PREFIX, STATE_PREFIXES};
 pub use memory::NodeMemory;
 pub use status::Pending;
 

@@ -6,7 +6,6 @@
 
 use std::collections::HashMap;
 
-use futures_util::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
@@ -24,8 +23,6 @@ use crate::{
 
 pub const DEFINITION_PREFIX: &str = "subscriber:";
 pub const PROGRESS_PREFIX: &str = "progress:";
-/// For more subscribers than this, one query reads all progress, in place of one read for each.
-const MAX_SINGLE_READS: usize = 32;
 const SECRET_OVERLAP: SignedDuration = SignedDuration::from_hours(24);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -184,12 +181,7 @@ pub(super) async fn load_each_progress(
     ids: &[Uuid],
 ) -> Result<StoredProgress> {
     let keys: HashMap<String, Uuid> = ids.iter().map(|id| (progress_key(*id), *id)).collect();
-    let stored = if keys.len() > MAX_SINGLE_READS {
-        store.state(PROGRESS_PREFIX).await?
-    } else {
-        let each = try_join_all(keys.keys().map(|key| store.state_value(key))).await?;
-        each.into_iter().flatten().collect()
-    };
+    let stored = store.state_values(PROGRESS_PREFIX, &Vec::from_iter(keys.keys().cloned())).await?;
     let mut each: StoredProgress =
         ids.iter().map(|id| (*id, Ok(DeliveryProgress::default()))).collect();
     for StateValue { key, value, .. } in stored {

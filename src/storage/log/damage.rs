@@ -14,6 +14,14 @@ use crate::{
 /// A longer run of damaged items is reported in several parts.
 const MAX_PROBES: usize = 10_000;
 
+/// Turns damage into `None`.
+pub fn unless_damaged<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(StoreError::Damaged(_)) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
 /// What was found at the start of a range.
 pub enum Salvaged<T> {
     Intact(Vec<T>),

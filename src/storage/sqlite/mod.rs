@@ -55,6 +55,7 @@ pub struct SqliteStore {
     id_filters_memory: CacheShare,
     ids: Arc<ids::IdIndex>,
     leases: state::Leases,
+    state_write_counts: state::WriteCounts,
     compaction_due: Notify,
     /// The size of the small commits since blocks were last sealed. At first, sealing is due.
     unsealed_bytes: AtomicUsize,
@@ -73,6 +74,7 @@ impl SqliteStore {
             id_filters_memory: memory.id_filters(),
             ids: Arc::default(),
             leases: state::Leases::default(),
+            state_write_counts: state::WriteCounts::default(),
             compaction_due: Notify::new(),
             unsealed_bytes: Sizes::default().block_bytes.into(),
             sealed_through: 0.into(),

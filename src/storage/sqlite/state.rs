@@ -2,12 +2,13 @@
 
 use std::{
     collections::HashMap,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use rusqlite::{OptionalExtension, Row};
+use rusqlite::{Connection, OptionalExtension, Row};
 use uuid::Uuid;
 
 use super::SqliteStore;
@@ -50,12 +51,12 @@ impl StateStore for SqliteStore {
     }
 
     async fn advance_state(&self, state: StateValue) -> Result<()> {
-        let write = self.database.write(Growth::None, move |connection| {
+        let write = self.write_state(state.key.clone(), move |connection| {
             let sql = "INSERT INTO state VALUES (?1, ?2, ?3)
                        ON CONFLICT DO UPDATE SET version = ?2, value = ?3 WHERE version < ?2";
             connection.prepare_cached(sql)?.execute((&state.key, state.version, &state.value))
         });
-        Ok(write.await.map(drop)?)
+        write.await.map(drop)
     }
 
     async fn compare_and_set_state(
@@ -63,7 +64,7 @@ impl StateStore for SqliteStore {
         expected: Option<u64>,
         state: StateValue,
     ) -> Result<SaveOutcome> {
-        let write = self.database.write(Growth::None, move |connection| {
+        let write = self.write_state(state.key.clone(), move |connection| {
             let StateValue { key, version, value } = &state;
             match expected {
                 None => connection
@@ -81,20 +82,44 @@ impl StateStore for SqliteStore {
 
     async fn delete_state(&self, key: &str) -> Result<()> {
         let key = key.to_owned();
-        let write = self.database.write(Growth::None, move |connection| {
+        let write = self.write_state(key.clone(), move |connection| {
             connection.prepare_cached("DELETE FROM state WHERE key = ?")?.execute([&key])
         });
-        Ok(write.await.map(drop)?)
+        write.await.map(drop)
     }
 
     async fn delete_state_below(&self, prefix: &str, version: u64) -> Result<()> {
         let prefix = prefix.to_owned();
-        let write = self.database.write(Growth::None, move |connection| {
+        let write = self.write_state(prefix.clone(), move |connection| {
             let sql =
                 "DELETE FROM state WHERE key >= ?1 AND key < ?1 || char(0x10ffff) AND version < ?2";
             connection.prepare_cached(sql)?.execute((&prefix, version))
         });
-        Ok(write.await.map(drop)?)
+        write.await.map(drop)
+    }
+
+    fn state_write_count(&self, prefix: &str) -> Option<u64> {
+        Some(self.state_write_counts.lock().get(prefix).copied().unwrap_or(0))
+    }
+}
+
+/// How often the keys of each prefix have been written, where a prefix ends at the first colon.
+pub(super) type WriteCounts = Arc<Mutex<HashMap<String, u64>>>;
+
+impl SqliteStore {
+    /// Runs `work`, and counts it once it can be read, even if the caller has stopped waiting.
+    async fn write_state(
+        &self,
+        mut key: String,
+        work: impl Fn(&Connection) -> rusqlite::Result<usize> + Send + 'static,
+    ) -> Result<usize> {
+        key.truncate(key.find(':').map_or(0, |colon| colon + 1));
+        let counts = self.state_write_counts.clone();
+        let count = move |changed_rows| {
+            *counts.lock().entry(key).or_default() += 1;
+            changed_rows
+        };
+        Ok(self.database.write_then(Growth::None, work, count).await?)
     }
 }
 

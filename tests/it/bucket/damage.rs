@@ -1,16 +1,27 @@
-//! Objects that are missing, cut short or altered.
+//! Objects that are missing, cut short or altered, and damage to the store that is backed up.
 
 use std::fs;
 
 use serde_json::json;
 
-use super::{files_in, successor, to_folder, wait_for_backup};
-use crate::support::{
-    events::*,
-    site::{Kind, Site},
+use super::{files_in, hurry, successor, to_folder, wait_for_backup};
+use crate::{
+    erasure::erase,
+    support::{
+        events::*,
+        process::Signal,
+        proxy::Proxy,
+        services::Minio,
+        site::{Kind, Site},
+        until,
+    },
 };
 
-crate::on_backend!(embedded: damage_is_named_and_the_rest_can_be_restored);
+crate::on_backend!(embedded:
+    damage_is_named_and_the_rest_can_be_restored,
+    an_object_that_the_owner_replaces_during_a_restore_is_not_skipped,
+    commits_go_on_after_a_start_while_damage_to_the_store_prevents_a_checkpoint,
+);
 
 async fn damage_is_named_and_the_rest_can_be_restored(mut site: Site) {
     let folder = to_folder(&mut site);
@@ -63,4 +74,56 @@ async fn damage_is_named_and_the_rest_can_be_restored(mut site: Site) {
     wait_for_backup(&node).await;
     node.stop().await;
     assert!(site.run(&["backup", "verify"]).await.expect(0, &[]).stdout.contains("up to seq 31"));
+}
+
+async fn an_object_that_the_owner_replaces_during_a_restore_is_not_skipped(mut site: Site) {
+    let minio = Minio::start().await;
+    minio.attach(hurry(&mut site), "p", minio.port);
+    let mut node = site.node().await;
+    node.store(about(["ann", "bob"])).await;
+    node.restart().await;
+
+    let (proxy, mut drill) = (Proxy::to(minio.port).await, Site::embedded());
+    minio.attach(&mut drill, "p", proxy.port);
+    proxy.hold_next(b"/entries/0");
+    let replace = async {
+        until("the restore to be held", async || proxy.is_holding()).await;
+        assert_eq!(erase(&node, json!({ "q": "ann" })).await, 1);
+        proxy.let_go();
+    };
+    let (ran, ()) = tokio::join!(drill.run(&["restore", "--skip-damaged"]), replace);
+    ran.expect(1, &["has replaced an object", "intact"]);
+    drill.run(&["restore"]).await.expect(0, &["Restored main"]);
+}
+
+async fn commits_go_on_after_a_start_while_damage_to_the_store_prevents_a_checkpoint(
+    mut site: Site,
+) {
+    to_folder(site.set("API_KEY", "a-key-of-the-operator"));
+    let mut node = site.node().await;
+    let (revoked, path) = node.new_key(json!({ "name": "revoked", "scopes": ["read"] })).await;
+    node.post("/events", format!("{}\nnot json", app("a"))).await.expect(202);
+    let letters = node.wait_for_letters(1).await;
+    node.stop().await;
+
+    // The backup is off while the key is revoked, so only a comparison at the next start shows that.
+    let url = site.environment.remove("BACKUP_URL").unwrap();
+    let mut node = site.node().await;
+    node.delete(&path).await.expect(204);
+    node.stop().await;
+    site.sqlite().execute("UPDATE dead_letters SET headers = 'not json'", []).unwrap();
+    site.environment.insert("BACKUP_URL".into(), url);
+    let mut node = site.node().await;
+    until("the warning", async || {
+        node.stats().await["backup"]["error"].to_string().contains("writes no checkpoint")
+    })
+    .await;
+    let head = wait_for_backup(&node).await;
+    node.end(Signal::KILL).await;
+
+    let next = successor(&site, Kind::Embedded).await;
+    let restored = next.node().await;
+    assert_eq!(restored.stats().await["head"], head);
+    assert_eq!(restored.wait_for_letters(1).await, letters);
+    assert_eq!(restored.with_key(revoked.key.as_deref()).get("/events").await.status, 401);
 }

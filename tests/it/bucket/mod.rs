@@ -25,6 +25,7 @@ use crate::{
 crate::on_both_backends!(
     a_node_that_is_killed_comes_back_from_minio_on_an_empty_store,
     the_fixture_is_restored_whole,
+    a_synchronous_backup_has_the_events_that_were_parked,
 );
 crate::on_backend!(embedded: every_stream_is_restored_and_entries_has_each_entry_once);
 
@@ -111,6 +112,20 @@ async fn a_node_that_is_killed_comes_back_from_minio_on_an_empty_store(mut site:
     assert_eq!(column(items(&pulled["data"]), "/seq"), seqs(4201..=head));
     let resent = new.log().await[7]["raw"].clone();
     assert_eq!(new.store(json!([resent, app("new")])).await["seqs"], json!([8, head + 1]));
+}
+
+async fn a_synchronous_backup_has_the_events_that_were_parked(mut site: Site) {
+    to_folder(site.set("THROUGHLINE__BACKUP__SYNCHRONOUS", true));
+    let (mut node, events) = (site.node().await, apps(3000));
+    node.store(&events).await;
+    let conflicts =
+        items(&events).iter().map(|event| with(event.clone(), "source", json!("other")));
+    node.post("/events", Value::from_iter(conflicts)).await.expect(202);
+    node.end(Signal::KILL).await;
+
+    let next = successor(&site, Kind::Embedded).await;
+    next.run(&["restore"]).await.expect(0, &["up to seq 3000"]);
+    next.node().await.wait_for_stat("/failedCount", 3000).await;
 }
 
 async fn every_stream_is_restored_and_entries_has_each_entry_once(mut site: Site) {

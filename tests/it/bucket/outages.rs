@@ -1,6 +1,9 @@
 //! A bucket that is down, missing or closed to the node.
 
+use std::time::Duration;
+
 use serde_json::json;
+use tokio::time::sleep;
 
 use super::{hurry, successor, wait_for_backup};
 use crate::support::{
@@ -21,6 +24,8 @@ crate::on_both_backends!(
 crate::on_backend!(embedded:
     an_empty_node_names_why_it_cannot_read_the_bucket,
     a_bad_url_is_refused_and_never_repeated,
+    a_synchronous_node_whose_commit_hangs_is_not_ready,
+    a_restore_waits_out_an_outage,
 );
 
 async fn an_outage_stops_only_a_synchronous_node(mut site: Site) {
@@ -48,6 +53,39 @@ async fn an_outage_stops_only_a_synchronous_node(mut site: Site) {
     proxy.restore();
     until("the node to be ready", async || node.is_ready().await).await;
     node.post("/events", app("kept")).await.expect(202);
+}
+
+async fn a_synchronous_node_whose_commit_hangs_is_not_ready(mut site: Site) {
+    let minio = Minio::start().await;
+    let proxy = Proxy::to(minio.port).await;
+    minio.attach(site.set("THROUGHLINE__BACKUP__SYNCHRONOUS", true), "p", proxy.port);
+    let node = site.node().await;
+    wait_for_backup(&node).await;
+    proxy.hold_next(b"/commits/");
+    node.post("/events", app("in doubt")).await.problem(503, "lacks it so far");
+    node.wait_until_down("backup", "no commit").await;
+    proxy.let_go();
+    until("the node to be ready", async || node.is_ready().await).await;
+}
+
+async fn a_restore_waits_out_an_outage(mut site: Site) {
+    let minio = Minio::start().await;
+    let proxy = Proxy::to(minio.port).await;
+    minio.attach(hurry(&mut site), "p", proxy.port);
+    let mut old = site.node().await;
+    old.store(apps(5)).await;
+    old.stop().await;
+
+    proxy.hold_next(b"/entries/0");
+    let next = successor(&site, Kind::Embedded).await;
+    let mut new = Node::spawn(next.command(), &next);
+    until("the restore to be held", async || proxy.is_holding()).await;
+    proxy.cut();
+    // This outlasts the client's own retries, and a renewal of the lease.
+    sleep(Duration::from_secs(3)).await;
+    proxy.restore();
+    new.wait_until_ready().await;
+    assert_eq!(wait_for_backup(&new).await, 6);
 }
 
 async fn an_empty_node_names_why_it_cannot_read_the_bucket(mut site: Site) {

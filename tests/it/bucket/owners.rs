@@ -10,10 +10,14 @@ use crate::support::{
     node::Node,
     process::Signal,
     site::{Kind, Site},
+    until,
 };
 
 crate::on_both_backends!(a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing);
-crate::on_backend!(embedded: an_older_copy_of_the_disk_is_refused);
+crate::on_backend!(embedded:
+    an_older_copy_of_the_disk_is_refused,
+    an_owner_that_has_slept_through_all_kept_claims_deletes_nothing,
+);
 crate::on_backend!(services: any_node_of_the_store_carries_on_and_answers_synchronously);
 
 async fn a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing(mut site: Site) {
@@ -38,6 +42,28 @@ async fn a_second_node_is_refused_and_an_owner_that_wakes_overwrites_nothing(mut
     old.respawn();
     assert_eq!(old.exit_code().await, Some(78));
     assert_eq!((files_in(&folder), warehouse(&folder.join("main"))), (before, log));
+}
+
+async fn an_owner_that_has_slept_through_all_kept_claims_deletes_nothing(mut site: Site) {
+    let folder = to_folder(&mut site);
+    let old = site.node().await;
+    wait_for_backup(&old).await;
+    old.process.signal(Signal::STOP);
+    let next = successor(&site, Kind::Embedded).await;
+    let mut second = next.node().await;
+    second.store(apps(2)).await;
+    second.stop().await;
+
+    // A hundred later claims would have left only the last checkpoint and the commit after it.
+    let mut commits = files_in(&folder.join("main/commits"));
+    let far_ahead = folder.join("main/commits").join(format!("{:020}", 1_000_000));
+    fs::rename(commits.pop().unwrap(), far_ahead).unwrap();
+    commits.into_iter().for_each(|commit| fs::remove_file(commit).unwrap());
+    let entries = files_in(&folder.join("main/entries"));
+    old.process.signal(Signal::CONT);
+    old.post("/erasures", json!({ "filter": { "q": "marker" } })).await.expect(202);
+    until("the error", async || old.stats().await["backup"]["error"].is_string()).await;
+    assert_eq!(files_in(&folder.join("main/entries")), entries);
 }
 
 async fn an_older_copy_of_the_disk_is_refused(mut site: Site) {

@@ -31,6 +31,10 @@ impl Barrier {
     pub async fn pass(&self) {
         let mut ticket = 0;
         self.taken.send_modify(|last| (ticket, *last) = (*last + 1, *last + 1));
+        self.wait_until_served(ticket).await;
+    }
+
+    pub async fn wait_until_served(&self, ticket: u64) {
         let _ = self.served.subscribe().wait_for(|served| *served >= ticket).await;
     }
 
@@ -74,10 +78,9 @@ impl Barrier {
     ) -> Result<Infallible> {
         loop {
             self.wait_for_caller().await;
-            let (local, mut served) = (self.last_ticket(), self.served.subscribe());
+            let local = self.last_ticket();
             if is_here() {
-                let _ =
-                    timeout(self.poll_interval, served.wait_for(|served| *served >= local)).await;
+                let _ = timeout(self.poll_interval, self.wait_until_served(local)).await;
                 continue;
             }
             let ticket = self.stored_taken.load(store).await? + 1;

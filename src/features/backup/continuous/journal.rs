@@ -179,10 +179,15 @@ impl Journal {
     /// Finds out what the bucket has, which may include the uploads of an owner that has crashed.
     /// No upload may be in progress.
     pub async fn list_objects(&self) -> Result<()> {
-        let (_no_commits, mut objects) = (self.tip.lock().await, BTreeMap::new());
+        let (tip, mut objects) = (self.tip.lock().await, BTreeMap::new());
         for folder in FOLDERS {
             self.bucket.remove_unfinished_files(folder);
             objects.extend(self.bucket.list(folder).await?);
+        }
+        // Only the latest claims are kept, so an owner that slept through more of them has found its
+        // next number free. It must not go on to delete its successors' objects.
+        if objects.keys().any(|name| Commit::number_of(name) > Some(tip.stamp.number)) {
+            return Err(BucketError::Conflict);
         }
         *self.objects.lock() = objects;
         Ok(())

@@ -1,9 +1,10 @@
 //! Follows the log into the backup. Each entry is compressed once. It goes into the next commit, and
 //! its frame is kept until the frames fill a file for `entries/`.
 
-use std::mem::take;
+use std::{mem::take, time::Duration};
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use super::{
     error::Result,
@@ -15,6 +16,8 @@ use crate::{
     storage::log::{LogRead, Tail},
 };
 
+/// `entries/` is promised to be at most five minutes behind, however long a checkpoint takes.
+const MAX_UNFILED_TIME: Duration = Duration::from_mins(4);
 const FRAME_TEXT_BYTES: usize = 1 << 20;
 /// Text that compresses better than this counts as if it did not, which bounds a file's text.
 const MAX_RATIO: u64 = 16;
@@ -40,6 +43,8 @@ pub(super) struct LogCopy {
     file_bytes: u64,
     /// The frames have the entries after this seq.
     filed_through: Seq,
+    /// When the oldest entry was read that no file has yet.
+    unfiled_since: Option<Instant>,
     frames: Vec<u8>,
     frames_text_bytes: u64,
     /// The entries that follow the frames.
@@ -49,9 +54,18 @@ pub(super) struct LogCopy {
 }
 
 impl LogCopy {
-    pub fn after(files: Vec<EntryFile>, file_bytes: u64) -> Self {
-        let cursor = files.last().map_or(0, |last| last.last);
-        Self { files, cursor, filed_through: cursor, file_bytes, ..Self::default() }
+    /// Goes on after `files`, which earlier commits list, or after the retention mark if that is later.
+    pub fn after(files: Vec<EntryFile>, trimmed: Seq, file_bytes: u64) -> Self {
+        let (cursor, committed_files) =
+            (files.last().map_or(0, |last| last.last).max(trimmed), files.len());
+        Self {
+            files,
+            cursor,
+            filed_through: cursor,
+            file_bytes,
+            committed_files,
+            ..Self::default()
+        }
     }
 
     /// Reads the log up to `head` or further, and uploads each file that this fills.
@@ -65,12 +79,12 @@ impl LogCopy {
                         self.text.push(b'\n');
                     }
                     self.cursor = through;
+                    self.unfiled_since.get_or_insert_with(Instant::now);
                 }
                 LogRead::Damaged(through) => self.cursor = through,
                 LogRead::Trimmed(cursor) => {
-                    let empty = Self::after(Vec::new(), self.file_bytes);
-                    (*self, followed) =
-                        (Self { cursor, filed_through: cursor, ..empty }, Followed::Overtaken);
+                    *self = Self::after(Vec::new(), cursor, self.file_bytes);
+                    followed = Followed::Overtaken;
                 }
             }
             if self.text.len() as u64 >= self.file_bytes.min(FRAME_TEXT_BYTES as u64) {
@@ -83,8 +97,13 @@ impl LogCopy {
         Ok(followed)
     }
 
+    pub fn is_file_overdue(&self) -> bool {
+        self.unfiled_since.is_some_and(|since| since.elapsed() >= MAX_UNFILED_TIME)
+    }
+
     /// Uploads the entries that no file has yet.
     pub async fn end_file(&mut self, journal: &Journal) -> Result<()> {
+        self.unfiled_since = None;
         self.end_frame().await?;
         if !self.frames.is_empty() {
             let (content, text_bytes) = (take(&mut self.frames), take(&mut self.frames_text_bytes));

@@ -17,6 +17,7 @@ mod pieces;
 mod restore;
 mod schedule;
 mod snapshot;
+mod state_copy;
 mod status;
 mod task;
 mod tidy;

@@ -54,10 +54,17 @@ impl Manifest {
         }
         pieces
     }
+
+    /// Whether `error` is about one of this backup's objects. An object that a living owner has
+    /// replaced and deleted since an earlier manifest is not among them.
+    pub(super) fn is_damaged_by(&self, error: &BucketError) -> bool {
+        let BucketError::Damaged { object, .. } = error else { return false };
+        self.pieces().iter().any(|(_, piece)| object.ends_with(&piece.name()))
+    }
 }
 
 impl Piece {
-    pub fn name(&self) -> String {
+    fn name(&self) -> String {
         match self {
             Self::Object(object) => object.name.clone(),
             Self::InCommit(number, _) => Commit::name(*number),

@@ -123,7 +123,11 @@ impl Restore<'_> {
             let mut batches = pin!(read_pieces(bucket, pieces));
             while let Some(batch) = batches.next().await {
                 let batch = match batch {
-                    Err(error) if error.is_damage() && on_damage == OnDamage::Skip => {
+                    Err(error) if error.is_damage() => {
+                        check_not_replaced(bucket, &error).await?;
+                        if on_damage == OnDamage::Fail {
+                            return Err(error.into());
+                        }
                         damage.push(error);
                         continue;
                     }
@@ -156,4 +160,17 @@ impl Restore<'_> {
         state::IMPORTING.save(store, 2, &false).await?;
         Ok(Restored { header, damage })
     }
+}
+
+/// An object that a living owner has replaced is intact in its successor, and must not be skipped.
+async fn check_not_replaced(bucket: &Bucket, damage: &BucketError) -> Result<(), BackupError> {
+    if Manifest::read(bucket).await?.is_damaged_by(damage) {
+        return Ok(());
+    }
+    Err(format!(
+        "the node that owns the backup at {} has replaced an object during the restore. The backup \
+         is intact. Run the restore again, or stop that node first",
+        bucket.url()
+    )
+    .into())
 }

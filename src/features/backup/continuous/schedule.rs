@@ -13,7 +13,6 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_COMMITS: u64 = 500;
 /// Snapshots take about one part in this many of the time, as far as `MAX_CHECKPOINT_INTERVAL` allows.
 const SNAPSHOT_TIME_FACTOR: u32 = 30;
-/// A checkpoint completes `entries/`, which is promised to be at most five minutes behind.
 const MAX_CHECKPOINT_INTERVAL: Duration = Duration::from_mins(4);
 const LISTING_INTERVAL: Duration = Duration::from_hours(1);
 

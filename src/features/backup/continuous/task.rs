@@ -1,6 +1,6 @@
 //! The backup's tasks on a node, and what requests and erasures wait for.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::OptionFuture;
@@ -26,6 +26,8 @@ use crate::{
 
 /// A synchronous write gets a 503 if the backup does not have it within this time.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A write that only a checkpoint records may wait for two of them, which are slow on a large store.
+const STEERING_TIMEOUT: Duration = Duration::from_secs(120);
 /// A stopping node tries this long for the lease, in case the backup's node has stopped before it.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
@@ -81,6 +83,22 @@ impl Backup {
             Err(error) = journal.keep_alive() => Err(error),
             Some(Err(error)) = commits => Err(error.into()),
             Some(Err(error)) = purges => Err(error.into()),
+            never = self.report_stalls() => match never {},
+        }
+    }
+
+    /// A backup that fails no request can still keep synchronous writes waiting, above all while it
+    /// uploads a large store for the first time.
+    async fn report_stalls(&self) -> Infallible {
+        loop {
+            self.commits.wait_for_caller().await;
+            let served = self.commits.wait_until_served(self.commits.last_ticket());
+            if timeout(WRITE_TIMEOUT, served).await.is_err() && self.failure().is_none() {
+                self.report_failure(format!(
+                    "no commit has been made for {WRITE_TIMEOUT:?}: the backup is still being \
+                     uploaded, or the bucket is slow"
+                ));
+            }
         }
     }
 }
@@ -148,8 +166,11 @@ impl WriteGate for Backup {
     }
 
     async fn pass(&self, kind: WriteKind) -> Result<(), Problem> {
-        let barrier = if kind == WriteKind::Ordinary { &self.commits } else { &self.purges };
-        timeout(WRITE_TIMEOUT, barrier.pass()).await.map_err(|_| {
+        let (barrier, limit) = match kind {
+            WriteKind::Ordinary => (&self.commits, WRITE_TIMEOUT),
+            WriteKind::Steering => (&self.purges, STEERING_TIMEOUT),
+        };
+        timeout(limit, barrier.pass()).await.map_err(|_| {
             Problem::unavailable("the write is stored, but the synchronous backup lacks it so far")
         })
     }

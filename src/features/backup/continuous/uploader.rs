@@ -4,16 +4,16 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
-    Backup,
+    Backup, Manifest,
     changes::Changes,
     error::{BucketError, Result},
-    format::{Change, Commit, Lines, Object},
+    format::{Change, Lines, Object},
     journal::{CommitKind, Journal},
     log_copy::{Followed, LogCopy},
     ownership::Revisions,
@@ -35,8 +35,11 @@ use crate::{
 
 /// Under load, the log is read this many entries at a time, while they are still in memory.
 const FOLLOW_ENTRIES: Seq = 2000;
-/// A clean stop takes no snapshot if the last one took longer than this.
-const MAX_FINAL_SNAPSHOT: Duration = Duration::from_secs(2);
+/// A clean stop waits this long for a last checkpoint, and otherwise ends with an addition.
+const FINAL_SNAPSHOT_TIME: Duration = Duration::from_secs(2);
+/// After a clean stop, the other nodes of a shared store have this long to carry on, before another
+/// store may take over.
+const HANDOVER_LEASE: Duration = Duration::from_secs(5);
 
 pub(super) struct Uploader<'a> {
     backup: &'a Backup,
@@ -49,12 +52,19 @@ pub(super) struct Uploader<'a> {
     /// The parts that have been uploaded since that checkpoint.
     newer_parts: Vec<Object>,
     erased_through: Seq,
-    /// The head, the relay's cursor and the totals' seq in the last commit.
-    committed: [Seq; 3],
+    committed: Reached,
     /// Why the last snapshot was given up, if the store is damaged.
     store_damage: Option<String>,
     schedule: Schedule,
     snapshot: Option<RunningSnapshot>,
+}
+
+/// The seqs in a commit's header.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Reached {
+    head: Seq,
+    relayed: Seq,
+    totalled: Seq,
 }
 
 struct RunningSnapshot {
@@ -63,7 +73,8 @@ struct RunningSnapshot {
 }
 
 impl<'a> Uploader<'a> {
-    /// Goes on from the files of the last checkpoint. Whatever came later is read from the store again.
+    /// Adds to the journal at once, without waiting for a new checkpoint. The entries that no file has
+    /// are read from the store again.
     pub async fn resume(backup: &'a Backup, journal: Arc<Journal>) -> Result<Self> {
         let mut this = Self {
             backup,
@@ -73,20 +84,29 @@ impl<'a> Uploader<'a> {
             lines: Lines::default(),
             newer_parts: Vec::new(),
             erased_through: 0,
-            committed: [0; 3],
+            committed: Reached::default(),
             store_damage: None,
             schedule: Schedule::default(),
             snapshot: None,
         };
-        let read = |number| Commit::read(&this.journal.bucket, number);
-        match OptionFuture::from(this.journal.stamp().await.checkpoint.map(read)).await {
-            Some(Ok(Commit { change: Some(change), .. })) => {
-                this.log = LogCopy::after(change.files, backup.source.file_bytes);
-                (this.lines, this.erased_through) =
-                    (change.snapshot.unwrap_or_default(), change.erased_through);
+        if this.journal.stamp().await.checkpoint.is_none() {
+            this.start_over().await?;
+            return Ok(this);
+        }
+        let mut manifest = Manifest::read(&this.journal.bucket).await?;
+        match (manifest.header, manifest.damage.pop()) {
+            (_, Some(damage)) => this.start_over_if_damage(damage).await?,
+            (None, None) => this.start_over().await?,
+            (Some(header), None) => {
+                let trimmed = header.marks.trimmed.through;
+                this.log = LogCopy::after(manifest.files, trimmed, backup.source.file_bytes);
+                this.changes = Some(Changes::after(&header));
+                this.erased_through = manifest.erased_through;
+                let mut lines = manifest.lines.into_iter().map(|(_, lines)| lines);
+                this.lines = lines.next().unwrap_or_default();
+                this.newer_parts = lines.flat_map(|lines| lines.parts).collect();
+                this.schedule.has_additions = true;
             }
-            Some(Err(error)) => this.start_over_if_damage(error).await?,
-            _ => this.start_over().await?,
         }
         Ok(this)
     }
@@ -105,7 +125,7 @@ impl<'a> Uploader<'a> {
         // The entries that are read from now on already show every erasure that is done.
         let head = source.readers.tail.fresh_head().await?;
         self.erased_through = if Erasures::are_running(&*source.store).await? { 0 } else { head };
-        self.log = LogCopy::after(Vec::new(), source.file_bytes);
+        self.log = LogCopy::after(Vec::new(), 0, source.file_bytes);
         (self.changes, self.lines, self.newer_parts) = Default::default();
         Ok(())
     }
@@ -126,7 +146,7 @@ impl<'a> Uploader<'a> {
                 biased;
                 () = stop.cancelled() => return self.finish().await,
                 Some(taken) = snapshot => self.end_snapshot(taken?).await?,
-                _ = ticks.tick(), if has_checkpoint => self.commit_if_written_to().await?,
+                _ = ticks.tick() => self.tick().await?,
                 () = commits.wait_for_caller(), if has_checkpoint => {
                     self.commit(CommitKind::Addition).await?;
                 }
@@ -141,29 +161,29 @@ impl<'a> Uploader<'a> {
     /// Sends the rest, and then completes `entries/`.
     async fn finish(mut self) -> Result<()> {
         self.schedule.want_cursors();
-        if self.changes.is_some() && self.schedule.snapshot_duration > MAX_FINAL_SNAPSHOT {
-            self.follow(self.backup.source.readers.tail.fresh_head().await?).await?;
-            self.snapshot = None;
-            self.log.end_file(&self.journal).await?;
-            self.commit(CommitKind::Addition).await?;
-            self.delete_garbage().await?;
-        } else {
-            self.commit(CommitKind::Addition).await?;
-            // A snapshot that is running has begun too early to cover everything.
-            self.wait_for_snapshot().await?;
-            self.start_snapshot().await?;
-            self.wait_for_snapshot().await?;
-        }
-        // Another node of a shared store may go on, and no other store must come before that node.
+        self.commit(CommitKind::Addition).await?;
+        let deadline = Instant::now() + FINAL_SNAPSHOT_TIME;
+        // A snapshot that is running has begun too early to cover everything.
+        self.wait_for_snapshot(deadline).await?;
+        self.start_snapshot().await?;
+        self.wait_for_snapshot(deadline).await?;
+        // Without a new checkpoint, this commit lists the last file.
+        self.commit(CommitKind::Addition).await?;
+
         let Backup { source, destination, .. } = self.backup;
-        let lease = if source.store.is_shared() { destination.spec.lease } else { Duration::ZERO };
-        self.journal.close(lease).await
+        let lease = if source.store.is_shared() { HANDOVER_LEASE } else { Duration::ZERO };
+        self.journal.close(lease.min(destination.spec.lease)).await?;
+        self.delete_garbage().await
     }
 
-    async fn wait_for_snapshot(&mut self) -> Result<()> {
+    /// Gives the snapshot up at `deadline`, unless nothing can be committed without it.
+    async fn wait_for_snapshot(&mut self, deadline: Instant) -> Result<()> {
         let Some(running) = &mut self.snapshot else { return Ok(()) };
-        let taken = (&mut running.task).await?;
-        self.end_snapshot(taken).await
+        tokio::select! {
+            taken = &mut running.task => return self.end_snapshot(taken?).await,
+            () = sleep_until(deadline), if self.changes.is_some() => self.snapshot = None,
+        }
+        Ok(())
     }
 
     async fn needs_checkpoint(&self) -> bool {
@@ -216,7 +236,7 @@ impl<'a> Uploader<'a> {
             Ok(snapshot) => snapshot,
             Err(BucketError::Store(error @ StoreError::Damaged(_))) if self.changes.is_some() => {
                 self.store_damage = Some(error.to_string());
-                self.backup.report_success(self.committed[0], self.store_damage.clone());
+                self.backup.report_success(self.committed.head, self.store_damage.clone());
                 return Ok(());
             }
             Err(error) => return self.start_over_if_damage(error).await,
@@ -258,7 +278,10 @@ impl<'a> Uploader<'a> {
         files.chain(&self.lines.parts).chain(&self.newer_parts)
     }
 
-    async fn commit_if_written_to(&mut self) -> Result<()> {
+    async fn tick(&mut self) -> Result<()> {
+        if self.log.is_file_overdue() {
+            self.log.end_file(&self.journal).await?;
+        }
         if self.schedule.is_commit_due(self.backup.source.store.write_count()) {
             self.commit(CommitKind::Addition).await?;
         }
@@ -282,7 +305,8 @@ impl<'a> Uploader<'a> {
         }
 
         let (files, entries) = self.log.take_uncommitted().await?;
-        let reached = [self.log.cursor, marks.relayed, marks.totals.seq];
+        let reached =
+            Reached { head: self.log.cursor, relayed: marks.relayed, totalled: marks.totals.seq };
         let is_new = reached != self.committed || !files.is_empty() || lines != Lines::default();
         if is_new || kind == CommitKind::Checkpoint {
             let snapshot = (kind == CommitKind::Checkpoint).then(|| self.lines.clone());

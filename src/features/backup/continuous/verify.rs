@@ -4,12 +4,7 @@ use std::pin::pin;
 
 use futures_util::StreamExt;
 
-use super::{
-    Bucket, Manifest,
-    error::{BucketError, Result},
-    format::Commit,
-    pieces::read_pieces,
-};
+use super::{Bucket, Manifest, error::Result, format::Commit, pieces::read_pieces};
 use crate::features::backup::line::{Header, Line};
 
 /// Returns the manifest, with every damaged object in its `damage`. `progress` is called with how
@@ -30,13 +25,8 @@ pub async fn verify(bucket: &Bucket, progress: &dyn Fn(u64, u64)) -> Result<Mani
         }
     }
     if !damage.is_empty() {
-        // An object that the owner has replaced and deleted since is no damage.
-        let needed = Manifest::read(bucket).await?.pieces();
-        let needed: Vec<_> = needed.iter().map(|(_, piece)| piece.name()).collect();
-        let is_needed = |object: &str| needed.iter().any(|name| object.ends_with(name));
-        damage.retain(
-            |error| matches!(error, BucketError::Damaged { object, .. } if is_needed(object)),
-        );
+        let newest = Manifest::read(bucket).await?;
+        damage.retain(|error| newest.is_damaged_by(error));
     }
     let claims = manifest.tip.iter().flat_map(|tip| &tip.claims);
     for number in claims.filter(|number| Some(**number) < manifest.checkpoint()) {

@@ -23,14 +23,15 @@ use crate::{
     runtime::outage::TaskError,
     storage::{
         Order, Result, Select, Store, StoreError,
+        log::damage::unless_damaged,
         state::{self, Trimmed},
         trimming::Step,
     },
 };
 
 pub use holds::{HOLD_PREFIX, Hold};
+use removal::STEP_ENTRIES;
 pub use removal::{Claim, Claimants, Removal};
-use removal::{STEP_ENTRIES, unless_damaged};
 
 const HEAD_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -19,7 +19,7 @@ use crate::{
     runtime::outage::TaskError,
     storage::{
         Result, Store, StoreError,
-        log::{read_kept, read_seqs},
+        log::{damage::unless_damaged, read_kept, read_seqs},
         state,
         trimming::Step,
     },
@@ -52,18 +52,11 @@ pub struct Claim {
     pub bytes: u64,
 }
 
+/// Entries on or next to a damaged page cannot be removed. They stay below the retention mark, where
+/// no reader sees them.
 pub struct Removal {
     pub store: Arc<dyn Store>,
     pub claimants: Arc<dyn Claimants>,
-}
-
-/// Entries on or next to a damaged page cannot be removed. They stay below the retention mark, where
-/// no reader sees them.
-pub(super) fn unless_damaged(removed: Result<()>) -> Result<()> {
-    match removed {
-        Err(StoreError::Damaged(_)) => Ok(()),
-        removed => removed,
-    }
 }
 
 impl Removal {
@@ -188,7 +181,8 @@ impl Removal {
             return self.remove_events(range, entries).await;
         }
         let events = unowed.iter().filter(|entry| entry.record_change().is_none());
-        unless_damaged(self.remove_entries(events.map(|entry| entry.seq()).collect()).await)
+        unless_damaged(self.remove_entries(events.map(|entry| entry.seq()).collect()).await)?;
+        Ok(())
     }
 
     /// Returns the entries that no subscriber both holds and is owed.
