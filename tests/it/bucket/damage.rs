@@ -1,10 +1,11 @@
 //! Objects that are missing, cut short or altered, and damage to the store that is backed up.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use serde_json::json;
+use tokio::time::timeout;
 
-use super::{files_in, hurry, successor, to_folder, wait_for_backup};
+use super::{files_in, hurry, successor, to_folder, wait_for_backup, warehouse};
 use crate::{
     erasure::erase,
     support::{
@@ -20,6 +21,7 @@ use crate::{
 crate::on_backend!(embedded:
     damage_is_named_and_the_rest_can_be_restored,
     an_object_that_the_owner_replaces_during_a_restore_is_not_skipped,
+    entries_that_only_commits_have_outlast_their_loss_in_the_store,
     commits_go_on_after_a_start_while_damage_to_the_store_prevents_a_checkpoint,
 );
 
@@ -113,11 +115,14 @@ async fn commits_go_on_after_a_start_while_damage_to_the_store_prevents_a_checkp
     node.stop().await;
     site.sqlite().execute("UPDATE dead_letters SET headers = 'not json'", []).unwrap();
     site.environment.insert("BACKUP_URL".into(), url);
-    let mut node = site.node().await;
+    let mut node = site.set("THROUGHLINE__BACKUP__SYNCHRONOUS", true).node().await;
     until("the warning", async || {
         node.stats().await["backup"]["error"].to_string().contains("writes no checkpoint")
     })
     .await;
+    // A discard waits for a checkpoint, which must not cost the backup its good copy.
+    let discard = node.delete("/dead-letters?reason=id_conflict");
+    assert!(timeout(Duration::from_secs(2), discard).await.is_err());
     let head = wait_for_backup(&node).await;
     node.end(Signal::KILL).await;
 
@@ -126,4 +131,18 @@ async fn commits_go_on_after_a_start_while_damage_to_the_store_prevents_a_checkp
     assert_eq!(restored.stats().await["head"], head);
     assert_eq!(restored.wait_for_letters(1).await, letters);
     assert_eq!(restored.with_key(revoked.key.as_deref()).get("/events").await.status, 401);
+}
+
+async fn entries_that_only_commits_have_outlast_their_loss_in_the_store(mut site: Site) {
+    let folder = to_folder(&mut site);
+    let mut node = site.node().await;
+    wait_for_backup(&node).await;
+    node.store(apps(3)).await;
+    wait_for_backup(&node).await;
+    let log = node.log().await;
+    node.end(Signal::KILL).await;
+    site.delete_entries(2..=4).await;
+    node.revive().await;
+    node.stop().await;
+    assert_eq!(warehouse(&folder.join("main")), log);
 }

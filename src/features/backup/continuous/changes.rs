@@ -12,12 +12,13 @@ use uuid::Uuid;
 
 use super::{
     error::Result,
+    format::Copied,
     parts::PartWriter,
     state_copy::{DEFINITIONS, StateCopy},
 };
 use crate::{
     broker::QueueContents,
-    event::{MAX_SEQ, Seq},
+    event::MAX_SEQ,
     features::{
         alerts,
         backup::{
@@ -53,22 +54,20 @@ pub(super) enum Scope {
 #[derive(Default)]
 pub(super) struct Changes {
     pub marks: Marks,
+    pub copied: Copied,
     state: StateCopy,
-    /// The id of the newest message of the embedded queues that has been looked at.
-    messages_through: u64,
-    audited_through: Seq,
     /// The backup has the dead letters up to this id, and those in `recent_letters`.
     letters_through: Option<Uuid>,
     recent_letters: BTreeSet<Uuid>,
 }
 
 impl Changes {
-    /// Goes on after a commit of an earlier process. Its header does not say exactly what the backup
-    /// has, so the next commit repeats the state and the queues, and some audit lines and letters.
-    pub fn after(header: &Header) -> Self {
+    /// Goes on after a commit of an earlier process. The journal does not say which versions of the
+    /// state and which letters it has, so the next commit repeats the state and the newest letters.
+    pub fn after(header: &Header, copied: Copied) -> Self {
         Self {
             marks: header.marks.clone(),
-            audited_through: header.marks.relayed,
+            copied,
             letters_through: Some(letter_id_before(header.exported_at)),
             ..Self::default()
         }
@@ -133,19 +132,19 @@ impl Changes {
         queues: Option<&dyn QueueContents>,
     ) -> Result<()> {
         if let Some(queues) = queues {
-            self.messages_through = writer.messages(queues, self.messages_through).await?;
+            self.copied.messages = writer.messages(queues, self.copied.messages).await?;
         }
         Ok(())
     }
 
     async fn write_audit(&mut self, writer: &mut Writer<'_>) -> Result<()> {
-        let new = self.audited_through + 1..=MAX_SEQ;
+        let new = self.copied.audit + 1..=MAX_SEQ;
         let last = match writer.store.audit(new, Order::NewestFirst, 1).await {
             Err(StoreError::Damaged(_)) => Some(writer.store.head().await?),
             newest => newest?.first().map(|line| line.seq),
         };
         if let Some(last) = last {
-            writer.audit(std::mem::replace(&mut self.audited_through, last) + 1..=last).await?;
+            writer.audit(std::mem::replace(&mut self.copied.audit, last) + 1..=last).await?;
         }
         Ok(())
     }

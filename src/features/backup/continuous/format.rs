@@ -30,7 +30,6 @@ use crate::{
 pub(super) const COMMITS: &str = "commits";
 pub(super) const ENTRIES: &str = "entries";
 pub(super) const PARTS: &str = "parts";
-pub(super) const FOLDERS: [&str; 3] = [COMMITS, ENTRIES, PARTS];
 pub(super) const EXTENSION: &str = ".jsonl.zst";
 const COMPRESSION_LEVEL: i32 = 1;
 
@@ -114,6 +113,8 @@ pub(super) struct Change {
     pub header: Header,
     /// The files have been erased as every notice of an erasure up to this seq asks.
     pub erased_through: Seq,
+    #[serde(default)]
+    pub copied: Copied,
     pub files: Vec<EntryFile>,
     /// The compressed entries that follow the files, and that no earlier commit has.
     #[serde(skip)]
@@ -122,6 +123,14 @@ pub(super) struct Change {
     pub snapshot: Option<Lines>,
     /// What has changed since the commit before, or since the snapshot.
     pub lines: Lines,
+}
+
+/// How far the commit's owner has copied what is numbered in its own store. A restore does not need it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Copied {
+    /// The id of the newest message of the embedded queues that has been looked at.
+    pub messages: u64,
+    pub audit: Seq,
 }
 
 /// Compressed lines of an export. The commit itself holds those that follow the last part.

@@ -21,7 +21,7 @@ use uuid::Uuid;
 use super::{
     Bucket, Identity,
     error::{BucketError, Result},
-    format::{Change, Commit, FOLDERS, Object, Stamp},
+    format::{COMMITS, Change, Commit, ENTRIES, Object, PARTS, Stamp},
     manifest::read_tip,
 };
 
@@ -180,7 +180,8 @@ impl Journal {
     /// No upload may be in progress.
     pub async fn list_objects(&self) -> Result<()> {
         let (tip, mut objects) = (self.tip.lock().await, BTreeMap::new());
-        for folder in FOLDERS {
+        // The commits come last, so that any object of a later owner comes with that owner's claim.
+        for folder in [ENTRIES, PARTS, COMMITS] {
             self.bucket.remove_unfinished_files(folder);
             objects.extend(self.bucket.list(folder).await?);
         }
@@ -198,8 +199,8 @@ impl Journal {
         self.objects.lock().get(&object.name) == Some(&object.bytes)
     }
 
-    /// Deletes what the checkpoint that was just committed does not need. Each object was known
-    /// before that commit succeeded, so none can be a later owner's.
+    /// Deletes the commits before the last checkpoint, and the other known objects that are not
+    /// `needed`. No object of a later owner is ever known.
     pub async fn delete_all_but(&self, needed: HashSet<&str>) -> Result<()> {
         let Stamp { checkpoint, claims, .. } = self.stamp().await;
         let is_needed = |name: &str| match Commit::number_of(name) {

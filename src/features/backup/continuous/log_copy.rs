@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     error::Result,
-    format::{EntryFile, compress_aside},
+    format::{EntryFile, compress_aside, lines_of, seq_of},
     journal::Journal,
 };
 use crate::{
@@ -54,18 +54,34 @@ pub(super) struct LogCopy {
 }
 
 impl LogCopy {
-    /// Goes on after `files`, which earlier commits list, or after the retention mark if that is later.
-    pub fn after(files: Vec<EntryFile>, trimmed: Seq, file_bytes: u64) -> Self {
-        let (cursor, committed_files) =
-            (files.last().map_or(0, |last| last.last).max(trimmed), files.len());
-        Self {
-            files,
-            cursor,
-            filed_through: cursor,
-            file_bytes,
-            committed_files,
-            ..Self::default()
+    pub fn starting_after(cursor: Seq, file_bytes: u64) -> Self {
+        Self { cursor, filed_through: cursor, file_bytes, ..Self::default() }
+    }
+
+    /// Goes on from the files and the frames that earlier commits have, up to `head`. Those entries
+    /// are not read from the store again, which may have trimmed or lost them since.
+    pub fn resume(
+        files: Vec<EntryFile>,
+        frames: Vec<u8>,
+        head: Seq,
+        file_bytes: u64,
+    ) -> Result<Self> {
+        let (mut first, mut frames_text_bytes) = (None, 0);
+        for line in lines_of(&frames)? {
+            let line = line?;
+            first = first.or_else(|| seq_of(&line));
+            frames_text_bytes += line.len() as u64 + 1;
         }
+        let before_frames = first.map_or(head, |first| first - 1);
+        Ok(Self {
+            filed_through: files.last().map_or(before_frames, |file| file.last),
+            committed_files: files.len(),
+            committed_frame_bytes: frames.len(),
+            files,
+            frames,
+            frames_text_bytes,
+            ..Self::starting_after(head, file_bytes)
+        })
     }
 
     /// Reads the log up to `head` or further, and uploads each file that this fills.
@@ -83,7 +99,7 @@ impl LogCopy {
                 }
                 LogRead::Damaged(through) => self.cursor = through,
                 LogRead::Trimmed(cursor) => {
-                    *self = Self::after(Vec::new(), cursor, self.file_bytes);
+                    *self = Self::starting_after(cursor, self.file_bytes);
                     followed = Followed::Overtaken;
                 }
             }

@@ -5,7 +5,7 @@ use futures_util::{StreamExt, stream};
 use super::{
     Bucket,
     error::{BucketError, Result},
-    format::{COMMITS, Change, Commit, ENTRIES, EXTENSION, EntryFile, Lines, PARTS, Stamp},
+    format::{COMMITS, Change, Commit, Copied, ENTRIES, EXTENSION, EntryFile, Lines, PARTS, Stamp},
 };
 use crate::{
     event::Seq,
@@ -23,6 +23,8 @@ pub struct Manifest {
     /// There is no header until the first checkpoint.
     pub(super) header: Option<Header>,
     pub(super) erased_through: Seq,
+    /// What the last change says has been copied, and the owner whose store that is about.
+    pub(super) copied: (String, Copied),
     pub(super) files: Vec<EntryFile>,
     /// The entries that follow the files, each with the number of its commit.
     pub(super) newest_entries: Vec<(u64, bytes::Bytes)>,
@@ -96,7 +98,7 @@ impl Manifest {
                     manifest.unless_damaged(commit)?
                 {
                     has_checkpoint |= stamp.number == first;
-                    manifest.apply(stamp.number, change);
+                    manifest.apply(stamp, change);
                 }
             }
         }
@@ -118,7 +120,8 @@ impl Manifest {
         Ok(None)
     }
 
-    fn apply(&mut self, number: u64, change: Change) {
+    fn apply(&mut self, Stamp { number, owner, .. }: Stamp, change: Change) {
+        self.copied = (owner, change.copied);
         if !change.files.is_empty() {
             self.newest_entries.clear();
         }

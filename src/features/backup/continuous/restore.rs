@@ -89,6 +89,7 @@ impl Restore<'_> {
             let change = Change {
                 header: restored.header.clone(),
                 erased_through,
+                copied: Default::default(),
                 files: Vec::new(),
                 entries: Bytes::new(),
                 snapshot: None,

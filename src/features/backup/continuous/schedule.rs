@@ -79,6 +79,11 @@ impl Schedule {
             || Reading::is_due(self.snapshot, min_pause.max(CHECKPOINT_INTERVAL), write_count)
     }
 
+    /// A snapshot that has met damage will most likely meet it again, so the next is not hurried.
+    pub fn is_retry_due(&self) -> bool {
+        Reading::is_due(self.snapshot, MAX_CHECKPOINT_INTERVAL, None)
+    }
+
     pub fn note_snapshot_start(&mut self, write_count: Option<u64>) {
         self.snapshot = Reading::now(write_count);
     }

@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Source,
@@ -44,14 +45,23 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    pub async fn take(source: Arc<Source>, journal: Arc<Journal>, basis: Basis) -> Result<Self> {
+    /// Returns `None` if `give_up` has ended the work.
+    pub async fn take(
+        source: Arc<Source>,
+        journal: Arc<Journal>,
+        basis: Basis,
+        give_up: CancellationToken,
+    ) -> Result<Option<Self>> {
         let started = Instant::now();
         // The notices are read before the retention mark. So if retention has taken a notice, the
         // mark is past the entries that the notice lists, and the files lose those altogether.
         let erased = erased_seqs(&source, basis.erased_through, basis.head).await?;
         let mut writer =
             Sections::new(&*source.store, PartWriter::new(journal.clone(), &basis.parts));
-        let changes = Changes::write_all(&mut writer, source.queues.as_deref()).await?;
+        let write_all = Changes::write_all(&mut writer, source.queues.as_deref());
+        let Some(changes) = give_up.run_until_cancelled(write_all).await.transpose()? else {
+            return Ok(None);
+        };
         if !writer.losses.is_empty() {
             let lacks = writer.losses.join(", ");
             tracing::error!(lacks, "the store is damaged, and a part of it cannot be backed up");
@@ -67,16 +77,16 @@ impl Snapshot {
         // This comes last, because `entries/` has both the old and the new files until the commit.
         let trimmed = changes.marks.trimmed.through;
         let tidy = Tidy { trimmed, erased: erased.into(), file_bytes: source.file_bytes };
-        let files = tidy.run(&journal, &basis.files).await?;
+        let files = tidy.run(&journal, &basis.files, &give_up).await?;
         let (replaced_files, erased_through) = (basis.files.len(), basis.head);
-        Ok(Self {
+        Ok(files.map(|files| Self {
             files,
             replaced_files,
             erased_through,
             lines,
             changes,
             duration: started.elapsed(),
-        })
+        }))
     }
 }
 

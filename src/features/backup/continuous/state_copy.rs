@@ -26,9 +26,9 @@ pub(super) const DEFINITIONS: [&str; 3] =
 
 /// Remembers which version of each value the backup has, by prefix.
 #[derive(Default)]
-pub(super) struct StateCopy(HashMap<&'static str, Copied>);
+pub(super) struct StateCopy(HashMap<&'static str, KnownValues>);
 
-struct Copied {
+struct KnownValues {
     versions: HashMap<String, u64>,
     /// The count of the prefix's writes, from before the versions were read.
     write_count: Option<u64>,
@@ -45,9 +45,9 @@ impl StateCopy {
             writer.sink.put(Line::Cleared(prefix.into())).await?;
             let mut values = store.state(prefix).await?;
             values.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-            let mut copied = Copied { versions: HashMap::new(), write_count, at };
-            copied.write_values(writer, values).await?;
-            self.0.insert(prefix, copied);
+            let mut known = KnownValues { versions: HashMap::new(), write_count, at };
+            known.write_values(writer, values).await?;
+            self.0.insert(prefix, known);
             return Ok(true);
         };
         // A node of a shared store may have died before it could announce its change.
@@ -72,7 +72,7 @@ impl StateCopy {
     }
 }
 
-impl Copied {
+impl KnownValues {
     async fn write_values(
         &mut self,
         writer: &mut Writer<'_>,

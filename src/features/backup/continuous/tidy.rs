@@ -8,6 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     error::Result,
@@ -29,16 +30,23 @@ pub(super) struct Tidy {
 }
 
 impl Tidy {
-    /// Returns the files that take the place of `files`. The old objects stay in the bucket.
-    pub async fn run(&self, journal: &Journal, files: &[EntryFile]) -> Result<Vec<EntryFile>> {
+    /// Returns the files that take the place of `files`. The old objects stay in the bucket. At
+    /// `give_up` it returns `None`, but never amid an upload, which could leave an unknown file.
+    pub async fn run(
+        &self,
+        journal: &Journal,
+        files: &[EntryFile],
+        give_up: &CancellationToken,
+    ) -> Result<Option<Vec<EntryFile>>> {
         let mut tidied = Vec::new();
         for group in self.groups(files) {
             match group {
                 [file] if !self.is_outdated(file) => tidied.push(file.clone()),
+                _ if give_up.is_cancelled() => return Ok(None),
                 _ => tidied.extend(self.rewrite(journal, group).await?),
             }
         }
-        Ok(tidied)
+        Ok(Some(tidied))
     }
 
     /// Each group becomes one file. Files that retention has taken whole are in no group.

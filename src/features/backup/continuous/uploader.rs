@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::Instrument;
 use uuid::Uuid;
@@ -13,7 +13,7 @@ use super::{
     Backup, Manifest,
     changes::Changes,
     error::{BucketError, Result},
-    format::{Change, Lines, Object},
+    format::{Change, Copied, Lines, Object},
     journal::{CommitKind, Journal},
     log_copy::{Followed, LogCopy},
     ownership::Revisions,
@@ -36,7 +36,7 @@ use crate::{
 /// Under load, the log is read this many entries at a time, while they are still in memory.
 const FOLLOW_ENTRIES: Seq = 2000;
 /// A clean stop waits this long for a last checkpoint, and otherwise ends with an addition.
-const FINAL_SNAPSHOT_TIME: Duration = Duration::from_secs(2);
+const FINAL_SNAPSHOT_TIME: Duration = Duration::from_secs(4);
 /// After a clean stop, the other nodes of a shared store have this long to carry on, before another
 /// store may take over.
 const HANDOVER_LEASE: Duration = Duration::from_secs(5);
@@ -68,13 +68,13 @@ struct Reached {
 }
 
 struct RunningSnapshot {
-    task: AbortOnDropHandle<Result<Snapshot>>,
+    task: AbortOnDropHandle<Result<Option<Snapshot>>>,
+    give_up: CancellationToken,
     purge_ticket: u64,
 }
 
 impl<'a> Uploader<'a> {
-    /// Adds to the journal at once, without waiting for a new checkpoint. The entries that no file has
-    /// are read from the store again.
+    /// Adds to the journal at once, without waiting for a new checkpoint.
     pub async fn resume(backup: &'a Backup, journal: Arc<Journal>) -> Result<Self> {
         let mut this = Self {
             backup,
@@ -98,9 +98,15 @@ impl<'a> Uploader<'a> {
             (_, Some(damage)) => this.start_over_if_damage(damage).await?,
             (None, None) => this.start_over().await?,
             (Some(header), None) => {
-                let trimmed = header.marks.trimmed.through;
-                this.log = LogCopy::after(manifest.files, trimmed, backup.source.file_bytes);
-                this.changes = Some(Changes::after(&header));
+                let frames = manifest.newest_entries.into_iter().flat_map(|(_, frames)| frames);
+                let file_bytes = backup.source.file_bytes;
+                this.log =
+                    LogCopy::resume(manifest.files, frames.collect(), header.head, file_bytes)?;
+                // Another store has numbered its messages differently.
+                let (owner, copied) = manifest.copied;
+                let is_ours = owner == backup.destination.identity.name;
+                let copied = if is_ours { copied } else { Copied { messages: 0, ..copied } };
+                this.changes = Some(Changes::after(&header, copied));
                 this.erased_through = manifest.erased_through;
                 let mut lines = manifest.lines.into_iter().map(|(_, lines)| lines);
                 this.lines = lines.next().unwrap_or_default();
@@ -125,7 +131,7 @@ impl<'a> Uploader<'a> {
         // The entries that are read from now on already show every erasure that is done.
         let head = source.readers.tail.fresh_head().await?;
         self.erased_through = if Erasures::are_running(&*source.store).await? { 0 } else { head };
-        self.log = LogCopy::after(Vec::new(), 0, source.file_bytes);
+        self.log = LogCopy::starting_after(0, source.file_bytes);
         (self.changes, self.lines, self.newer_parts) = Default::default();
         Ok(())
     }
@@ -136,7 +142,7 @@ impl<'a> Uploader<'a> {
         let mut ticks = interval(destination.spec.interval * 9 / 10);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            if self.snapshot.is_none() && self.needs_checkpoint().await {
+            if self.snapshot.is_none() && self.needs_checkpoint().await? {
                 self.start_snapshot().await?;
             }
             let (has_checkpoint, is_idle) = (self.changes.is_some(), self.snapshot.is_none());
@@ -150,7 +156,7 @@ impl<'a> Uploader<'a> {
                 () = commits.wait_for_caller(), if has_checkpoint => {
                     self.commit(CommitKind::Addition).await?;
                 }
-                () = purges.wait_for_caller(), if is_idle => {}
+                () = purges.wait_for_caller(), if is_idle && self.store_damage.is_none() => {}
                 head = source.readers.tail.wait_past(self.log.cursor + FOLLOW_ENTRIES) => {
                     self.follow(head).await?;
                 }
@@ -162,11 +168,12 @@ impl<'a> Uploader<'a> {
     async fn finish(mut self) -> Result<()> {
         self.schedule.want_cursors();
         self.commit(CommitKind::Addition).await?;
-        let deadline = Instant::now() + FINAL_SNAPSHOT_TIME;
         // A snapshot that is running has begun too early to cover everything.
-        self.wait_for_snapshot(deadline).await?;
+        self.wait_for_snapshot(Duration::ZERO).await?;
         self.start_snapshot().await?;
-        self.wait_for_snapshot(deadline).await?;
+        if !self.wait_for_snapshot(FINAL_SNAPSHOT_TIME).await? {
+            tracing::warn!("the backup has no last checkpoint, since the store is slow to read");
+        }
         // Without a new checkpoint, this commit lists the last file.
         self.commit(CommitKind::Addition).await?;
 
@@ -176,21 +183,39 @@ impl<'a> Uploader<'a> {
         self.delete_garbage().await
     }
 
-    /// Gives the snapshot up at `deadline`, unless nothing can be committed without it.
-    async fn wait_for_snapshot(&mut self, deadline: Instant) -> Result<()> {
-        let Some(running) = &mut self.snapshot else { return Ok(()) };
-        tokio::select! {
-            taken = &mut running.task => return self.end_snapshot(taken?).await,
-            () = sleep_until(deadline), if self.changes.is_some() => self.snapshot = None,
-        }
-        Ok(())
+    /// Gives the snapshot up after `limit`, unless nothing can be committed without it. Returns
+    /// whether it has ended by itself.
+    async fn wait_for_snapshot(&mut self, limit: Duration) -> Result<bool> {
+        let Some(running) = &mut self.snapshot else { return Ok(true) };
+        let taken = tokio::select! {
+            taken = &mut running.task => taken?,
+            () = sleep(limit), if self.changes.is_some() => {
+                running.give_up.cancel();
+                (&mut running.task).await?
+            }
+        };
+        let has_ended = !matches!(taken, Ok(None));
+        self.end_snapshot(taken).await?;
+        Ok(has_ended)
     }
 
-    async fn needs_checkpoint(&self) -> bool {
+    async fn needs_checkpoint(&self) -> Result<bool> {
         let (stamp, source) = (self.journal.stamp().await, &self.backup.source);
-        self.changes.is_none()
-            || self.backup.purges.is_waited_for()
-            || self.schedule.is_checkpoint_due(&stamp, source.store.write_count())
+        Ok(match self.store_damage {
+            _ if self.changes.is_none() => true,
+            Some(_) => self.schedule.is_retry_due() || self.is_erasure_waiting().await?,
+            None => {
+                self.backup.purges.is_waited_for()
+                    || self.schedule.is_checkpoint_due(&stamp, source.store.write_count())
+            }
+        })
+    }
+
+    /// Synchronous writes wait for checkpoints too, but only an erasure is worth the loss of what the
+    /// store can no longer read.
+    async fn is_erasure_waiting(&self) -> Result<bool> {
+        let Backup { source, purges, .. } = self.backup;
+        Ok(purges.is_waited_for() && Erasures::are_running(&*source.store).await?)
     }
 
     async fn follow(&mut self, head: Seq) -> Result<()> {
@@ -222,22 +247,25 @@ impl<'a> Uploader<'a> {
             parts: [&*self.lines.parts, &self.newer_parts].concat(),
             erased_through: self.erased_through,
             head: self.log.cursor,
-            may_lose: purges.is_waited_for() || self.journal.stamp().await.checkpoint.is_none(),
+            may_lose: self.is_erasure_waiting().await?
+                || self.journal.stamp().await.checkpoint.is_none(),
         };
-        let snapshot = Snapshot::take(source.clone(), self.journal.clone(), basis);
+        let give_up = CancellationToken::new();
+        let snapshot = Snapshot::take(source.clone(), self.journal.clone(), basis, give_up.clone());
         let task = AbortOnDropHandle::new(tokio::spawn(snapshot.in_current_span()));
-        self.snapshot = Some(RunningSnapshot { task, purge_ticket });
+        self.snapshot = Some(RunningSnapshot { task, give_up, purge_ticket });
         Ok(())
     }
 
-    async fn end_snapshot(&mut self, taken: Result<Snapshot>) -> Result<()> {
+    async fn end_snapshot(&mut self, taken: Result<Option<Snapshot>>) -> Result<()> {
         let purge_ticket = self.snapshot.take().map_or(0, |running| running.purge_ticket);
         let snapshot = match taken {
-            Ok(snapshot) => snapshot,
+            Ok(Some(snapshot)) => snapshot,
+            Ok(None) => return Ok(()),
             Err(BucketError::Store(error @ StoreError::Damaged(_))) if self.changes.is_some() => {
                 self.store_damage = Some(error.to_string());
                 self.backup.report_success(self.committed.head, self.store_damage.clone());
-                return Ok(());
+                return self.delete_garbage().await;
             }
             Err(error) => return self.start_over_if_damage(error).await,
         };
@@ -265,7 +293,8 @@ impl<'a> Uploader<'a> {
         Ok(())
     }
 
-    /// Call this right after a commit. Without a checkpoint, there has been none.
+    /// Does nothing while the backup is being written anew, since the last checkpoint may still need
+    /// objects that are no longer in `objects`.
     async fn delete_garbage(&self) -> Result<()> {
         if self.changes.is_none() {
             return Ok(());
@@ -296,7 +325,8 @@ impl<'a> Uploader<'a> {
         let scope = self.schedule.next_scope(source.store.write_count());
         let mut writer = Sections::new(&*source.store, PartWriter::new(self.journal.clone(), &[]));
         changes.write_new(&mut writer, source.queues.as_deref(), scope).await?;
-        let (lines, marks) = (writer.sink.finish().await?, changes.marks.clone());
+        let (lines, marks, copied) =
+            (writer.sink.finish().await?, changes.marks.clone(), changes.copied);
         self.newer_parts.extend_from_slice(&lines.parts);
         // The head is read last, so that no cursor is past it.
         self.follow(tail.fresh_head().await?).await?;
@@ -315,6 +345,7 @@ impl<'a> Uploader<'a> {
             let change = Change {
                 header,
                 erased_through: self.erased_through,
+                copied,
                 files,
                 entries,
                 snapshot,
