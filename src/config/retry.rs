@@ -27,11 +27,13 @@ impl Default for RetryPolicy {
 }
 
 impl RetryPolicy {
+    pub const MAX_DELAY: Duration = Duration::from_hours(1);
+
     /// The delay after this many failed attempts, or `None` when the retries are exhausted.
     pub fn delay_after(self, attempts: u32) -> Option<Duration> {
         let doubled =
             self.initial_delay.saturating_mul(2_u32.saturating_pow(attempts.saturating_sub(1)));
-        (attempts <= self.max_retries).then_some(doubled.min(Duration::from_hours(1)))
+        (attempts <= self.max_retries).then_some(doubled.min(Self::MAX_DELAY))
     }
 
     /// The delay before each retry, in their order.

@@ -29,7 +29,7 @@ pub(super) fn gate_of(request: &HttpRequest) -> Option<(Data<dyn WriteGate>, Wri
     let gate = request.app_data::<Data<dyn WriteGate>>().filter(|_| !request.method().is_safe())?;
     let action = request.path().strip_prefix("/subscribers/").and_then(|rest| rest.split_once('/'));
     let kind = match action {
-        Some((_, "pull" | "ack" | "nack")) => return None,
+        Some((_, "pull" | "ack" | "nack" | "extend")) => return None,
         Some(_) => WriteKind::Steering,
         None if request.path().starts_with("/dead-letters") => WriteKind::Steering,
         None => WriteKind::Ordinary,

@@ -148,7 +148,7 @@ impl Metrics {
     }
 
     pub fn forget_subscriber(&self, subscriber: &str) {
-        for outcome in ["handled", "away", "failed"] {
+        for outcome in ["handled", "delayed", "away", "failed"] {
             self.deliveries
                 .remove(&[("subscriber", subscriber.into()), ("outcome", outcome.into())]);
         }

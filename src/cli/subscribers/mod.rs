@@ -44,7 +44,7 @@ enum Action {
         #[arg(long)]
         seq: Option<u64>,
         /// Only those that ended so
-        #[arg(long, value_parser = ["delivered", "failed"])]
+        #[arg(long, value_parser = ["delivered", "failed", "delayed"])]
         outcome: Option<String>,
     },
     /// Send one fact again

@@ -43,6 +43,11 @@ pub struct SubscriberSettings {
     pub batch: Option<usize>,
     #[garde(dive)]
     pub retry: Option<RetryPolicy>,
+    /// For how long a failing fact is tried, where `retry` does not apply.
+    #[serde(default, deserialize_with = "duration")]
+    #[garde(inner(custom(duration_within("0s", "30d"))))]
+    #[schema(value_type = Option<String>)]
+    pub park_after: Option<Duration>,
     #[schema(value_type = Option<String>)]
     pub url: Option<SecretString>,
     #[schema(ignore)]

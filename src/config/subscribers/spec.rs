@@ -15,6 +15,8 @@ use crate::{
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
 const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_WEBHOOK_PARK_AFTER: Duration = Duration::from_hours(24);
+const DEFAULT_PULL_PARK_AFTER: Duration = Duration::from_hours(1);
 const DEFAULT_CONCURRENCY: usize = 16;
 const MAX_BINDINGS: usize = 1000;
 /// The request depends on these.
@@ -72,6 +74,12 @@ impl SubscriberSpec {
 
     pub fn retry(&self) -> RetryPolicy {
         self.settings.retry.unwrap_or_default()
+    }
+
+    pub fn park_after(&self) -> Duration {
+        let default =
+            if self.is_webhook() { DEFAULT_WEBHOOK_PARK_AFTER } else { DEFAULT_PULL_PARK_AFTER };
+        self.settings.park_after.unwrap_or(default)
     }
 
     /// The most requests in flight.
@@ -144,13 +152,14 @@ fn selection(
 fn check_all_apply(given: &SubscriberSettings, handler: HandlerName, errors: &mut Vec<Violation>) {
     use HandlerName::{Pull, Webhook};
     let is_by_subject = given.ordered == Some(DeliveryOrder::Subject);
-    let settings: [(_, _, &[HandlerName]); 9] = [
+    let settings: [(_, _, &[HandlerName]); 10] = [
         ("url", given.url.is_some(), &[Webhook]),
         ("body", given.body.is_some(), &[Webhook]),
         ("headers", given.headers.is_some(), &[Webhook]),
         ("batch", given.batch.is_some(), &[Webhook]),
         ("ack_timeout", given.ack_timeout.is_some(), &[Pull]),
         ("concurrency", given.concurrency.is_some(), &[Webhook, Pull]),
+        ("park_after", given.park_after.is_some(), &[Webhook, Pull]),
         ("filter", given.filter.is_some(), &[Webhook, Pull]),
         ("after", given.after.is_some(), &[Webhook, Pull]),
         ("ordered", is_by_subject, &[Webhook, Pull]),
@@ -163,6 +172,10 @@ fn check_all_apply(given: &SubscriberSettings, handler: HandlerName, errors: &mu
             _ => "webhook or pull",
         };
         errors.push(Violation::at_member(name, format!("needs the handler {wanted}")));
+    }
+    if handler == Pull && given.retry.is_some() && given.park_after.is_some() {
+        let detail = "has no effect on workers that have a retry setting: give one of the two";
+        errors.push(Violation::at_member("park_after", detail));
     }
 }
 

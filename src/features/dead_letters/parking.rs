@@ -23,16 +23,19 @@ pub enum Reason {
     Damaged,
     /// Someone has told its subscriber to go on without it.
     Skipped,
+    /// A worker has asked for it to be parked.
+    Rejected,
 }
 
 impl Reason {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Invalid,
         Self::IdConflict,
         Self::RetriesExhausted,
         Self::Defect,
         Self::Damaged,
         Self::Skipped,
+        Self::Rejected,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -43,6 +46,7 @@ impl Reason {
             Self::Defect => "defect",
             Self::Damaged => "damaged",
             Self::Skipped => "skipped",
+            Self::Rejected => "rejected",
         }
     }
 }

@@ -126,6 +126,8 @@ impl<'a> Run<'a> {
             // checked. So at least two rounds run, and the last round must find nothing.
             self.round(&target).await?;
             while self.round(&target).await? > 0 {}
+            // Workers and receivers may have quoted the entries while the rounds ran.
+            self.erasures.memory.subscribers.cut_quoting_errors().await?;
             // Until the backup has dropped the content, a restore needs the request to go on.
             self.wait_for_backup().await?;
             self.save(|job| *job = Job { exists, erased: job.erased, ..Job::default() }).await?;

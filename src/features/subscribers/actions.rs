@@ -225,7 +225,7 @@ impl Subscribers {
                     format!("it was skipped after: {error}")
                 });
                 let parking = Parking { reason: Reason::Skipped, error, attempts: 0 };
-                subscriber.park(id, &parking).await?;
+                subscriber.park(id, &parking, None).await?;
             }
             progress.remove(id);
             stored = checkpoint.save(json::to_string(&progress)).await?;

@@ -15,9 +15,12 @@ use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::quotes::{QUOTING_ERROR, without_quote};
+use super::{
+    progress::Failure,
+    quotes::{QUOTING_ERROR, without_quote},
+};
 use crate::{
-    event::{Seq, json},
+    event::{Seq, json, time},
     runtime::outage::TaskError,
     storage::{
         Order, Result,
@@ -41,6 +44,8 @@ const PAGE_ITEMS: usize = 64;
 pub(super) enum Outcome {
     Delivered,
     Failed,
+    /// A worker has asked to get the fact later.
+    Delayed,
 }
 
 /// An attempt is one webhook request, or one pull with its ack, nack or timeout.
@@ -51,6 +56,11 @@ pub(super) struct Attempt {
     pub status: Option<u16>,
     pub millis: u64,
     pub error: Option<String>,
+    /// What the worker or the receiver has said, until the next erasure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quote: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_delayed: bool,
 }
 
 /// What became of one fact in one attempt.
@@ -133,7 +143,7 @@ impl AttemptLog {
         Ok(())
     }
 
-    async fn flush(&self) -> Result<()> {
+    pub(super) async fn flush(&self) -> Result<()> {
         let (mut untrimmed, mut items) = (self.untrimmed.lock().await, Vec::new());
         for (subscriber, pending) in std::mem::take(&mut *self.pending.lock()) {
             let (list, body) =
@@ -167,13 +177,15 @@ impl AttemptLog {
         self.store.remove_range(list, 0..=oldest_kept.saturating_sub(1)).await
     }
 
-    /// Rewrites each item whose errors quote a fact, leaving the quotes out.
+    /// Rewrites each item that may quote a fact, leaving the quotes out. A quote cannot be traced to
+    /// the facts that it is about, so all quotes go.
     pub(super) async fn cut_quoting_errors(&self, subscriber: Uuid) -> Result<()> {
         let (list, mut positions) = (ListKind::Attempts.of(subscriber), ALL_POSITIONS);
         while let Some(items) = self.next_items(list, &mut positions, Order::OldestFirst).await? {
-            for item in items.into_iter().filter(|item| item.body.contains(QUOTING_ERROR)) {
+            for item in items.into_iter().filter(has_quote) {
                 let mut attempts: Vec<Attempt> = serde_json::from_str(&item.body)?;
-                for Attempt { error, .. } in &mut attempts {
+                for Attempt { error, quote, .. } in &mut attempts {
+                    *quote = None;
                     *error = error.as_deref().and_then(without_quote).or(error.take());
                 }
                 self.store.remove_items(list, vec![item.position]).await?;
@@ -250,20 +262,46 @@ impl AttemptLog {
     }
 }
 
+fn has_quote(item: &ListItem) -> bool {
+    item.body.contains(QUOTING_ERROR) || item.body.contains(r#""quote":"#)
+}
+
 fn oldest_position() -> u64 {
     position_at(Timestamp::now().checked_sub(MAX_AGE).unwrap_or(Timestamp::UNIX_EPOCH))
 }
 
 impl Attempt {
+    /// The attempt has ended just now.
+    pub fn new(
+        seqs: Vec<Seq>,
+        took: Duration,
+        status: Option<u16>,
+        failure: Option<&Failure>,
+    ) -> Self {
+        Self {
+            seqs,
+            at: time::now(),
+            status,
+            millis: took.as_millis() as u64,
+            error: failure.map(|failure| failure.cause.clone()),
+            quote: failure.and_then(|failure| failure.quote.clone()),
+            is_delayed: false,
+        }
+    }
+
     fn deliveries(&self) -> impl Iterator<Item = Delivery> {
-        let outcome = if self.error.is_none() { Outcome::Delivered } else { Outcome::Failed };
+        let outcome = match self.error {
+            _ if self.is_delayed => Outcome::Delayed,
+            None => Outcome::Delivered,
+            Some(_) => Outcome::Failed,
+        };
         self.seqs.iter().map(move |seq| Delivery {
             seq: *seq,
             at: self.at,
             outcome,
             status: self.status,
             duration_ms: self.millis,
-            error: self.error.clone(),
+            error: self.quote.as_ref().or(self.error.as_ref()).cloned(),
         })
     }
 }

@@ -39,7 +39,8 @@ impl Subscribers {
     }
 
     /// Drops the facts in this node's memory. They are read again when they are needed.
-    pub async fn drop_facts(&self) {
+    /// The attempts in memory are written, so that the erasure finds their quotes.
+    pub async fn drop_facts(&self) -> Result<()> {
         for subscriber in self.all() {
             *subscriber.pulling.lock().await = None;
             subscriber.follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
@@ -52,6 +53,7 @@ impl Subscribers {
                 subscriber.follower.update(|_| {});
             }
         }
+        self.context.attempts.flush().await
     }
 
     /// Cuts the quotes out of the stored last errors and delivery logs.

@@ -1,12 +1,13 @@
 //! Webhooks and pulling workers. Each subscriber follows the log from a cursor of its own.
 //!
 //! `progress/` decides what is owed and what may go next, with no I/O, and `source.rs` reads the
-//! facts. `push.rs` drives both for a webhook, and `pull.rs` drives both for workers. `registry.rs`
+//! facts. `push.rs` drives both for a webhook, and `pull.rs` and `answers.rs` do so for workers. `registry.rs`
 //! keeps this node's subscribers in step with the definitions in the store.
 
 mod actions;
 mod addresses;
 mod again;
+mod answers;
 mod attempts;
 mod claims;
 pub mod definition;

@@ -10,9 +10,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     DeliveryProgress,
+    attempts::Attempt,
     definition::progress_key,
     fact::Outgoing,
-    progress::{Blame, Choice, Demand, Failure, LoanId, Read},
+    progress::{Blame, Choice, Demand, LoanId, Read},
     subscriber::{PullState, Subscriber},
 };
 use crate::{
@@ -30,18 +31,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_READ_TIME: Duration = Duration::from_millis(500);
 /// A pull waits at least this long for the subscriber's lock, even if its `wait` is shorter.
 const TURN_WAIT: Duration = Duration::from_secs(2);
-const REMEMBERED_ACKS: usize = 64;
 
 pub(super) struct Pulled {
     pub loan: LoanId,
-    pub facts: Vec<Arc<Outgoing>>,
-}
-
-#[derive(PartialEq)]
-pub(super) enum Receipt {
-    Taken,
-    /// The facts no longer belong to this loan.
-    Expired,
+    /// Each fact comes with the number of this attempt.
+    pub facts: Vec<(Arc<Outgoing>, u32)>,
 }
 
 enum Pull {
@@ -54,18 +48,18 @@ enum Pull {
 }
 
 /// A finished attempt. It goes into the delivery log only after the progress has been saved.
-struct Ended {
-    seqs: Vec<Seq>,
-    took: Duration,
-    failure: Option<Failure>,
+pub(super) struct Ended {
+    pub attempt: Attempt,
+    pub took: Duration,
+    pub blame: Option<Blame>,
 }
 
 /// One try at changing the progress.
-struct Change<'a> {
-    subscriber: &'a Subscriber,
-    state: PullState,
-    ended: Vec<Ended>,
-    must_save: bool,
+pub(super) struct Change<'a> {
+    pub subscriber: &'a Subscriber,
+    pub state: PullState,
+    pub ended: Vec<Ended>,
+    pub must_save: bool,
     began_at: Timestamp,
 }
 
@@ -132,29 +126,10 @@ impl Subscriber {
         let _ = timeout_at(deadline, stopping.run_until_cancelled(self.replaced.cancelled())).await;
     }
 
-    /// Applies an ack, or a nack if `failure` is given.
-    pub async fn settle_loan(&self, loan: LoanId, failure: Option<Failure>) -> Result<Receipt> {
-        loop {
-            let mut guard = self.pulling.lock().await;
-            let mut change = self.begin(guard.take()).await?;
-            let progress = &change.state.progress;
-            let is_repeated_ack = failure.is_none() && progress.acked.contains(&loan);
-            let is_current = progress.pulled_at.contains_key(&loan);
-            if is_current {
-                change.end_loan(loan, failure.clone()).await?;
-            }
-            if change.commit(&mut guard).await? == SaveOutcome::Saved {
-                self.changed.notify_waiters();
-                let is_taken = is_current || is_repeated_ack;
-                return Ok(if is_taken { Receipt::Taken } else { Receipt::Expired });
-            }
-        }
-    }
-
     /// Starts a change from the latest stored progress. The caller takes `known` out of
     /// `self.pulling`, and only `commit` puts the state back, so a change that fails or is dropped
     /// halfway leaves no half-changed state in memory.
-    async fn begin(&self, known: Option<PullState>) -> Result<Change<'_>> {
+    pub(super) async fn begin(&self, known: Option<PullState>) -> Result<Change<'_>> {
         let mut state = known.unwrap_or_else(|| PullState {
             checkpoint: Checkpoint::new(self.context.store.clone(), &progress_key(self.id())),
             progress: DeliveryProgress::default(),
@@ -188,15 +163,14 @@ impl Change<'_> {
             return Some(POLL_INTERVAL);
         }
         let now = Timestamp::now();
-        let expiries =
-            progress.pulled_at.values().filter_map(|at| at.checked_add(ack_timeout).ok());
+        let expiries = progress.expiries(ack_timeout).map(|(_, at)| at);
         let next_attempt = progress.next_attempt_at().filter(|at| *at > self.began_at);
         let due = expiries.chain(next_attempt).min()?;
         Some(due.duration_since(now).try_into().unwrap_or_default())
     }
 
     /// Saves the change if that is needed, and puts the state back into `place`.
-    async fn commit(mut self, place: &mut Option<PullState>) -> Result<SaveOutcome> {
+    pub async fn commit(mut self, place: &mut Option<PullState>) -> Result<SaveOutcome> {
         let PullState { checkpoint, progress, again_from } = &mut self.state;
         progress.drop_facts_from_memory();
         if self.must_save
@@ -206,54 +180,11 @@ impl Change<'_> {
             *place = Some(self.state);
             return Ok(SaveOutcome::Conflict);
         }
-        for Ended { seqs, took, failure } in self.ended {
-            self.subscriber.record(seqs, took, None, failure.as_ref());
+        for Ended { attempt, took, blame } in self.ended {
+            self.subscriber.record(attempt, took, blame);
         }
         *place = Some(self.state);
         Ok(SaveOutcome::Saved)
-    }
-
-    /// Fails the loans that are older than `ack_timeout`. Only a pull expires loans, so a late ack
-    /// is still accepted until the next pull.
-    async fn expire_loans(&mut self, ack_timeout: Duration) -> Result<()> {
-        let is_late = |at: &Timestamp| {
-            Duration::try_from(Timestamp::now().duration_since(*at))
-                .is_ok_and(|age| age >= ack_timeout)
-        };
-        let loans = self.state.progress.pulled_at.iter();
-        let late: Vec<LoanId> =
-            loans.filter(|(_, at)| is_late(at)).map(|(loan, _)| *loan).collect();
-        for loan in late {
-            let failure = Failure::new(Blame::AckTimeout, "no ack came within ack_timeout");
-            self.end_loan(loan, Some(failure)).await?;
-        }
-        Ok(())
-    }
-
-    async fn end_loan(&mut self, loan: LoanId, failure: Option<Failure>) -> Result<()> {
-        let (subscriber, progress, now) =
-            (self.subscriber, &mut self.state.progress, Timestamp::now());
-        let (ids, seqs): (Vec<_>, Vec<_>) = progress.lent(loan).into_iter().unzip();
-        let took = progress.pulled_at.remove(&loan).map(|at| now.duration_since(at).unsigned_abs());
-        match &failure {
-            None => {
-                subscriber.source.forget(ids).await?;
-                progress.finish(loan);
-                progress.acked.push_front(loan);
-                progress.acked.truncate(REMEMBERED_ACKS);
-            }
-            Some(failure) => {
-                if let Some(parking) = progress.fail(loan, failure, subscriber.spec.retry(), now) {
-                    for id in ids {
-                        subscriber.park(id, &parking).await?;
-                    }
-                    progress.finish(loan);
-                }
-            }
-        }
-        self.ended.push(Ended { seqs, took: took.unwrap_or_default(), failure });
-        self.must_save = true;
-        Ok(())
     }
 
     async fn lend(&mut self, limit: usize, worker: &Access) -> Result<Pull> {
@@ -308,12 +239,13 @@ impl Change<'_> {
                     subscriber.apply(progress, fetched, limit, again_from, worker);
                 }
             }
-            if let Some(batch) =
-                progress.lend(&progress.next_batch(limit, Choice::Oldest, Timestamp::now()))
-            {
+            let ids = progress.next_batch(limit, Choice::Oldest, Timestamp::now());
+            if let Some(batch) = progress.lend(&ids) {
                 progress.pulled_at.insert(batch.loan, Timestamp::now());
                 self.must_save = true;
-                return Ok(Pull::Lent(Pulled { loan: batch.loan, facts: batch.facts }));
+                let attempts = ids.iter().map(|id| progress.attempt(*id));
+                let facts = batch.facts.into_iter().zip(attempts).collect();
+                return Ok(Pull::Lent(Pulled { loan: batch.loan, facts }));
             }
         }
     }

@@ -19,6 +19,7 @@ use tracing::Instrument;
 
 use super::{
     DeliveryProgress,
+    attempts::Attempt,
     progress::{Batch, Blame, Choice, Demand, FactId, Failure, Fetched, Read},
     subscriber::{Origin, Subscriber},
     webhook::{Reply, Webhook},
@@ -83,7 +84,6 @@ impl Subscriber {
             spec,
             clients: &self.context.clients,
             is_from_file: self.origin == Origin::File,
-            has_own_retry: settings.retry.is_some(),
             signing_keys: keys
                 .filter_map(|(secret, until)| Some((signing_key(secret).ok()?, until)))
                 .collect(),
@@ -295,7 +295,8 @@ impl<'a> Pusher<'a> {
         let Batch { loan, first, facts, is_first_attempt } = batch;
         let seqs: Vec<_> = facts.into_iter().map(|fact| fact.seq).collect();
         let seq = seqs.first().copied();
-        subscriber.record(seqs, took, reply.status, reply.failure.as_ref());
+        let attempt = Attempt::new(seqs, took, reply.status, reply.failure.as_ref());
+        subscriber.record(attempt, took, reply.failure.as_ref().map(|failure| failure.blame));
         let Some(failure) = reply.failure else {
             self.outage = Outage::default();
             if first.position().is_some() {
@@ -314,9 +315,9 @@ impl<'a> Pusher<'a> {
         } else if reply.status.is_some() {
             self.outage = Outage::default();
         }
-        match follower.update(|progress| progress.fail(loan, &failure, spec.retry(), now)) {
+        match follower.update(|progress| progress.fail(loan, &failure, subscriber.limits(), now)) {
             Some(parking) => {
-                subscriber.park(first, &parking).await?;
+                subscriber.park(first, &parking, None).await?;
                 follower.update(|progress| progress.finish(loan));
             }
             None if failure.blame != Blame::Receiver => {

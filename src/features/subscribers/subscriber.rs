@@ -14,16 +14,17 @@ use uuid::Uuid;
 
 use super::{
     AttemptLog, Clients, DeliveryProgress,
+    answers::WaitingAnswer,
     attempts::Attempt,
     definition::{Definition, progress_key},
     fact::FactMaker,
-    progress::{Blame, FactId, Failure, Fetched},
+    progress::{Blame, FactId, Fetched, Limits},
     source::Source,
 };
 use crate::{
     broker::Broker,
     config::SubscriberSpec,
-    event::{Seq, time},
+    event::Seq,
     features::{dead_letters::Parking, keys::Access},
     runtime::{
         memory::MemoryBudget,
@@ -68,6 +69,8 @@ pub(super) struct Subscriber {
     /// compare-and-set.
     pub follower: Follower<DeliveryProgress>,
     pub pulling: Mutex<Option<PullState>>,
+    /// The workers' answers that wait for `pulling`. Whoever gets it next applies them all in one save.
+    pub answers: parking_lot::Mutex<Vec<WaitingAnswer>>,
     /// The workers that found nothing queue for this lock, and only its holder watches for facts.
     pub waiting_workers: Mutex<()>,
     pub backlog_sample: Mutex<BacklogSample>,
@@ -127,6 +130,7 @@ impl Subscriber {
             origin,
             source: Arc::new(source),
             pulling: Mutex::default(),
+            answers: parking_lot::Mutex::default(),
             waiting_workers: Mutex::default(),
             backlog_sample: Mutex::default(),
             was_behind: AtomicBool::new(false),
@@ -179,34 +183,32 @@ impl Subscriber {
         });
     }
 
-    pub fn record(
-        &self,
-        seqs: Vec<Seq>,
-        took: Duration,
-        status: Option<u16>,
-        failure: Option<&Failure>,
-    ) {
-        let label = match failure {
+    pub fn limits(&self) -> Limits {
+        Limits { retry: self.spec.settings.retry, park_after: self.spec.park_after() }
+    }
+
+    /// Adds an attempt to the metrics and to the delivery log.
+    pub fn record(&self, attempt: Attempt, took: Duration, blame: Option<Blame>) {
+        let label = match blame {
+            None if attempt.is_delayed => "delayed",
             None => "handled",
-            Some(Failure { blame: Blame::Receiver, .. }) => "away",
+            Some(Blame::Receiver) => "away",
             Some(_) => "failed",
         };
-        self.source.maker.is_failing.store(failure.is_some(), Relaxed);
+        self.source.maker.is_failing.store(blame.is_some(), Relaxed);
         self.context.metrics.took(Stage::Deliver, took);
-        self.context.metrics.attempted(&self.spec.name, label, seqs.len());
-        let (millis, error) =
-            (took.as_millis() as u64, failure.map(|failure| failure.cause.clone()));
-        self.context
-            .attempts
-            .record(self.id(), Attempt { seqs, at: time::now(), status, millis, error });
+        self.context.metrics.attempted(&self.spec.name, label, attempt.seqs.len());
+        self.context.attempts.record(self.id(), attempt);
     }
 
     /// Stores a fact as a dead letter. Call this before the fact is removed from the progress, so
-    /// that a crash can repeat the fact but never lose it.
-    pub async fn park(&self, id: FactId, parking: &Parking) -> Result<()> {
+    /// that a crash can repeat the fact but never lose it. A `quote` becomes the letter's error, and is
+    /// not logged.
+    pub async fn park(&self, id: FactId, parking: &Parking, quote: Option<&str>) -> Result<()> {
         if let Some(Some(content)) = self.source.contents(&[id]).await?.pop() {
             let body = self.source.maker.letter_body(&content).into();
-            let letter = parking.letter(&self.spec.name, self.id(), body);
+            let mut letter = parking.letter(&self.spec.name, self.id(), body);
+            letter.error = quote.map_or(letter.error, Into::into);
             let (queue, entry) = (letter.queue.clone(), content.entry());
             self.context.store.add_letters(vec![letter]).await?;
             self.context.metrics.parked(parking.reason.as_str()).inc();

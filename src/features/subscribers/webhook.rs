@@ -28,9 +28,6 @@ pub(super) struct Webhook<'a> {
     pub spec: &'a WebhookSpec,
     pub clients: &'a Clients,
     pub is_from_file: bool,
-    /// Whether the subscriber has its own `retry` setting. If so, every error status spends a
-    /// retry, except 429, 502, 503 and 504, which mean "try later".
-    pub has_own_retry: bool,
     /// Each key comes with the time at which it stops signing.
     pub signing_keys: Vec<(Vec<u8>, Timestamp)>,
 }
@@ -56,22 +53,11 @@ impl Webhook<'_> {
             drained += chunk.len();
         }
         let status = response.status();
-        let failure = self.blame(status.as_u16()).map(|blame| Failure {
+        let failure = blame(status.as_u16()).map(|blame| Failure {
             retry_after: retry_after(&response),
             ..Failure::new(blame, format!("the receiver answered {status}"))
         });
         Reply { status: Some(status.as_u16()), failure }
-    }
-
-    fn blame(&self, status: u16) -> Option<Blame> {
-        Some(match status {
-            200..300 => return None,
-            429 | 502..=504 => Blame::Receiver,
-            _ if self.has_own_retry => Blame::Fact,
-            400 | 413 | 415 | 422 => Blame::Fact,
-            408 | 520..=530 => Blame::Receiver,
-            _ => Blame::Unclear,
-        })
     }
 
     async fn send(&self, facts: &[Arc<Outgoing>]) -> Result<Response, Failure> {
@@ -140,6 +126,15 @@ impl Webhook<'_> {
             root_cause(error).replace(self.spec.url.host_str().unwrap_or("<host>"), "<host>");
         Failure::new(Blame::Receiver, format!("the receiver is unreachable: {cause}"))
     }
+}
+
+fn blame(status: u16) -> Option<Blame> {
+    Some(match status {
+        200..300 => return None,
+        400 | 413 | 415 | 422 => Blame::Fact,
+        408 | 429 | 502..=504 | 520..=530 => Blame::Receiver,
+        _ => Blame::Unclear,
+    })
 }
 
 fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {

@@ -1,4 +1,4 @@
-//! Three workers that share one pulled subscriber, and die at random.
+//! Three workers that share one pulled subscriber. At random they ack in part, extend, delay and die.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,7 +7,10 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::support::client::{Client, Reply};
+use crate::support::{
+    client::{Client, Reply},
+    events::column,
+};
 
 /// A fact that comes to a worker that dies has done nothing wrong, so its retries never run out.
 pub const SETTINGS: &str = "[subscribers.workers]\nhandler = 'pull'\nfilter = {}\nordered = 'subject'\n\
@@ -35,23 +38,32 @@ impl Workers {
 }
 
 async fn work(nodes: Vec<Client>, mut random: fastrand::Rng, handled: Arc<Mutex<Vec<Delivered>>>) {
+    let mut node_choice = random.fork();
+    let mut post = async |action: &str, body: Value| {
+        let request = nodes[node_choice.usize(..nodes.len())]
+            .request(Method::POST, &format!("/subscribers/workers/{action}"));
+        let request = request.timeout(Duration::from_secs(3)).body(body.to_string());
+        Reply::try_of(request).await.map(|reply| reply.json).unwrap_or_default()
+    };
     loop {
-        let mut post = |action: &str| {
-            let request = nodes[random.usize(..nodes.len())]
-                .request(Method::POST, &format!("/subscribers/workers/{action}"));
-            request.timeout(Duration::from_secs(3))
-        };
-        let (pull, ack) = (post("pull?limit=200&wait=500ms"), post("ack"));
-        let pulled = Reply::try_of(pull).await.map(|reply| reply.json).unwrap_or_default();
+        let pulled = post("pull?limit=200&wait=500ms", Value::Null).await;
         if let Some(facts) = pulled["data"].as_array().filter(|facts| !facts.is_empty()) {
-            // One that dies has handled some of its facts, or all, and sends no ack.
-            let dies = random.u8(..20) == 0;
-            let count = if dies { random.usize(..=facts.len()) } else { facts.len() };
-            handled.lock().extend(facts[..count].iter().map(delivered));
-            if !dies {
-                let _ =
-                    Reply::try_of(ack.body(json!({ "receipt": pulled["receipt"] }).to_string()))
-                        .await;
+            let (receipt, course) = (&pulled["receipt"], random.u8(..20));
+            let (first, rest) = facts.split_at(random.usize(..=facts.len()));
+            let handle = |facts: &[Value]| handled.lock().extend(facts.iter().map(delivered));
+            handle(first);
+            if course < 5 {
+                post("ack", json!({ "receipt": receipt, "seqs": column(first, "/seq") })).await;
+                post("extend", json!({ "receipt": receipt })).await;
+            }
+            match course {
+                // The worker dies, with or without having acked a part.
+                0 | 19 => {}
+                1 => _ = post("nack", json!({ "receipt": receipt, "delay": "50ms" })).await,
+                _ => {
+                    handle(rest);
+                    post("ack", json!({ "receipt": receipt })).await;
+                }
             }
         }
         sleep(Duration::from_millis(40)).await;

@@ -31,6 +31,8 @@ crate::on_backend!(embedded:
     retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_followed,
 );
 
+/// Writing the default out changes nothing.
+const DEFAULT_RETRY: &str = "retry = { max_retries = 3, initial_delay = '1s' }";
 const QUICK: &str = "retry = { max_retries = 3, initial_delay = '20ms' }";
 
 fn seqs_of(calls: &[Call]) -> Value {
@@ -39,7 +41,7 @@ fn seqs_of(calls: &[Call]) -> Value {
 
 async fn a_cancellation_arrives_after_its_placement_also_when_that_is_retried(mut site: Site) {
     let receiver = Receiver::start();
-    let mut statuses = [500, 500].into_iter();
+    let mut statuses = [400, 400].into_iter();
     receiver.answer(move |_| statuses.next().unwrap_or(200));
     let node = site
         .configure(&Receiver::subscriber(receiver.port, "copy", "retry.initial_delay = '200ms'"))
@@ -100,7 +102,7 @@ async fn three_retries_are_four_attempts_and_a_replay_reaches_no_other_subscribe
 
 async fn without_order_a_retry_holds_nothing_up(mut site: Site) {
     let receiver = Receiver::start();
-    receiver.answer(|call| if call.json["seq"] == 1 { 500 } else { 200 });
+    receiver.answer(|call| if call.json["seq"] == 1 { 422 } else { 200 });
     let settings = "ordered = false\nretry = { max_retries = 2, initial_delay = '1s' }";
     let node = site.configure(&Receiver::subscriber(receiver.port, "any", settings)).node().await;
     node.store(apps(10)).await;
@@ -146,7 +148,7 @@ async fn by_default_only_an_answer_that_blames_the_fact_parks_it(mut site: Site)
             _ => 200,
         }
     });
-    let subscribers = [("ordered", ""), ("any", "ordered = false"), ("picky", "")];
+    let subscribers = [("ordered", DEFAULT_RETRY), ("any", "ordered = false"), ("picky", "")];
     let config = subscribers.map(|(name, more)| Receiver::subscriber(receiver.port, name, more));
     let node = site.configure(&config.concat()).node().await;
     node.store(apps(3)).await;
@@ -177,7 +179,7 @@ async fn a_webhook_goes_through_no_proxy_but_the_configured_one(mut site: Site) 
 
 async fn a_retry_count_outlasts_a_restart(mut site: Site) {
     let receiver = Receiver::start();
-    receiver.answer(|_| 500);
+    receiver.answer(|_| 400);
     let retry = "retry = { max_retries = 2, initial_delay = '1s' }";
     let mut node = site.configure(&Receiver::subscriber(receiver.port, "hook", retry)).node().await;
     node.store(app("a")).await;
@@ -261,7 +263,7 @@ async fn retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_follo
         .configure(&Receiver::subscriber(
             receiver.port,
             "hook",
-            "timeout = '1s'\nretry.max_retries = 0",
+            "timeout = '1s'\npark_after = '0s'",
         ))
         .node()
         .await;

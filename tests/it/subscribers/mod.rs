@@ -8,6 +8,7 @@ mod narrowing;
 mod pull;
 mod push;
 mod queues;
+mod receipts;
 mod states;
 mod upgrade;
 

@@ -19,20 +19,20 @@ crate::on_both_backends!(
 );
 crate::on_backend!(embedded: a_pull_waits_for_a_fact_and_ends_when_the_node_stops, a_pull_that_scans_ends_with_its_wait_and_the_next_goes_on);
 
-async fn add(node: &Client, more: Value) {
+pub async fn add(node: &Client, more: Value) {
     node.put("/subscribers/w", merged(json!({ "handler": "pull", "filter": {} }), more))
         .await
         .expect(201);
 }
 
 /// The seqs, and the body that settles them.
-async fn pull(node: &Client, query: &str) -> (Vec<u64>, Value) {
+pub async fn pull(node: &Client, query: &str) -> (Vec<u64>, Value) {
     let pulled = node.post(&format!("/subscribers/w/pull?{query}"), "").await.expect(200);
     let seqs = items(&pulled["data"]).iter().map(|fact| fact["seq"].as_u64().unwrap());
     (seqs.collect(), json!({ "receipt": pulled["receipt"] }))
 }
 
-async fn settle(node: &Client, action: &str, receipt: &Value) -> u16 {
+pub async fn settle(node: &Client, action: &str, receipt: &Value) -> u16 {
     node.post(&format!("/subscribers/w/{action}"), receipt).await.status
 }
 

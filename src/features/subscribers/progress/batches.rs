@@ -27,10 +27,19 @@ pub enum Choice {
 }
 
 impl Owed {
-    /// Returns the earliest time of the next attempt, or `None` for an untried fact. Facts that
-    /// failed together have the same time, which is how `next_batch` groups them.
+    /// Returns the earliest time of the next attempt, or `None` for an untried fact.
     fn not_before(&self) -> Option<Timestamp> {
         self.failures.as_ref().map(|failures| failures.not_before)
+    }
+
+    fn is_due(&self, now: Timestamp) -> bool {
+        self.not_before().is_none_or(|at| at <= now)
+    }
+
+    /// Facts that failed together have the same time for their next attempt, which therefore names
+    /// their group. All facts that have not failed are in the group `None`.
+    fn group(&self) -> Option<Timestamp> {
+        self.failed().map(|failures| failures.not_before)
     }
 }
 
@@ -49,19 +58,18 @@ impl DeliveryProgress {
     /// Returns up to `limit` facts that may go now, oldest first. A failed fact goes only with the
     /// facts that it failed with, so that it cannot make other facts fail.
     pub fn next_batch(&self, limit: usize, choice: Choice, now: Timestamp) -> Vec<FactId> {
-        let mut due = self.heads().filter(|head| head.not_before().is_none_or(|at| at <= now));
+        let mut due = self.heads().filter(|head| head.is_due(now));
         let chosen = match choice {
             _ if self.paused_until.is_some_and(|until| until > now) => None,
             Choice::Oldest => due.next(),
             Choice::TakingTurns => due.min_by_key(|head| head.not_before()),
         };
         let Some(chosen) = chosen else { return Vec::new() };
-        let limit =
-            chosen.failures.as_ref().map_or(limit, |failures| failures.max_batch.min(limit));
+        let limit = chosen.failed().map_or(limit, |failures| failures.max_batch.min(limit));
 
         let (mut blocked, mut batch) = (self.lanes_on_loan(), Vec::new());
         for (id, owed) in self.owed.iter().filter(|(_, owed)| owed.loan.is_none()) {
-            if owed.not_before() != chosen.not_before() {
+            if owed.group() != chosen.group() || !owed.is_due(now) {
                 blocked.extend(owed.lane);
             } else if owed.lane.is_none_or(|lane| !blocked.contains(&lane)) {
                 batch.push(*id);

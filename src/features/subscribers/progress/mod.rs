@@ -8,6 +8,7 @@
 mod batches;
 mod failures;
 mod reads;
+mod receipts;
 #[cfg(test)]
 mod tests;
 
@@ -23,8 +24,10 @@ use super::fact::{Lane, Outgoing, lane_of};
 use crate::{config::DeliveryOrder, event::Seq, storage::state};
 pub(super) use batches::{Batch, Choice};
 use failures::Failures;
-pub(super) use failures::{Blame, Failure};
+pub(super) use failures::{Blame, Failure, Limits};
 pub(super) use reads::{Demand, Fetched, Page, Read};
+use receipts::Receipt;
+pub(super) use receipts::{Answer, Refused};
 
 /// Identifies a fact of the log by its seq, or a resent fact by its position in the resend list.
 /// The ids of resent facts are negative, so those facts sort first and are sent first.
@@ -65,11 +68,14 @@ pub(super) struct DeliveryProgress {
     owed: BTreeMap<FactId, Owed>,
     behind: BTreeMap<Lane, Behind>,
     last_loan: LoanId,
-    /// When each open loan was pulled. The ack timeout runs from that time.
+    /// When each of the workers' open loans was pulled.
     pub(super) pulled_at: BTreeMap<LoanId, Timestamp>,
-    /// The most recently acked loans, kept so that a worker may repeat an ack whose answer was
-    /// lost.
-    pub(super) acked: VecDeque<LoanId>,
+    /// The latest loans that a worker has ended other than by a nack of the whole loan. They are
+    /// kept so that the worker may repeat a request whose answer was lost.
+    acked: VecDeque<LoanId>,
+    /// What workers have said about parts of the open loans and of those in `acked`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    receipts: BTreeMap<LoanId, Receipt>,
     /// No fact is lent before this time.
     pub(super) paused_until: Option<Timestamp>,
     pub(super) last_error: Option<(Timestamp, String)>,
@@ -88,6 +94,9 @@ struct Owed {
     loan: Option<LoanId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     failures: Option<Failures>,
+    /// How often the fact has been lent and has come back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    returns: Option<u32>,
     /// The entry's seq. It is set only for a resent fact, because that fact's id is a position in
     /// the resend list.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -128,6 +137,11 @@ impl DeliveryProgress {
 
     pub(super) fn has_listed(&self) -> bool {
         !self.owed.is_empty()
+    }
+
+    /// Returns the number of the fact's present or next attempt, from 1.
+    pub(super) fn attempt(&self, id: FactId) -> u32 {
+        self.owed.get(&id).and_then(|owed| owed.returns).unwrap_or(0).saturating_add(1)
     }
 
     /// Counts the listed facts of the log. Resent facts are not counted.

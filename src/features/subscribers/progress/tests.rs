@@ -149,7 +149,8 @@ impl Model {
     /// Returns whether the loan's fact is parked.
     fn fail(&mut self, loan: LoanId, blame: Blame) -> bool {
         let retry = RetryPolicy { max_retries: 3, initial_delay: Duration::from_secs(1) };
-        let parking = self.progress.fail(loan, &Failure::new(blame, "no"), retry, self.now);
+        let limits = Limits { retry: Some(retry), park_after: Duration::from_hours(24) };
+        let parking = self.progress.fail(loan, &Failure::new(blame, "no"), limits, self.now);
         parking.inspect(|_| self.finish(loan)).is_some()
     }
 
@@ -168,6 +169,7 @@ impl Model {
 fn every_fact_and_every_resend_is_done_once_and_in_order_whatever_fails_or_is_late() {
     for seed in 0..120 {
         let mut random = fastrand::Rng::with_seed(seed);
+        fastrand::seed(seed);
         let order = [
             DeliveryOrder::Subject,
             DeliveryOrder::Subject,
@@ -281,4 +283,79 @@ fn an_outage_never_parks_and_an_unclear_answer_does_after_a_day() {
     };
     let blames = [Blame::Receiver, Blame::Unclear, Blame::Fact, Blame::Invalid];
     assert_eq!(blames.map(minutes_until_parked), [None, Some(24 * 60), Some(3), Some(0)]);
+}
+
+#[test]
+fn without_a_retry_setting_a_nacked_fact_is_tried_for_an_hour_at_uneven_intervals() {
+    let mut model = Model::new(vec!["a".into()], DeliveryOrder::Log, 1);
+    let limits = Limits { retry: None, park_after: Duration::from_hours(1) };
+    let (nack, mut pauses) = (Failure::new(Blame::Nack, "no"), Vec::new());
+    while let Some((loan, _)) = model.step()
+        && model.progress.fail(loan, &nack, limits, model.now).is_none()
+    {
+        let next = model.progress.next_attempt_at().unwrap();
+        pauses.push(next.duration_since(std::mem::replace(&mut model.now, next)));
+    }
+    assert!((3600..=3660).contains(&model.now.as_second()), "{}", model.now);
+    assert!(pauses.iter().all(|pause| *pause <= SignedDuration::from_secs(60)));
+    assert_ne!(pauses[20], pauses[21]);
+}
+
+#[test]
+fn workers_that_answer_in_parts_finish_every_fact_once_and_never_out_of_order() {
+    let limits = Limits { retry: None, park_after: Duration::MAX };
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        fastrand::seed(seed);
+        let order =
+            [DeliveryOrder::Subject, DeliveryOrder::Log, DeliveryOrder::Any][seed as usize % 3];
+        let subjects = (0..150).map(|_| random.u32(1..).trailing_zeros().to_string()).collect();
+        let mut model = Model::new(subjects, order, [4, 30][seed as usize % 2]);
+        let (mut loans, mut acked, mut parked) = (Vec::new(), Vec::new(), Vec::new());
+        let mut pulls = HashMap::<Seq, u32>::new();
+        for _ in 0..100_000 {
+            if model.progress.cursor() == 150 {
+                break;
+            }
+            model.wait(random.i64(0..5));
+            let now = model.now;
+            if let Some((loan, seqs)) = random.bool().then(|| model.step()).flatten() {
+                for seq in &seqs {
+                    let count = pulls.entry(*seq).and_modify(|count| *count += 1).or_insert(1);
+                    assert_eq!(model.progress.attempt(FactId::of_seq(*seq)), *count, "seed {seed}");
+                }
+                model.progress.pulled_at.insert(loan, now);
+                loans.push((loan, seqs));
+            }
+            let progress = &mut model.progress;
+            loans.retain(|(loan, _)| progress.pulled_at.contains_key(loan));
+            let Some((loan, seqs)) = random.choice(&loans) else { continue };
+            // Most answers name a few facts, which may have been answered before.
+            let some =
+                Vec::from_iter((0..random.usize(1..3)).map(|_| seqs[random.usize(..seqs.len())]));
+            let named = (random.u8(..10) > 0).then_some(&*some);
+            let answer = if random.u8(..4) > 0 { Answer::Ack } else { Answer::Nack };
+            let Ok(Some(part)) = progress.split_off(*loan, answer, named) else { continue };
+            let picked = progress.lent(part).into_iter().map(|(_, seq)| seq);
+            match (answer, random.u8(..5)) {
+                (Answer::Ack, _) => (acked.extend(picked), progress.finish(part)).1,
+                (_, 0) => (parked.extend(picked), progress.finish(part)).1,
+                (_, 1 | 2) => progress.delay(part, now + SignedDuration::from_secs(20)),
+                _ => assert!(
+                    progress.fail(part, &Failure::new(Blame::Nack, "no"), limits, now).is_none()
+                ),
+            }
+            progress.note_answer(*loan, true, now);
+            *progress = serde_json::from_value(json!(progress)).unwrap();
+        }
+
+        let mut latest = HashMap::new();
+        for seq in acked.iter().filter(|_| order != DeliveryOrder::Any) {
+            let lane = if order == DeliveryOrder::Log { "" } else { model.subject(*seq) };
+            assert!(latest.insert(lane, seq) < Some(seq), "seed {seed}: {seq} is out of order");
+        }
+        let mut done = [acked, parked].concat();
+        done.sort_unstable();
+        assert_eq!(done, Vec::from_iter(1..=150), "seed {seed}");
+    }
 }

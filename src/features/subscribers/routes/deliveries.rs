@@ -22,7 +22,7 @@ use crate::{
 struct DeliveryParams {
     /// The seq of a fact
     seq: Option<u64>,
-    /// One of delivered or failed
+    /// One of delivered, failed or delayed
     outcome: Option<Outcome>,
     /// The `next` of the page before
     #[param(value_type = Option<String>)]

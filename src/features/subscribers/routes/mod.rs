@@ -2,6 +2,7 @@
 
 mod deliveries;
 mod manage;
+mod receipts;
 mod view;
 mod workers;
 
@@ -12,8 +13,9 @@ impl Subscribers {
     pub fn add_routes(routes: &mut Routes<'_>) {
         routes
             .service(workers::pull_facts)
-            .service(workers::ack_facts)
-            .service(workers::nack_facts)
+            .service(receipts::ack_facts)
+            .service(receipts::nack_facts)
+            .service(receipts::extend_receipt)
             .service(manage::list_subscribers)
             .service(manage::get_subscriber)
             .service(manage::put_subscriber)

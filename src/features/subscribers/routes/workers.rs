@@ -1,6 +1,6 @@
-//! The routes that a pulling worker calls.
+//! The route by which a worker takes facts.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Write, sync::Arc, time::Duration};
 
 use actix_web::{
     HttpResponse,
@@ -21,19 +21,17 @@ use crate::{
         subscribers::{
             Subscribers,
             actions::conflict,
-            fact::json_array,
-            progress::{Blame, Failure},
-            pull::Receipt,
+            fact::Outgoing,
             subscriber::{Origin, Subscriber},
         },
     },
-    http::{
-        Answer, Caller, Departure, JsonBody, PageSize, Problem, Query, ResponseBudget, Shutdown,
-        scope,
-    },
+    http::{Answer, Caller, Departure, PageSize, Problem, Query, ResponseBudget, Shutdown, scope},
 };
 
 const MAX_WAIT: Duration = Duration::from_secs(60);
+/// An answer is allocated with this much room for each fact's attempt, and for the receipt.
+const ATTEMPT_BYTES: usize = 24;
+const RECEIPT_BYTES: usize = 80;
 
 #[derive(Deserialize, Validate, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -52,21 +50,24 @@ fn at_most_a_minute(wait: &Duration, (): &()) -> garde::Result {
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes the answer, which is joined from ready JSON")]
 struct PulledFacts<'a> {
-    data: Vec<Fact<'a>>,
+    data: Vec<PulledFact<'a>>,
     /// Null if there are no facts.
     #[schema(required)]
     receipt: Option<String>,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct PullReceipt {
-    receipt: String,
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the answer, which is joined from ready JSON")]
+struct PulledFact<'a> {
+    #[serde(flatten)]
+    fact: Fact<'a>,
+    /// How often workers have got this fact, counting this time.
+    attempt: u32,
 }
 
 impl Subscribers {
     /// Finds a pull subscriber that the key may use, and returns it with its `ack_timeout`.
-    async fn find_pulled(
+    pub(super) async fn find_pulled(
         &self,
         name: &str,
         access: &Access,
@@ -87,23 +88,6 @@ impl Subscribers {
             HandlerSpec::Pull { ack_timeout } => Ok((subscriber, ack_timeout)),
             _ => Err(conflict("this subscriber's handler is not pull")),
         }
-    }
-
-    async fn settle(
-        &self,
-        name: &str,
-        access: &Access,
-        receipt: &str,
-        failure: Option<Failure>,
-    ) -> Answer {
-        let (subscriber, _) = self.find_pulled(name, access).await?;
-        let loan = receipt.strip_prefix(&format!("{}-", subscriber.id().simple()));
-        if let Some(Ok(loan)) = loan.map(str::parse)
-            && subscriber.settle_loan(loan, failure).await? == Receipt::Taken
-        {
-            return Ok(HttpResponse::NoContent().finish());
-        }
-        Err(conflict("this receipt is no longer valid: its facts have gone to another worker"))
     }
 }
 
@@ -149,52 +133,23 @@ pub(super) async fn pull_facts(
         pulled = departure.or(pulling) => pulled?,
         () = caller.clone().ended() => return Err(Problem::unauthorized("this key is revoked or has expired")),
     };
-    let body = {
-        let data = json_array(&facts.iter().map(|fact| &fact.json).collect::<Vec<_>>());
-        [r#"{"data":"#, &data, r#","receipt":"#, &json::to_string(&receipt), "}"].concat()
-    };
+    let body = body_of(&facts, receipt);
     // The answer counts against the subscriber's share until the response budget has room for it.
-    let _memory: Vec<_> = facts.into_iter().filter_map(|fact| fact.memory.clone()).collect();
+    let _memory: Vec<_> = facts.into_iter().filter_map(|(fact, _)| fact.memory.clone()).collect();
     responses
         .into_inner()
         .send(HttpResponse::Ok().content_type(ContentType::json()).body(body))
         .await
 }
 
-/// Say that the pulled facts are done
-#[utoipa::path(
-    tag = "subscribers",
-    security(("key" = ["consume"])),
-    params(("name" = String, Path)),
-    request_body = PullReceipt,
-    responses((status = 204, description = "They will not come again")),
-)]
-#[post("/subscribers/{name}/ack")]
-pub(super) async fn ack_facts(
-    caller: Caller<scope::Consume>,
-    name: Path<String>,
-    JsonBody(PullReceipt { receipt }): JsonBody<PullReceipt>,
-    subscribers: Data<Subscribers>,
-) -> Answer {
-    subscribers.settle(&name, &caller, &receipt, None).await
-}
-
-/// Give the pulled facts back
-#[utoipa::path(
-    tag = "subscribers",
-    security(("key" = ["consume"])),
-    params(("name" = String, Path)),
-    request_body = PullReceipt,
-    responses((status = 204, description = "They will come again")),
-)]
-#[post("/subscribers/{name}/nack")]
-pub(super) async fn nack_facts(
-    caller: Caller<scope::Consume>,
-    name: Path<String>,
-    JsonBody(PullReceipt { receipt }): JsonBody<PullReceipt>,
-    subscribers: Data<Subscribers>,
-) -> Answer {
-    subscribers
-        .settle(&name, &caller, &receipt, Some(Failure::new(Blame::Nack, "a worker gave it back")))
-        .await
+/// Writes each fact's JSON with one more member, `attempt`.
+fn body_of(facts: &[(Arc<Outgoing>, u32)], receipt: Option<String>) -> String {
+    let bytes: usize = facts.iter().map(|(fact, _)| fact.json.len() + ATTEMPT_BYTES).sum();
+    let mut body = String::with_capacity(bytes + RECEIPT_BYTES) + r#"{"data":["#;
+    for (index, (fact, attempt)) in facts.iter().enumerate() {
+        let members = fact.json.trim_end().strip_suffix('}').unwrap_or(&fact.json);
+        body.extend([if index > 0 { "," } else { "" }, members]);
+        let _ = write!(body, r#","attempt":{attempt}}}"#);
+    }
+    body + r#"],"receipt":"# + &json::to_string(&receipt) + "}"
 }

@@ -24,6 +24,7 @@ export const ADVICE = {
     'Its id is stored with other content. A replay parks it again; send it with a new id.',
   retries_exhausted: 'Every attempt failed. Replay it once the cause is fixed.',
   skipped: 'Its subscriber was told to go on without it. A replay sends it after all.',
+  rejected: 'A worker asked for it to be parked. Replay it once the cause is fixed.',
   damaged: 'It met damaged data in the store. Replay it once the store is restored.',
   defect: 'Handling it panicked. Replay it after an upgrade, and report the error.',
 };
