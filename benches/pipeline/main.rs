@@ -10,6 +10,7 @@ mod before;
 mod crowds;
 mod growth;
 mod idle;
+mod jobs;
 mod latency;
 mod long;
 mod peers;
@@ -34,7 +35,7 @@ use support::site::Kind;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no measure named, the first two are taken. `all` takes every one.
-const MEASURES: [&str; 45] = [
+const MEASURES: [&str; 47] = [
     "batches",
     "singles",
     "peers",
@@ -58,6 +59,8 @@ const MEASURES: [&str; 45] = [
     "many",
     "subjects",
     "backfill",
+    "acks",
+    "rate",
     "webhook",
     "streams",
     "quiet",
@@ -141,6 +144,8 @@ async fn take(measure: &str, kind: Kind, report: &mut Report) {
         "many" => subscribers::a_thousand_narrow_ones(kind, report).await,
         "subjects" => subscribers::by_subject(kind, report).await,
         "backfill" => subscribers::backfill(kind, report).await,
+        "acks" => jobs::single_acks(kind, report).await,
+        "rate" => jobs::rate_limit(kind, report).await,
         "webhook" => subscribers::latency(kind, report).await,
         "alerts" => questions::ingestion_with_alerts(kind, report).await,
         "questions" => questions::on_a_long_log(kind, report).await,

@@ -66,6 +66,13 @@ impl Sink {
         sink
     }
 
+    /// Returns the requests per second, from the first request to the last.
+    pub fn rate(&self) -> f64 {
+        let requests = &self.seen.lock().requests;
+        let intervals = requests.len() - 1;
+        intervals as f64 / (requests[intervals].1 - requests[0].1).as_secs_f64()
+    }
+
     pub async fn wait_for(&self, facts: u64) {
         while self.seen.lock().facts < facts {
             sleep(Duration::from_millis(2)).await;

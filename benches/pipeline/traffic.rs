@@ -179,6 +179,20 @@ impl Connection {
         }
         assert!(answer.starts_with(b"HTTP/1.1 20"), "{}", String::from_utf8_lossy(answer));
     }
+
+    pub async fn post_for_no_content(&mut self, path: &str, body: &str) {
+        let Self(stream, answer, _) = self;
+        let length = body.len();
+        let request = format!(
+            "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n{body}"
+        );
+        stream.write_all(request.as_bytes()).await.unwrap();
+        answer.clear();
+        while memchr::memmem::find(answer, b"\r\n\r\n").is_none() {
+            assert!(stream.read_buf(answer).await.unwrap() > 0);
+        }
+        assert!(answer.starts_with(b"HTTP/1.1 204"), "{}", String::from_utf8_lossy(answer));
+    }
 }
 
 /// Sends the requests as fast as they are answered, and returns the events per second from the

@@ -92,7 +92,7 @@ impl Stream {
         let backup = context.start_backup(readers.clone());
         context.start_relay();
         context.start_queue_subscribers(handlers, &audit);
-        let subscribers = context.start_subscribers(readers.clone()).await;
+        let subscribers = context.start_subscribers(readers.clone(), appender.clone()).await;
         context.start_retention(subscribers.clone());
         let alerts = context.start_alerts(readers.clone(), appender.clone());
         let memory = NodeMemory::new(
@@ -276,7 +276,11 @@ impl StreamContext<'_> {
         }
     }
 
-    async fn start_subscribers(&self, readers: Readers) -> Arc<Subscribers> {
+    async fn start_subscribers(
+        &self,
+        readers: Readers,
+        appender: Arc<Appender>,
+    ) -> Arc<Subscribers> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let attempts = Arc::new(AttemptLog::new(store.clone()));
         self.tasks.spawn_draining(Phase::Log, "delivery log", attempts.clone(), AttemptLog::run);
@@ -288,6 +292,8 @@ impl StreamContext<'_> {
             broker,
             metrics,
             attempts,
+            appender,
+            troubled: Default::default(),
             clients: self.shared.clients.clone(),
             memory: self.shared.memory.clone(),
             overdue,
@@ -301,6 +307,12 @@ impl StreamContext<'_> {
             "subscriber lists",
             subscribers.clone(),
             Subscribers::maintain,
+        );
+        self.tasks.spawn(
+            Phase::Intake,
+            "subscriber notices",
+            subscribers.clone(),
+            Subscribers::report_trouble,
         );
         subscribers
     }

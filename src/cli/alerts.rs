@@ -40,6 +40,9 @@ enum Action {
 
 #[derive(clap::Args)]
 pub(super) struct AlertArgs {
+    /// What is wrong when it fires. Its events carry this text
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
     /// Watch each type, source, subject, classification or tag, or each value at a path, by itself
     #[arg(long)]
     by: Option<String>,
@@ -57,8 +60,11 @@ pub(super) struct AlertArgs {
 
 impl AlertArgs {
     pub fn into_json(self) -> Value {
-        let Self { by, above, window, silent_for, filter } = self;
-        json!({ "filter": filter.into_json(), "by": by, "above": above, "window": window, "silent_for": silent_for })
+        let Self { description, by, above, window, silent_for, filter } = self;
+        json!({
+            "description": description, "filter": filter.into_json(), "by": by,
+            "above": above, "window": window, "silent_for": silent_for,
+        })
     }
 }
 

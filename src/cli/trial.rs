@@ -152,7 +152,7 @@ async fn try_alert(client: &Client, spec: &AlertSpec) -> Result<(), Failure> {
     let mut print = |mut changes: Vec<Change>| {
         changes.sort_by_key(|change| change.at);
         firings += changes.iter().filter(|change| change.is_firing).count();
-        changes.iter().try_for_each(|change| print_change(&spec.name, change))
+        changes.iter().try_for_each(|change| print_change(spec, change))
     };
     each_page(client, query.collect(), |page| {
         let mut changes = Vec::new();
@@ -178,9 +178,9 @@ async fn try_alert(client: &Client, spec: &AlertSpec) -> Result<(), Failure> {
     Ok(())
 }
 
-fn print_change(name: &str, change: &Change) -> Result<(), Failure> {
+fn print_change(spec: &AlertSpec, change: &Change) -> Result<(), Failure> {
     let Entry { raw, processed, .. } =
-        change.to_draft(name, Uuid::nil()).map_err(Failure::new)?.entry;
+        change.to_draft(spec, Uuid::nil()).map_err(Failure::new)?.entry;
     if !output::is_terminal() {
         return output::line(format_args!(
             r#"{{"timestamp":"{}","payload":{}}}"#,

@@ -9,6 +9,7 @@ use super::{Checker, plain_name, values::duration};
 use crate::event::{Filter, FilterSpec, Grouping, Violation};
 
 const SHORTEST: Duration = Duration::from_millis(100);
+const MAX_DESCRIPTION_BYTES: usize = 1000;
 const LONGEST: Duration = Duration::from_hours(366 * 24);
 
 /// Give `above` and `window`, or `silent_for`.
@@ -17,6 +18,9 @@ const LONGEST: Duration = Duration::from_hours(366 * 24);
 pub struct AlertSettings {
     #[serde(skip_serializing)]
     pub stream: Option<String>,
+    /// What is wrong when it fires. Its events carry this text, of up to 1,000 bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
     /// By default, every event.
     pub filter: FilterSpec,
     /// As in `/counts`. Each key fires by itself.
@@ -62,6 +66,10 @@ impl AlertSpec {
         compile_filter: fn(&FilterSpec) -> Result<Filter, Violation>,
     ) -> Result<Self, Violation> {
         plain_name(name).map_err(|wrong| Violation::new("", wrong.to_string()))?;
+        if settings.description.as_ref().is_some_and(|text| text.len() > MAX_DESCRIPTION_BYTES) {
+            let detail = format!("must be at most {MAX_DESCRIPTION_BYTES} bytes");
+            return Err(Violation::new("/description", detail));
+        }
         let bounded = |pointer, time: Duration| {
             let wrong = || Violation::new(pointer, "must be from 100ms to 366d");
             (SHORTEST..=LONGEST).contains(&time).then_some(time).ok_or_else(wrong)

@@ -53,6 +53,6 @@ pub use names::Variable;
 pub use record::{RecordChange, RecordKey};
 pub use rules::{Classifier, Rule};
 pub use schema::Schema;
-pub use types::{ALERT_TYPE, Declaration, ERASED_TYPE, RECORD_TYPE, Types};
+pub use types::{ALERT_TYPE, Declaration, ERASED_TYPE, RECORD_TYPE, SUBSCRIBER_TYPE, Types};
 pub use violation::{Refusal, Violation};
 pub use words::WordQuery;

@@ -8,6 +8,8 @@ use super::{Expression, Schema, builtin, json};
 pub const RECORD_TYPE: &str = "record";
 /// The type of the events that tell of an alert's changes.
 pub const ALERT_TYPE: &str = "throughline.alert";
+/// The type of the events that tell of a subscriber's trouble.
+pub const SUBSCRIBER_TYPE: &str = "throughline.subscriber";
 /// The type of the events that list erased seqs.
 pub const ERASED_TYPE: &str = "throughline.erased";
 /// Of the events that Throughline writes itself.

@@ -79,6 +79,7 @@ impl Description {
             [
                 (Method::POST, &path.post),
                 (Method::PUT, &path.put),
+                (Method::PATCH, &path.patch),
                 (Method::GET, &path.get),
                 (Method::DELETE, &path.delete),
                 (Method::OPTIONS, &path.options),

@@ -24,12 +24,13 @@ pub trait WriteGate: Send + Sync {
 }
 
 /// Returns the gate that this request must pass. A worker's requests pass none: they move only a
-/// cursor, and a cursor that is lost repeats deliveries but loses nothing.
+/// cursor, and a cursor that is lost repeats deliveries but loses nothing. A webhook's test
+/// stores nothing.
 pub(super) fn gate_of(request: &HttpRequest) -> Option<(Data<dyn WriteGate>, WriteKind)> {
     let gate = request.app_data::<Data<dyn WriteGate>>().filter(|_| !request.method().is_safe())?;
     let action = request.path().strip_prefix("/subscribers/").and_then(|rest| rest.split_once('/'));
     let kind = match action {
-        Some((_, "pull" | "ack" | "nack" | "extend")) => return None,
+        Some((_, "pull" | "ack" | "nack" | "extend" | "test")) => return None,
         Some(_) => WriteKind::Steering,
         None if request.path().starts_with("/dead-letters") => WriteKind::Steering,
         None => WriteKind::Ordinary,

@@ -49,8 +49,12 @@ fn errors(source: &str, count: usize) -> Value {
 
 async fn a_spike_fires_once_for_each_key_and_resolves(mut site: Site) {
     // With no filter, it would also count its own events if it could.
-    let node =
-        site.configure("alerts.spike = { by = 'source', above = 50, window = '2s' }").node().await;
+    let node = site
+        .configure(
+            "alerts.spike = { by = 'source', above = 50, window = '2s', description = 'Errors' }",
+        )
+        .node()
+        .await;
     node.put(
         "/subscribers/pager",
         json!({ "handler": "pull", "filter": { "type": "throughline.alert" } }),
@@ -69,7 +73,8 @@ async fn a_spike_fires_once_for_each_key_and_resolves(mut site: Site) {
     let since = &node.log().await[100]["processed"]["receivedAt"];
     assert_eq!(
         firing["raw"]["payload"],
-        json!({ "name": "spike", "key": "api", "state": "firing", "count": 51, "since": since })
+        json!({ "name": "spike", "key": "api", "state": "firing", "count": 51, "since": since,
+            "seq": 101, "description": "Errors" })
     );
 
     let all = wait_for_changes(&node, 2).await;

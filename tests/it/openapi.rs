@@ -48,7 +48,7 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
     let node = site
         .set("API_KEY", "a-key-with-every-scope")
         .configure(&format!(
-            "{}\nsubscribers.audit.bindings = ['*.changed', 'event.critical.#']",
+            "{}\nsubscribers.audit.bindings = ['*.changed', 'event.critical.#']\nwebhooks.allowed_networks = ['127.0.0.1']",
             inbound::CONFIG
         ))
         .node()
@@ -112,6 +112,7 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
         let pulled = node.post(&at("/pull?wait=30s&limit=1"), "").await;
         let receipt = json!({ "receipt": pulled.json["receipt"] });
         check("post", &subscriber("/pull"), pulled);
+        check("post", &subscriber("/extend"), node.post(&at("/extend"), &receipt).await);
         check("post", &subscriber(settle), node.post(&at(settle), receipt).await);
     }
     until("the delivery log", async || {
@@ -126,6 +127,9 @@ async fn every_described_answer_is_a_real_one_and_fits_its_schema(mut site: Site
     ] {
         check("post", &subscriber(action), node.post(&at(action), body).await);
     }
+    let webhook = json!({ "handler": "webhook", "ack_timeout": null, "enabled": false, "url": node.url("/healthz") });
+    check("patch", &subscriber(""), node.patch(&at(""), webhook).await);
+    check("post", &subscriber("/test"), node.post(&at("/test"), "").await);
     check("get", &subscriber(""), node.get(&at("")).await);
     check("delete", &subscriber(""), node.delete(&at("")).await);
     check("post", "/inbound/{name}", inbound::github(&node, "1", "{}").await);

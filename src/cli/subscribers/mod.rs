@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     Failure, Remote,
-    client::{fetch, with_json},
+    client::{fetch, parse, with_json},
     listing::{cell, list, print},
     output,
 };
@@ -26,7 +26,14 @@ pub(super) struct Subscribers {
 #[derive(clap::Subcommand)]
 enum Action {
     /// List them: as a table on a terminal, and as JSON lines in a pipe
-    List,
+    List {
+        /// Only those in this state
+        #[arg(long, value_parser = ["healthy", "failing", "disabled", "orphaned"])]
+        state: Option<String>,
+        /// Only those whose name has this text
+        #[arg(long, short, value_name = "TEXT")]
+        q: Option<String>,
+    },
     /// Print one's settings and progress
     Show { name: String },
     /// Make one, or replace its settings
@@ -35,6 +42,15 @@ enum Action {
         #[command(flatten)]
         settings: Box<settings::Settings>,
     },
+    /// Change some of one's settings, and keep the others
+    Patch {
+        name: String,
+        /// A JSON merge patch, such as '{"enabled": true}'
+        #[arg(value_parser = |text: &str| text.parse::<Value>())]
+        patch: Value,
+    },
+    /// Send a webhook a signed sample now, and exit 1 unless its receiver takes it
+    Test { name: String },
     /// Delete one, with the facts that it still owes
     Delete { name: String },
     /// List one's latest attempts, newest first
@@ -52,7 +68,14 @@ enum Action {
     /// Park a fact that is holding others up
     Skip { name: String, seq: u64 },
     /// Go on after this seq, back or forward
-    Seek { name: String, after: u64 },
+    Seek {
+        name: String,
+        #[arg(required_unless_present = "since")]
+        after: Option<u64>,
+        /// Go on with the entries that arrived at this time or later
+        #[arg(long, value_name = "TIME", conflicts_with = "after")]
+        since: Option<String>,
+    },
     /// Print facts as JSON lines, and ack them once they are written
     Pull(pull::Pull),
 }
@@ -66,7 +89,10 @@ impl Subscribers {
             output::line(done)
         };
         match self.action {
-            Action::List => list(&client, &[PATH], Vec::new(), "after", subscriber_row).await,
+            Action::List { state, q } => {
+                list(&client, &[PATH], given([("state", state), ("q", q)]), "after", subscriber_row)
+                    .await
+            }
             Action::Show { name } => print(client.request(Method::GET, &[PATH, &name], &[])).await,
             Action::Put { name, settings } => {
                 print(with_json(
@@ -75,15 +101,22 @@ impl Subscribers {
                 ))
                 .await
             }
+            Action::Patch { name, patch } => {
+                print(with_json(client.request(Method::PATCH, &[PATH, &name], &[]), &patch)).await
+            }
+            Action::Test { name } => {
+                let request = client.request(Method::POST, &[PATH, &name, "test"], &[]);
+                let result: Value = parse(&fetch(request).await?)?;
+                output::line(&result)?;
+                result["error"].as_str().map_or(Ok(()), |error| Err(Failure::new(error)))
+            }
             Action::Delete { name } => {
                 fetch(client.request(Method::DELETE, &[PATH, &name], &[])).await?;
                 output::line(format_args!("{name} deleted"))
             }
             Action::Deliveries { name, seq, outcome } => {
-                let given = [("seq", seq.map(|seq| seq.to_string())), ("outcome", outcome)];
-                let query = given.into_iter().filter_map(|(name, value)| Some((name, value?)));
-                list(&client, &[PATH, &name, "deliveries"], query.collect(), "before", delivery_row)
-                    .await
+                let query = given([("seq", seq.map(|seq| seq.to_string())), ("outcome", outcome)]);
+                list(&client, &[PATH, &name, "deliveries"], query, "before", delivery_row).await
             }
             Action::Resend { name, seq } => {
                 act(&name, "resend", json!({ "seq": seq }), format!("{seq} will be sent again"))
@@ -92,18 +125,22 @@ impl Subscribers {
             Action::Skip { name, seq } => {
                 act(&name, "skip", json!({ "seq": seq }), format!("{seq} parked")).await
             }
-            Action::Seek { name, after } => {
-                act(
-                    &name,
-                    "seek",
-                    json!({ "after": after }),
-                    format!("{name} goes on after {after}"),
-                )
-                .await
+            Action::Seek { name, after, since } => {
+                let done = match (after, &since) {
+                    (Some(after), _) => format!("{name} goes on after {after}"),
+                    (None, since) => {
+                        format!("{name} goes on from {}", since.as_deref().unwrap_or_default())
+                    }
+                };
+                act(&name, "seek", json!({ "after": after, "since": since }), done).await
             }
             Action::Pull(pull) => pull.run(&client).await,
         }
     }
+}
+
+fn given(query: [(&'static str, Option<String>); 2]) -> Vec<(&'static str, String)> {
+    query.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 fn subscriber_row(subscriber: &Value) -> String {
@@ -112,7 +149,9 @@ fn subscriber_row(subscriber: &Value) -> String {
     let remark = if subscriber["orphaned"] == true {
         "orphaned".into()
     } else if subscriber["enabled"] == false {
-        "disabled".into()
+        subscriber["disabledReason"]
+            .as_str()
+            .map_or("disabled".into(), |why| format!("disabled: {why}"))
     } else if subscriber["failing"] == true {
         cell(&subscriber["lastError"])
     } else {

@@ -30,6 +30,9 @@ pub(super) struct Settings {
     /// The most facts in one request [default: 1]
     #[arg(long)]
     batch: Option<u64>,
+    /// The most requests to a webhook, such as 5/s
+    #[arg(long)]
+    rate: Option<String>,
     #[command(flatten)]
     filter: FilterArgs,
 }
@@ -48,13 +51,14 @@ impl Settings {
         let filter = self.filter.into_json();
         // With no file, no filter means everything, as it does for `tail`.
         let filter = (!filter.is_empty() || self.settings.is_none()).then(|| filter.into());
-        let options: [(_, Option<Value>); 7] = [
+        let options: [(_, Option<Value>); 8] = [
             ("handler", handler.map(Into::into)),
             ("url", self.webhook.map(Into::into)),
             ("after", self.after.map(Into::into)),
             ("ordered", ordered),
             ("concurrency", self.concurrency.map(Into::into)),
             ("batch", self.batch.map(Into::into)),
+            ("rate", self.rate.map(Into::into)),
             ("filter", filter),
         ];
         settings

@@ -13,7 +13,7 @@ use utoipa::{
 
 use crate::{
     config::{
-        RetryPolicy,
+        Rate, RetryPolicy,
         values::{duration, duration_within, whole_number},
     },
     event::{FilterSpec, MAX_SEQ},
@@ -64,10 +64,29 @@ pub struct SubscriberSettings {
     #[garde(inner(custom(duration_within("10ms", "5m"))))]
     #[schema(value_type = Option<String>)]
     pub timeout: Option<Duration>,
+    /// The most requests, such as 5/s, retries included.
+    #[schema(value_type = Option<String>)]
+    pub rate: Option<Rate>,
+    /// A webhook that has failed for this long with no success is disabled. It may be `never`.
+    #[serde(default, deserialize_with = "duration_or_never")]
+    #[garde(inner(inner(custom(duration_within("1s", "366d")))))]
+    #[schema(value_type = Option<String>)]
+    pub disable_after: Option<Option<Duration>>,
     #[serde(default, deserialize_with = "duration")]
     #[garde(inner(custom(duration_within("10ms", "12h"))))]
     #[schema(value_type = Option<String>)]
     pub ack_timeout: Option<Duration>,
+}
+
+/// `Some(None)` stands for "never".
+fn duration_or_never<'de, D: Deserializer<'de>>(
+    from: D,
+) -> Result<Option<Option<Duration>>, D::Error> {
+    let invalid = || D::Error::custom(r#"must be a duration, such as "5d", or "never""#);
+    match String::deserialize(from).map_err(|_| invalid())?.trim() {
+        "never" => Ok(Some(None)),
+        text => Ok(Some(Some(humantime::parse_duration(text).map_err(|_| invalid())?))),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -17,6 +17,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
 const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_secs(30);
 const DEFAULT_WEBHOOK_PARK_AFTER: Duration = Duration::from_hours(24);
 const DEFAULT_PULL_PARK_AFTER: Duration = Duration::from_hours(1);
+const DEFAULT_DISABLE_AFTER: Duration = Duration::from_hours(5 * 24);
 const DEFAULT_CONCURRENCY: usize = 16;
 const MAX_BINDINGS: usize = 1000;
 /// The request depends on these.
@@ -52,6 +53,9 @@ pub struct WebhookSpec {
     pub body: Option<Expression>,
     pub timeout: Duration,
     pub batch: usize,
+    /// The time between the starts of two requests that the setting `rate` asks for.
+    pub spacing: Option<Duration>,
+    pub disable_after: Option<Duration>,
 }
 
 impl SubscriberSpec {
@@ -152,11 +156,13 @@ fn selection(
 fn check_all_apply(given: &SubscriberSettings, handler: HandlerName, errors: &mut Vec<Violation>) {
     use HandlerName::{Pull, Webhook};
     let is_by_subject = given.ordered == Some(DeliveryOrder::Subject);
-    let settings: [(_, _, &[HandlerName]); 10] = [
+    let settings: [(_, _, &[HandlerName]); 12] = [
         ("url", given.url.is_some(), &[Webhook]),
         ("body", given.body.is_some(), &[Webhook]),
         ("headers", given.headers.is_some(), &[Webhook]),
         ("batch", given.batch.is_some(), &[Webhook]),
+        ("rate", given.rate.is_some(), &[Webhook]),
+        ("disable_after", given.disable_after.is_some(), &[Webhook]),
         ("ack_timeout", given.ack_timeout.is_some(), &[Pull]),
         ("concurrency", given.concurrency.is_some(), &[Webhook, Pull]),
         ("park_after", given.park_after.is_some(), &[Webhook, Pull]),
@@ -216,6 +222,8 @@ fn webhook(settings: &SubscriberSettings, errors: &mut Vec<Violation>) -> Option
         body,
         timeout: settings.timeout.unwrap_or(DEFAULT_TIMEOUT),
         batch: settings.batch.unwrap_or(1),
+        spacing: settings.rate.as_ref().map(|rate| rate.period / rate.events),
+        disable_after: settings.disable_after.unwrap_or(Some(DEFAULT_DISABLE_AFTER)),
     })
 }
 
@@ -240,7 +248,13 @@ fn headers(given: Option<&BTreeMap<String, SecretString>>) -> Result<HeaderMap, 
         if RESERVED_HEADERS.contains(&name.as_str()) {
             return Err(format!("must not set {name}"));
         }
-        let mut value = HeaderValue::try_from(value.expose_secret().trim())
+        let value = value.expose_secret().trim();
+        if !value.is_ascii() {
+            return Err(format!(
+                "has a character outside ASCII in the value of {name}. Encode it as the receiver expects"
+            ));
+        }
+        let mut value = HeaderValue::try_from(value)
             .map_err(|_| "has a value with a line break or another control character")?;
         value.set_sensitive(true);
         headers.try_insert(name, value).map_err(|_| "has too many headers")?;

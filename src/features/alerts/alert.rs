@@ -26,9 +26,7 @@ use crate::{
     },
     storage::{
         SaveOutcome, Store, StoreError,
-        log::{
-            Appender, Batch, Follower, FollowerJob, Lease, LogRead, Outcome, Reader, Readers, Tail,
-        },
+        log::{Appender, Follower, FollowerJob, Lease, LogRead, Reader, Readers, Tail},
     },
 };
 
@@ -285,20 +283,9 @@ impl Alert {
             return Ok(SaveOutcome::Conflict);
         }
         let drafts: serde_json::Result<Vec<_>> =
-            changes.iter().map(|change| change.to_draft(&self.spec.name, id)).collect();
-        let mut batch = Batch::new(drafts.map_err(StoreError::from)?);
-        self.context.appender.append(&mut batch).await?;
-        for outcome in batch.into_outcomes() {
-            match outcome {
-                Outcome::Stored(_) => _ = self.context.metrics.stored.inc(),
-                Outcome::Duplicate(_) | Outcome::Conflict(_) | Outcome::OriginalDamaged => {}
-                Outcome::Refused(cause) | Outcome::Damaged(cause) => {
-                    return Err(TaskError::Blocked(format!(
-                        "the store refuses an alert's event: {cause}"
-                    )));
-                }
-            }
-        }
+            changes.iter().map(|change| change.to_draft(&self.spec, id)).collect();
+        let stored = self.context.appender.append_own(drafts.map_err(StoreError::from)?).await?;
+        self.context.metrics.stored.inc_by(stored);
         self.follower.update(|progress| {
             if progress.pending.starts_with(&changes) {
                 progress.pending.drain(..changes.len());

@@ -5,7 +5,10 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::outages::Millis;
-use crate::event::{ALERT_TYPE, Classification, Draft, Entry, Seq, json::Json};
+use crate::{
+    config::AlertSpec,
+    event::{ALERT_TYPE, Classification, Draft, Entry, Seq, json::Json},
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
@@ -28,6 +31,9 @@ struct Payload<'a> {
     state: &'static str,
     count: u64,
     since: Timestamp,
+    seq: Seq,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    description: Option<&'a str>,
 }
 
 pub(super) fn timestamp(millis: Millis) -> Timestamp {
@@ -37,14 +43,16 @@ pub(super) fn timestamp(millis: Millis) -> Timestamp {
 impl Change {
     /// Builds the event that reports this change. The event's id is derived from the alert's id and
     /// the change, so the log drops a repeated append from any node as a duplicate.
-    pub fn to_draft(&self, name: &str, alert: Uuid) -> serde_json::Result<Draft> {
+    pub fn to_draft(&self, spec: &AlertSpec, alert: Uuid) -> serde_json::Result<Draft> {
         let (state, classification) = if self.is_firing {
             ("firing", Classification::Critical)
         } else {
             ("resolved", Classification::Normal)
         };
         let key = Some(&*self.key).filter(|key| !key.is_empty());
-        let payload = Payload { name, key, state, count: self.count, since: timestamp(self.since) };
+        let (name, description) = (spec.name.as_str(), spec.settings.description.as_deref());
+        let (count, since, seq) = (self.count, timestamp(self.since), self.cause);
+        let payload = Payload { name, key, state, count, since, seq, description };
         let id = Uuid::new_v5(&alert, format!("{state}:{}:{}", self.cause, self.key).as_bytes());
         let mut draft = Draft::own(id, timestamp(self.at), ALERT_TYPE, &payload)?;
         let Entry { raw, processed, .. } = &mut draft.entry;

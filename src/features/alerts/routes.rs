@@ -33,6 +33,7 @@ struct AlertView {
     name: String,
     /// It is in the configuration file, and cannot be changed over HTTP.
     read_only: bool,
+    description: Option<String>,
     filter: FilterSpec,
     by: Option<String>,
     above: Option<u64>,
@@ -78,6 +79,7 @@ impl Alerts {
         let view = |AlertState { cursor, tracker, .. }: &AlertState| AlertView {
             name: spec.name.clone(),
             read_only: alert.origin == Origin::File,
+            description: given.description.clone(),
             filter: given.filter.clone(),
             by: given.by.clone(),
             above: given.above,

@@ -1,12 +1,10 @@
-//! The actions on a subscriber: put, delete, seek, resend and skip. Each action is a write to the
-//! store, so any node may perform it.
+//! The actions on a subscriber: delete, seek, resend and skip. Each action is a write to the store,
+//! so any node may perform it.
 
 use std::sync::Arc;
 
 use actix_web::http::StatusCode;
-use aws_lc_rs::rand;
-use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::{Map, Value};
+use jiff::Timestamp;
 
 use super::{
     DeliveryProgress, Subscribers,
@@ -17,7 +15,6 @@ use super::{
     subscriber::Subscriber,
 };
 use crate::{
-    config::{HandlerSpec, SubscriberSpec, plain_name},
     event::{Refusal, Seq, json},
     features::{
         dead_letters::{Parking, Reason},
@@ -25,26 +22,21 @@ use crate::{
     },
     http::Problem,
     storage::{
-        Result, SaveOutcome, StoreError,
+        Result, StoreError,
         lists::{Admission, ListKind, Positions},
-        log::{Checkpoint, retention::Hold},
+        log::{Checkpoint, read_kept, retention::Hold},
         state,
     },
 };
 
-const MAX_SUBSCRIBERS: usize = 10_000;
-/// The API does not show these settings again, so an update that omits a setting keeps its value.
-const HIDDEN_SETTINGS: [&str; 3] = ["url", "headers", "secret"];
-
-pub(super) struct Stored {
-    pub subscriber: Arc<Subscriber>,
-    pub is_new: bool,
-    /// The signing secret, if this request generated it.
-    pub secret: Option<String>,
-}
+const SEEK_PAGE_ENTRIES: usize = 1000;
 
 pub(super) fn conflict(detail: &str) -> Problem {
     Problem::new(StatusCode::CONFLICT, detail)
+}
+
+pub(super) fn in_file() -> Problem {
+    conflict("this subscriber is in the configuration file: change it there")
 }
 
 pub(super) fn no_subscriber() -> Problem {
@@ -64,91 +56,11 @@ impl Subscribers {
         }
     }
 
-    fn check_not_in_file(&self, name: &str) -> Result<(), Problem> {
+    pub(super) fn check_not_in_file(&self, name: &str) -> Result<(), Problem> {
         if self.in_file.contains_key(name) {
-            return Err(conflict("this subscriber is in the configuration file: change it there"));
+            return Err(in_file());
         }
         Ok(())
-    }
-
-    pub(super) async fn put(
-        &self,
-        name: &str,
-        given: Map<String, Value>,
-    ) -> Result<Stored, Problem> {
-        plain_name(name)
-            .map_err(|error| Refusal::invalid("", format!("is a subscriber, which {error}")))?;
-        self.check_not_in_file(name)?;
-        let store = &*self.context.store;
-        loop {
-            let old = Definition::load(store, name).await?;
-            let (settings, secret) =
-                with_hidden_settings(given.clone(), old.as_ref().map(|(old, _)| old))?;
-            let spec = self.check(name, &settings)?;
-            let definition = Definition::new(settings);
-            let outcome = match &old {
-                None => {
-                    let progress = self.first_progress(&spec).await?;
-                    self.registry
-                        .change(self, name, definition.create(store, name, &progress))
-                        .await?
-                }
-                Some((old, version)) => {
-                    let definition = definition.replacing(old, store).await?;
-                    self.registry
-                        .change(self, name, definition.save(store, name, Some(*version)))
-                        .await?
-                }
-            };
-            if outcome == SaveOutcome::Saved {
-                let subscriber = self.get(name).ok_or_else(no_subscriber)?;
-                return Ok(Stored { subscriber, is_new: old.is_none(), secret });
-            }
-        }
-    }
-
-    fn check(&self, name: &str, settings: &Map<String, Value>) -> Result<SubscriberSpec, Refusal> {
-        if let Some(setting) = ["url_env", "secret_env", "stream"]
-            .into_iter()
-            .find(|name| settings.contains_key(*name))
-        {
-            return Err(Refusal::invalid(
-                &format!("/{setting}"),
-                "is only for the configuration file",
-            ));
-        }
-        let spec = SubscriberSpec::from_json(name, settings, Some(&self.catalog))?;
-        match &spec.handler {
-            HandlerSpec::Log | HandlerSpec::Audit => Err(Refusal::invalid(
-                "/handler",
-                "must be webhook or pull: log and audit are only for the file",
-            )),
-            HandlerSpec::Webhook(webhook) if self.context.clients.check(&webhook.url).is_err() => {
-                Err(Refusal::invalid(
-                    "/url",
-                    "must have a public address, or one in webhooks.allowed_networks",
-                ))
-            }
-            HandlerSpec::Pull { .. } if settings.contains_key("secret") => {
-                Err(Refusal::invalid("/secret", "needs the handler webhook"))
-            }
-            _ => Ok(spec),
-        }
-    }
-
-    /// Checks that there is room for a new subscriber, and returns the progress that it starts
-    /// with.
-    async fn first_progress(&self, spec: &SubscriberSpec) -> Result<DeliveryProgress, Problem> {
-        if self.count() >= MAX_SUBSCRIBERS {
-            return Err(conflict(&format!(
-                "there are {MAX_SUBSCRIBERS} subscribers, which is the limit"
-            )));
-        }
-        let head = self.context.tail.fresh_head().await?;
-        Ok(DeliveryProgress::starting_after(check_after(
-            spec.settings.after.unwrap_or(head),
-            head,
-        )?))
     }
 
     /// Deletes a subscriber. The sweep in `maintenance.rs` removes its lists in the background.
@@ -181,6 +93,30 @@ impl Subscribers {
         })
         .await?;
         Ok(self.announce(&subscriber.spec.name).await?)
+    }
+
+    /// Returns the seq after which the entries begin that arrived at `time` or later.
+    pub(super) async fn seq_before(&self, time: Timestamp) -> Result<Seq> {
+        let (store, head) = (&*self.context.store, self.context.tail.fresh_head().await?);
+        let trimmed = state::trimmed_through(store).await?;
+        // Only the time of storing rises with the seq, and no entry is stored before it arrives.
+        let (mut low, mut high) = (trimmed, head);
+        while low < high {
+            let middle = low + (high - low) / 2;
+            let (next, _) = read_kept(store, middle + 1..=head, 1).await?;
+            let is_earlier = next.first().is_some_and(|entry| entry.processed.enriched_at < time);
+            (low, high) = if is_earlier { (middle + 1, high) } else { (low, middle) };
+        }
+        // Below the retention mark, the subscriber may still be owed entries of that time.
+        let mut after = if low == trimmed { 0 } else { low };
+        while after < head {
+            let (page, through) = read_kept(store, after + 1..=head, SEEK_PAGE_ENTRIES).await?;
+            if let Some(first) = page.iter().find(|entry| entry.processed.received_at >= time) {
+                return Ok(first.seq() - 1);
+            }
+            after = through;
+        }
+        Ok(head)
     }
 
     /// Adds the entry at `seq` to the resend list. The subscriber must want the entry, so that a
@@ -250,7 +186,7 @@ impl Subscribers {
     }
 }
 
-fn check_after(after: Seq, head: Seq) -> Result<Seq, Refusal> {
+pub(super) fn check_after(after: Seq, head: Seq) -> Result<Seq, Refusal> {
     if after > head {
         return Err(Refusal::invalid(
             "/after",
@@ -258,29 +194,4 @@ fn check_after(after: Seq, head: Seq) -> Result<Seq, Refusal> {
         ));
     }
     Ok(after)
-}
-
-/// Fills in the `HIDDEN_SETTINGS` that a webhook's update omits. If the webhook still has no
-/// secret, a secret is generated, and is also returned separately.
-fn with_hidden_settings(
-    mut settings: Map<String, Value>,
-    old: Option<&Definition>,
-) -> Result<(Map<String, Value>, Option<String>), Problem> {
-    settings.retain(|_, value| !value.is_null());
-    if settings.get("handler").is_none_or(|handler| handler != "webhook") {
-        return Ok((settings, None));
-    }
-    for (name, value) in old.iter().flat_map(|old| &old.settings) {
-        if HIDDEN_SETTINGS.contains(&name.as_str()) {
-            settings.entry(name).or_insert_with(|| value.clone());
-        }
-    }
-    if settings.contains_key("secret") {
-        return Ok((settings, None));
-    }
-    let mut key = [0; 32];
-    rand::fill(&mut key).map_err(|_| Problem::unavailable("the system gave no random bytes"))?;
-    let secret = format!("whsec_{}", BASE64_STANDARD.encode(key));
-    settings.insert("secret".into(), secret.clone().into());
-    Ok((settings, Some(secret)))
 }

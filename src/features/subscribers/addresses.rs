@@ -109,13 +109,29 @@ impl Resolve for AddressRule {
     }
 }
 
+const MAX_ANSWER_HEADERS: usize = 256;
+
 /// The HTTP clients that all webhooks share.
 pub struct Clients {
     /// This client checks no addresses. It serves the URLs in the configuration file, and all URLs
     /// on a node without keys.
-    trusting: Client,
-    restricted: Option<(Client, AddressRule)>,
+    trusting: ClientPair,
+    restricted: Option<(ClientPair, AddressRule)>,
     has_proxy: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct ClientPair {
+    pub pooled: Client,
+    /// This client opens a new connection for each request.
+    pub fresh: Client,
+}
+
+impl ClientPair {
+    fn build(builder: impl Fn() -> ClientBuilder) -> reqwest::Result<Self> {
+        let fresh = build_client(|| builder().pool_max_idle_per_host(0))?;
+        Ok(Self { pooled: build_client(builder)?, fresh })
+    }
 }
 
 impl Clients {
@@ -126,10 +142,15 @@ impl Clients {
             let builder = Client::builder()
                 .no_proxy()
                 .user_agent(concat!("throughline/", env!("CARGO_PKG_VERSION")))
-                .redirect(redirect::Policy::none());
+                .redirect(redirect::Policy::none())
+                // An answer whose headers are untidy still says that the fact has arrived.
+                .http1_allow_obsolete_multiline_headers_in_responses(true)
+                .http1_allow_spaces_after_header_name_in_responses(true)
+                .http1_ignore_invalid_headers_in_responses(true)
+                .http1_max_headers(MAX_ANSWER_HEADERS);
             proxy.iter().cloned().fold(builder, ClientBuilder::proxy)
         };
-        let trusting = build_client(builder)?;
+        let trusting = ClientPair::build(builder)?;
         let rule =
             AddressRule { allowed: config.settings.webhooks.allowed_networks.clone().into() };
         let restricted = match (config.keys.is_empty(), &proxy) {
@@ -137,7 +158,9 @@ impl Clients {
             // The client connects only to the proxy, which the configuration file names.
             // `client_for` checks the webhook's own host.
             (false, Some(_)) => Some((trusting.clone(), rule)),
-            (false, None) => Some((build_client(|| builder().dns_resolver(rule.clone()))?, rule)),
+            (false, None) => {
+                Some((ClientPair::build(|| builder().dns_resolver(rule.clone()))?, rule))
+            }
         };
         Ok(Self { trusting, restricted, has_proxy: proxy.is_some() })
     }
@@ -151,7 +174,7 @@ impl Clients {
         &self,
         url: &Url,
         is_from_file: bool,
-    ) -> Result<&Client, NotAllowed> {
+    ) -> Result<&ClientPair, NotAllowed> {
         let Some((client, rule)) = self.restricted.as_ref().filter(|_| !is_from_file) else {
             return Ok(&self.trusting);
         };

@@ -124,6 +124,7 @@ impl Change<'_> {
             Verdict::Done => {
                 subscriber.source.forget(ids).await?;
                 progress.finish(loan);
+                progress.trouble.note_success(now);
             }
             Verdict::Delayed(delay, quote) => {
                 progress.delay(loan, now.checked_add(*delay).unwrap_or(now));

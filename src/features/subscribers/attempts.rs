@@ -76,6 +76,9 @@ pub(super) struct Delivery {
     duration_ms: u64,
     #[schema(required)]
     error: Option<String>,
+    /// The first KiB of the receiver's answer to a failed request, until the next erasure.
+    #[schema(required)]
+    response: Option<String>,
 }
 
 /// A place in the delivery log is an item's position and the index of a delivery within that item.
@@ -295,13 +298,19 @@ impl Attempt {
             None => Outcome::Delivered,
             Some(_) => Outcome::Failed,
         };
+        // Only a receiver gives a status. What a worker has said takes the place of our own error.
+        let (error, response) = match self.status {
+            Some(_) => (self.error.as_ref(), self.quote.as_ref()),
+            None => (self.quote.as_ref().or(self.error.as_ref()), None),
+        };
         self.seqs.iter().map(move |seq| Delivery {
             seq: *seq,
             at: self.at,
             outcome,
             status: self.status,
             duration_ms: self.millis,
-            error: self.quote.as_ref().or(self.error.as_ref()).cloned(),
+            error: error.cloned(),
+            response: response.cloned(),
         })
     }
 }

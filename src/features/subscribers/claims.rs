@@ -9,7 +9,10 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::{
-    DeliveryProgress, Subscribers, definition::load_each_progress, subscriber::Subscriber,
+    DeliveryProgress, Subscribers,
+    definition::{change_progress, load_each_progress},
+    progress::Missed,
+    subscriber::Subscriber,
 };
 use crate::{
     event::{Entry, MAX_SEQ, Seq},
@@ -42,14 +45,29 @@ impl Claimants for Subscribers {
 
         let ids: Vec<_> = each.iter().map(|(subscriber, _)| subscriber.id()).collect();
         let stored = self.stored_progress(&ids).await?;
-        let claim = |(subscriber, entries): (&Arc<Subscriber>, &Vec<&Entry>)| {
-            subscriber.claim(stored.get(&subscriber.id())?, entries)
-        };
-        Ok(each.into_iter().filter_map(claim).collect())
+        let mut claims = Vec::new();
+        for (subscriber, entries) in each {
+            let progress = stored.get(&subscriber.id());
+            let Some(claim) = progress.and_then(|progress| subscriber.claim(progress, entries))
+            else {
+                continue;
+            };
+            match (claim.seqs.first(), claim.seqs.last()) {
+                (Some(&from), Some(&to)) if subscriber.is_given_up() => {
+                    let miss = |progress: &mut DeliveryProgress| progress.miss(Missed { from, to });
+                    change_progress(self.context.store.clone(), claim.owner, miss).await?;
+                }
+                _ => claims.push(claim),
+            }
+        }
+        Ok(claims)
     }
 
     async fn done_through(&self, owners: &[Uuid]) -> Result<Vec<Seq>> {
-        let stored = self.stored_progress(owners).await?;
+        let mut stored = self.stored_progress(owners).await?;
+        for given_up in self.all().into_iter().filter(|subscriber| subscriber.is_given_up()) {
+            stored.remove(&given_up.id());
+        }
         let cursor = |owner| {
             stored.get(owner).filter(|progress| progress.exists).map(DeliveryProgress::cursor)
         };

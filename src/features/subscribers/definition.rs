@@ -41,6 +41,9 @@ pub struct Definition {
     /// seq.
     #[serde(default)]
     pub(super) changed_at: Seq,
+    /// Why and when Throughline has disabled the webhook, until someone enables it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) disabled: Option<(String, Timestamp)>,
 }
 
 /// A subscriber in a backup.
@@ -65,6 +68,7 @@ impl Definition {
             previous_secret: None,
             retry_asked_at: None,
             changed_at: 0,
+            disabled: None,
         }
     }
 
@@ -110,7 +114,10 @@ impl Definition {
         };
         let changed_at =
             if self.settings == old.settings { old.changed_at } else { store.head().await? };
-        Ok(Self { id: old.id, previous_secret, retry_asked_at, changed_at, ..self })
+        let is_webhook = self.settings.get("handler").is_some_and(|handler| handler == "webhook");
+        let stays_off = self.is_from_file || self.settings.get("enabled") == Some(&false.into());
+        let disabled = old.disabled.clone().filter(|_| is_webhook && stays_off);
+        Ok(Self { id: old.id, previous_secret, retry_asked_at, changed_at, disabled, ..self })
     }
 
     /// Loads a definition and its stored version.

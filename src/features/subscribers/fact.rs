@@ -11,7 +11,7 @@ use uuid::Uuid;
 use crate::{
     config::Selection,
     event::{
-        Entry, Fact, FactHeader, Seq,
+        Entry, Fact, FactHeader, SUBSCRIBER_TYPE, Seq,
         json::{self, Json},
     },
     features::keys::Access,
@@ -86,6 +86,13 @@ impl Content {
         match self {
             Self::Entry(entry) => entry.processed.subject.as_deref(),
             Self::Fact(fact) => fact.header.subject.as_deref().or(Some("")),
+        }
+    }
+
+    pub fn is_notice(&self) -> bool {
+        match self {
+            Self::Entry(entry) => entry.raw.type_name == SUBSCRIBER_TYPE,
+            Self::Fact(fact) => fact.header.kind == SUBSCRIBER_TYPE,
         }
     }
 

@@ -180,6 +180,9 @@ impl Change<'_> {
             *place = Some(self.state);
             return Ok(SaveOutcome::Conflict);
         }
+        if !self.ended.is_empty() {
+            self.subscriber.watch_if_troubled(progress);
+        }
         for Ended { attempt, took, blame } in self.ended {
             self.subscriber.record(attempt, took, blame);
         }

@@ -22,7 +22,7 @@ use super::{
     attempts::Attempt,
     progress::{Batch, Blame, Choice, Demand, FactId, Failure, Fetched, Read},
     subscriber::{Origin, Subscriber},
-    webhook::{Reply, Webhook},
+    webhook::{Connection, Reply, Webhook},
 };
 use crate::{
     config::{HandlerSpec, WebhookSpec, signing_key},
@@ -38,6 +38,7 @@ use crate::{
 /// While the log grows and no entry matches, a webhook advances its stored cursor this often. The
 /// interval bounds how much of the log is searched again after a crash.
 const CURSOR_INTERVAL: Duration = Duration::from_mins(10);
+const GONE: u16 = 410;
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 
 #[async_trait]
@@ -70,7 +71,7 @@ impl Subscriber {
         self.follower.run(&*self, &stop).await
     }
 
-    fn webhook<'a>(&'a self, spec: &'a WebhookSpec) -> Webhook<'a> {
+    pub(super) fn webhook<'a>(&'a self, spec: &'a WebhookSpec) -> Webhook<'a> {
         let settings = &self.spec.settings;
         let current =
             settings.secret.as_ref().map(|secret| (secret.expose_secret(), Timestamp::MAX));
@@ -132,6 +133,7 @@ impl<'a> Pusher<'a> {
             progress.cancel_loans();
             progress.set_order(subscriber.spec.order());
             progress.retry_if_asked(subscriber.definition.retry_asked_at, Timestamp::now());
+            subscriber.watch_if_troubled(progress);
         });
         let (requests, outage, outage_log) = Default::default();
         Self {
@@ -169,7 +171,10 @@ impl<'a> Pusher<'a> {
                 .as_ref()
                 .map(|(after, _)| timeout(CURSOR_INTERVAL, source.reader.wait_past(*after)));
             tokio::select! {
-                Some(sent) = self.requests.next() => self.settle(sent).await?,
+                Some(sent) = self.requests.next() => {
+                    self.settle(sent).await?;
+                    follower.read(|progress| self.subscriber.watch_if_troubled(progress));
+                }
                 fetched = &mut self.reading, if !self.reading.is_terminated() => {
                     self.apply(fetched.map_err(|error| StoreError::Unavailable(error.to_string()))??);
                 }
@@ -200,7 +205,7 @@ impl<'a> Pusher<'a> {
     fn has_room(&self) -> bool {
         let concurrency =
             if self.outage.is_probing { 1 } else { self.subscriber.spec.concurrency() };
-        self.requests.len() < concurrency
+        self.requests.len() < concurrency && !self.subscriber.is_gone.load(Relaxed)
     }
 
     /// Starts as many requests as there is room for. Returns the facts that could go next but are
@@ -218,9 +223,22 @@ impl<'a> Pusher<'a> {
             let Some(batch) = follower.update_quietly(|progress| progress.lend(&ids)) else {
                 return ids;
             };
+            if let Some(spacing) = webhook.spec.spacing {
+                follower
+                    .update_quietly(|progress| progress.keep_spacing(spacing, Timestamp::now()));
+            }
+            let tail = &self.subscriber.context.tail;
+            let connection = if batch.is_first_attempt { Connection::Any } else { Connection::New };
+            let erasures = tail.erasures();
             self.requests.push(Box::pin(async move {
                 let started = Instant::now();
-                let reply = webhook.post(&batch.facts).await;
+                let mut reply = webhook.post(&batch.facts, connection).await;
+                // The answer may quote a fact that has been erased meanwhile.
+                if let Some(failure) =
+                    reply.failure.as_mut().filter(|_| tail.erasures() != erasures)
+                {
+                    failure.quote = None;
+                }
                 Sent { batch, was_probe, took: started.elapsed(), reply }
             }));
         }
@@ -303,10 +321,14 @@ impl<'a> Pusher<'a> {
                 let lent = follower.read(|progress| progress.lent(loan));
                 subscriber.source.forget(lent.into_iter().map(|(id, _)| id).collect()).await?;
             }
-            follower.update(|progress| progress.finish(loan));
+            follower.update(|progress| {
+                progress.finish(loan);
+                progress.trouble.note_success(now);
+            });
             return Ok(());
         };
 
+        subscriber.is_gone.fetch_or(reply.status == Some(GONE), Relaxed);
         if matches!(failure.blame, Blame::Receiver | Blame::Unclear) {
             let pause = self.outage.count(first, was_probe && is_first_attempt);
             follower.update(|progress| {

@@ -100,6 +100,10 @@ impl Definitions for Subscribers {
                 let filter_id =
                     by_filter.insert(&subscriber.spec.selection.filter, subscriber.clone());
                 let task = self.start(&subscriber);
+                // An earlier process may have left a notice due. A pusher looks for that itself.
+                if task.is_none() {
+                    self.context.troubled.add(name);
+                }
                 by_name.insert(name.into(), Running { subscriber, task, filter_id });
             }
             None => self.context.metrics.forget_subscriber(name),

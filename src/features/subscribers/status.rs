@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::{
     DeliveryProgress, Subscribers,
     definition::{StoredProgress, load_each_progress, load_progress},
+    progress::Missed,
     subscriber::{BacklogSample, Origin, Subscriber},
 };
 use crate::{
@@ -39,7 +40,7 @@ const COUNTING_TIME: Duration = Duration::from_millis(100);
 /// With a larger backlog, a subscriber counts as behind. The dashboard has the same number.
 const SMALL_BACKLOG: u64 = 1000;
 
-#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[schema(as = SubscriberState)]
 pub enum State {
@@ -78,6 +79,9 @@ pub struct Status {
     pub last_error_at: Option<Timestamp>,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub next_attempt_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub missed: Option<Missed>,
 }
 
 impl Subscribers {
@@ -104,6 +108,23 @@ impl Subscribers {
         let deadline = Instant::now() + TIMEOUT;
         let stored = self.progress_elsewhere(subscribers, deadline).await;
         self.statuses_from(subscribers, stored, deadline).await
+    }
+
+    /// Keeps only the first `limit` of the subscribers that are in `state`, if one is given, and
+    /// returns their statuses.
+    pub(super) async fn statuses_of_first(
+        &self,
+        subscribers: &mut Vec<Arc<Subscriber>>,
+        state: Option<State>,
+        limit: usize,
+    ) -> Result<Vec<Status>> {
+        if state.is_some() {
+            let ids = Vec::from_iter(subscribers.iter().map(|subscriber| subscriber.id()));
+            let stored = load_each_progress(&*self.context.store, &ids).await?;
+            subscribers.retain(|subscriber| subscriber.state(&stored) == state);
+        }
+        subscribers.truncate(limit);
+        Ok(self.statuses_of(subscribers).await)
     }
 
     /// Loads the stored progress of the subscribers that this node is not pushing. The result is
@@ -222,6 +243,7 @@ impl Subscriber {
             last_error,
             last_error_at,
             next_attempt_at: progress.next_attempt_at().filter(|_| is_failing),
+            missed: progress.missed,
         })
     }
 

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{
-    AttemptLog, Clients, DeliveryProgress,
+    AttemptLog, Clients, DeliveryProgress, Troubled,
     answers::WaitingAnswer,
     attempts::Attempt,
     definition::{Definition, progress_key},
@@ -32,7 +32,7 @@ use crate::{
     },
     storage::{
         Result, Store,
-        log::{Checkpoint, Follower, Lease, Readers, SaveLimit, Tail},
+        log::{Appender, Checkpoint, Follower, Lease, Readers, SaveLimit, Tail},
     },
 };
 
@@ -44,6 +44,8 @@ pub struct Context {
     pub broker: Arc<dyn Broker>,
     pub metrics: Arc<Metrics>,
     pub attempts: Arc<AttemptLog>,
+    pub appender: Arc<Appender>,
+    pub troubled: Troubled,
     pub clients: Arc<Clients>,
     pub memory: Arc<MemoryBudget>,
     /// Cancelled at the drain deadline.
@@ -83,6 +85,8 @@ pub(super) struct Subscriber {
     /// When a webhook stops, its cursor passes the entries that its filter does not want, but only
     /// up to this seq. The limit keeps the cursor from passing an entry that a new filter wants.
     pub skip_limit: AtomicU64,
+    /// Whether the receiver has answered 410. Nothing more is sent, and the webhook is disabled.
+    pub is_gone: AtomicBool,
     has_news: AtomicBool,
 }
 
@@ -137,6 +141,7 @@ impl Subscriber {
             changed: Notify::new(),
             replaced: CancellationToken::new(),
             skip_limit: AtomicU64::new(Seq::MAX),
+            is_gone: AtomicBool::new(false),
             has_news: AtomicBool::new(false),
         }
     }
@@ -145,8 +150,25 @@ impl Subscriber {
         self.definition.id
     }
 
+    pub fn is_enabled(&self) -> bool {
+        self.spec.is_enabled() && self.definition.disabled.is_none()
+    }
+
     pub fn is_active(&self) -> bool {
-        self.spec.is_enabled() && self.origin != Origin::Orphaned
+        self.is_enabled() && self.origin != Origin::Orphaned
+    }
+
+    /// Whether retention goes on without this subscriber. Only a webhook that Throughline has
+    /// disabled loses facts, since nobody may ever come back to it.
+    pub fn is_given_up(&self) -> bool {
+        self.definition.disabled.is_some()
+    }
+
+    /// Has the task in `notices.rs` look at this subscriber, if `progress` gives a reason to.
+    pub fn watch_if_troubled(&self, progress: &DeliveryProgress) {
+        if progress.trouble.needs_watching(|| progress.is_failing()) {
+            self.context.troubled.add(&self.spec.name);
+        }
     }
 
     /// Whether this node sends the subscriber's facts, and so has newer progress than the store.

@@ -9,13 +9,15 @@ use std::{
 use aws_lc_rs::hmac;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
-use reqwest::{Response, header};
+use reqwest::{Client, RequestBuilder, Response, header};
+use tokio::time::timeout;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
     Clients,
     fact::{Outgoing, json_array},
     progress::{Blame, Failure},
+    quotes::short_quote,
 };
 use crate::{config::WebhookSpec, event::json::Json, runtime::outage::root_cause};
 
@@ -23,6 +25,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// Up to this much of a response body is read, because a connection can be reused only after the
 /// body has been read to its end.
 const MAX_DRAINED_BYTES: usize = 16 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Webhook<'a> {
     pub spec: &'a WebhookSpec,
@@ -38,37 +41,60 @@ pub(super) struct Reply {
     pub failure: Option<Failure>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Connection {
+    /// The request may use an idle connection.
+    Any,
+    /// A receiver may have dropped all idle connections unnoticed, so a retry uses none of them.
+    New,
+}
+
 impl Webhook<'_> {
-    pub async fn post(&self, facts: &[Arc<Outgoing>]) -> Reply {
-        let mut response = match self.send(facts).await {
+    pub async fn post(&self, facts: &[Arc<Outgoing>], connection: Connection) -> Reply {
+        let response = match self.send(facts, connection).await {
             Ok(response) => response,
             Err(failure) => return Reply { status: None, failure: Some(failure) },
         };
-        // The body is never shown, since it may well repeat the URL or a header.
-        let mut drained = 0;
-        while drained < MAX_DRAINED_BYTES
-            && response.content_length().is_some()
-            && let Ok(Some(chunk)) = response.chunk().await
-        {
-            drained += chunk.len();
+        let (status, mut failure) = (Some(response.status().as_u16()), failure_of(&response));
+        // A body of unknown length may never end, so a success does not wait for one.
+        if failure.is_some() || response.content_length().is_some() {
+            let quote = start_of_body(response).await;
+            failure = failure.map(|failure| Failure { quote, ..failure });
         }
-        let status = response.status();
-        let failure = blame(status.as_u16()).map(|blame| Failure {
-            retry_after: retry_after(&response),
-            ..Failure::new(blame, format!("the receiver answered {status}"))
-        });
-        Reply { status: Some(status.as_u16()), failure }
+        Reply { status, failure }
     }
 
-    async fn send(&self, facts: &[Arc<Outgoing>]) -> Result<Response, Failure> {
+    pub async fn send(
+        &self,
+        facts: &[Arc<Outgoing>],
+        connection: Connection,
+    ) -> Result<Response, Failure> {
+        let clients = self.clients.client_for(&self.spec.url, self.is_from_file).await;
+        let clients = clients.map_err(|error| self.unreachable(&error))?;
+        // A request that the receiver may have counted is not repeated ahead of its `rate`.
+        let may_repeat = |error: &reqwest::Error| {
+            !error.is_connect() && !error.is_timeout() && self.spec.spacing.is_none()
+        };
+        let sent = match connection {
+            Connection::New => self.request(&clients.fresh, facts)?.send().await,
+            Connection::Any => match self.request(&clients.pooled, facts)?.send().await {
+                Err(error) if may_repeat(&error) => {
+                    self.request(&clients.fresh, facts)?.send().await
+                }
+                sent => sent,
+            },
+        };
+        sent.map_err(|error| self.unreachable(&error.without_url()))
+    }
+
+    fn request(&self, client: &Client, facts: &[Arc<Outgoing>]) -> Result<RequestBuilder, Failure> {
         let (body, id, now) = (self.body(facts)?, self.id(facts), Timestamp::now());
-        let client = self.clients.client_for(&self.spec.url, self.is_from_file).await;
-        let mut request =
-            (client.map_err(|error| self.unreachable(&error))?.post(self.spec.url.clone()))
-                .timeout(self.spec.timeout)
-                .header(header::CONTENT_TYPE, "application/json")
-                .header("webhook-id", &id)
-                .header("webhook-timestamp", now.as_second());
+        let mut request = client
+            .post(self.spec.url.clone())
+            .timeout(self.spec.timeout)
+            .header(header::CONTENT_TYPE, "application/json")
+            .header("webhook-id", &id)
+            .header("webhook-timestamp", now.as_second());
         let keys = self.signing_keys.iter().filter(|(_, until)| now < *until);
         let signatures: Vec<_> =
             keys.map(|(key, _)| signature(key, &id, now.as_second(), &body)).collect();
@@ -81,8 +107,7 @@ impl Webhook<'_> {
         {
             request = request.header("traceparent", traceparent);
         }
-        let request = request.headers(self.spec.headers.clone()).body(body);
-        request.send().await.map_err(|error| self.unreachable(&error.without_url()))
+        Ok(request.headers(self.spec.headers.clone()).body(body))
     }
 
     fn body(&self, facts: &[Arc<Outgoing>]) -> Result<String, Failure> {
@@ -99,7 +124,16 @@ impl Webhook<'_> {
             };
             bodies.push(rendered.map_err(invalid)?.into());
         }
-        Ok(if self.spec.batch > 1 { json_array(&bodies) } else { bodies.concat() })
+        if self.spec.batch > 1 {
+            return Ok(json_array(&bodies));
+        }
+        let (body, content_type) = (bodies.concat(), self.spec.headers.get(header::CONTENT_TYPE));
+        let is_json = |name: &str| name.to_ascii_lowercase().contains("json");
+        if content_type.is_none_or(|name| name.to_str().is_ok_and(is_json)) {
+            return Ok(body);
+        }
+        // A string is sent as its bare text.
+        Ok(serde_json::from_str(&body).unwrap_or(body))
     }
 
     /// Returns the `webhook-id`, which is the same for every attempt at the same facts and differs
@@ -128,13 +162,30 @@ impl Webhook<'_> {
     }
 }
 
-fn blame(status: u16) -> Option<Blame> {
-    Some(match status {
+/// Returns `None` if the receiver has taken the request.
+pub(super) fn failure_of(response: &Response) -> Option<Failure> {
+    let blame = match response.status().as_u16() {
         200..300 => return None,
         400 | 413 | 415 | 422 => Blame::Fact,
-        408 | 429 | 502..=504 | 520..=530 => Blame::Receiver,
+        408 | 410 | 429 | 502..=504 | 520..=530 => Blame::Receiver,
         _ => Blame::Unclear,
-    })
+    };
+    let failure = Failure::new(blame, format!("the receiver answered {}", response.status()));
+    Some(Failure { retry_after: retry_after(response), ..failure })
+}
+
+/// Reads the body, or as much as comes soon, and returns its start as text.
+pub(super) async fn start_of_body(mut response: Response) -> Option<String> {
+    let mut body = Vec::new();
+    let read = async {
+        while body.len() < MAX_DRAINED_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            body.extend_from_slice(&chunk[..chunk.len().min(MAX_DRAINED_BYTES)]);
+        }
+    };
+    let _ = timeout(BODY_TIMEOUT, read).await;
+    short_quote(&String::from_utf8_lossy(&body))
 }
 
 fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
@@ -147,8 +198,11 @@ fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
 
 fn retry_after(response: &Response) -> Option<Duration> {
     let text = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?.trim();
-    let wait = match text.parse() {
-        Ok(seconds) => Duration::from_secs(seconds),
+    let wait = match text.parse::<f64>() {
+        Ok(seconds) => {
+            Duration::try_from_secs_f64(seconds.ceil().clamp(0.0, MAX_RETRY_AFTER.as_secs_f64()))
+                .ok()?
+        }
         Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()?,
     };
     Some(wait.min(MAX_RETRY_AFTER))

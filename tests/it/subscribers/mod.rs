@@ -5,11 +5,14 @@ mod from_file;
 mod held;
 mod idle;
 mod narrowing;
+mod operating;
 mod pull;
 mod push;
 mod queues;
 mod receipts;
+mod receivers;
 mod states;
+mod trouble;
 mod upgrade;
 
 use serde_json::{Value, json};

@@ -141,6 +141,10 @@ impl Client {
         self.call(Method::PUT, path, &[], body.to_string()).await
     }
 
+    pub async fn patch(&self, path: &str, body: impl ToString) -> Reply {
+        self.call(Method::PATCH, path, &[], body.to_string()).await
+    }
+
     pub async fn delete(&self, path: &str) -> Reply {
         self.call(Method::DELETE, path, &[], "").await
     }

@@ -42,6 +42,7 @@ pub struct Answer {
     pub status: u16,
     pub header: Option<(&'static str, String)>,
     pub delay: Duration,
+    pub body: String,
 }
 
 impl From<u16> for Answer {
@@ -155,7 +156,7 @@ async fn receive(state: web::Data<State>, request: HttpRequest, body: String) ->
     }
     let mut response = HttpResponse::build(answer.status.try_into().unwrap());
     answer.header.map(|header| response.insert_header(header));
-    response.finish()
+    response.body(answer.body)
 }
 
 impl Drop for Receiver {

@@ -251,6 +251,21 @@ impl Site {
         assert_eq!(changed, 1, "{key}");
     }
 
+    /// Returns the keys of the store's state that begin with `prefix`.
+    pub async fn state_keys(&self, prefix: &str) -> Vec<String> {
+        use mongodb::bson::{Document, doc};
+        let all: Vec<String> = if self.kind == Kind::Services {
+            let state = self.mongo().await.collection::<Document>("state");
+            let keys = state.distinct("_id", doc! {}).await.unwrap();
+            keys.iter().filter_map(|key| key.as_str().map(Into::into)).collect()
+        } else {
+            let sqlite = self.sqlite();
+            let mut keys = sqlite.prepare("SELECT key FROM state").unwrap();
+            keys.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
+        };
+        all.into_iter().filter(|key| key.starts_with(prefix)).collect()
+    }
+
     pub async fn marked_record_versions(&self) -> u64 {
         use mongodb::bson::{Document, doc};
         if self.kind == Kind::Services {

@@ -1,14 +1,15 @@
 //! Chooses the facts that go next, and tracks their loans.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{DeliveryProgress, FactId, Lane, LoanId, Outgoing, Owed};
 use crate::event::Seq;
 
 /// A batch ends with the fact that brings its size to this many bytes or more.
 const MAX_BATCH_BYTES: usize = 2 << 20;
+const MAX_LATENESS: SignedDuration = SignedDuration::from_millis(5);
 
 pub struct Batch {
     pub loan: LoanId,
@@ -108,6 +109,15 @@ impl DeliveryProgress {
             facts.push(fact);
         }
         Some(Batch { loan: self.last_loan, first, facts, is_first_attempt })
+    }
+
+    /// Takes note that a request starts at `now`, and lends nothing more until `spacing` has passed.
+    /// A request that is only a little late leaves the next one its place, so that timers do not
+    /// lower the rate.
+    pub fn keep_spacing(&mut self, spacing: Duration, now: Timestamp) {
+        let slot = self.paused_until.filter(|slot| now.duration_since(*slot) < MAX_LATENESS);
+        self.paused_until =
+            Some(slot.unwrap_or(now).checked_add(spacing).unwrap_or(Timestamp::MAX));
     }
 
     /// The facts of a loan, each with its seq.

@@ -172,9 +172,14 @@ impl DeliveryProgress {
         }
         let lent: Vec<_> = self.owed.values().filter(|owed| owed.loan == Some(loan)).collect();
         let mut failures = lent.first()?.failures.clone().unwrap_or_default();
+        let counted = lent.iter().filter(|owed| !owed.is_notice).count();
+        self.trouble.note_failure(counted > 0, now);
         let pause = match failures.count(failure, lent.len(), limits, now) {
             Ok(pause) => pause,
-            Err(parking) => return Some(parking),
+            Err(parking) => {
+                self.trouble.note_parked(counted as u64, now);
+                return Some(parking);
+            }
         };
         failures.not_before = now.checked_add(pause).unwrap_or(now);
         self.take_back(loan, |_| failures.clone());

@@ -11,6 +11,7 @@ mod reads;
 mod receipts;
 #[cfg(test)]
 mod tests;
+mod trouble;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -19,6 +20,7 @@ use std::{
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::fact::{Lane, Outgoing, lane_of};
 use crate::{config::DeliveryOrder, event::Seq, storage::state};
@@ -28,6 +30,7 @@ pub(super) use failures::{Blame, Failure, Limits};
 pub(super) use reads::{Demand, Fetched, Page, Read};
 use receipts::Receipt;
 pub(super) use receipts::{Answer, Refused};
+pub(super) use trouble::{Notice, Trouble};
 
 /// Identifies a fact of the log by its seq, or a resent fact by its position in the resend list.
 /// The ids of resent facts are negative, so those facts sort first and are sent first.
@@ -82,6 +85,18 @@ pub(super) struct DeliveryProgress {
     /// The definition's `retry_asked_at` when `retry_if_asked` last ended all pauses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     retried_for: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Trouble::is_default")]
+    pub(super) trouble: Trouble,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) missed: Option<Missed>,
+}
+
+/// Retention has taken the facts in this range that a webhook was owed, while Throughline had that
+/// webhook disabled.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Missed {
+    pub from: u64,
+    pub to: u64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -101,6 +116,9 @@ struct Owed {
     /// the resend list.
     #[serde(skip_serializing_if = "Option::is_none")]
     seq: Option<Seq>,
+    /// Whether the fact tells of a subscriber's trouble. Its failures cause no further such event.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_notice: bool,
     /// The cached fact. It may be dropped at any time, and is then read again.
     #[serde(skip)]
     fact: Option<Arc<Outgoing>>,
@@ -203,7 +221,18 @@ impl DeliveryProgress {
 
     pub(super) fn seek(&mut self, after: Seq) {
         self.restart_after(after);
-        self.paused_until = None;
+        (self.paused_until, self.missed) = (None, None);
+    }
+
+    /// Widens `missed`, or replaces a range that the subscriber has since gone past. Returns whether
+    /// that has changed anything.
+    pub(super) fn miss(&mut self, Missed { from, to }: Missed) -> bool {
+        let earlier = self.missed.filter(|earlier| earlier.to > self.cursor());
+        let missed = earlier.map_or(Missed { from, to }, |earlier| Missed {
+            from: earlier.from.min(from),
+            to: earlier.to.max(to),
+        });
+        self.missed.replace(missed) != Some(missed)
     }
 
     /// Moves past the entries after `after` and up to `through`, none of which the subscriber

@@ -180,7 +180,7 @@ impl DeliveryProgress {
         let mut owed = |lane, content: &Content| {
             let fact = if bytes < MAX_BYTES { make(content) } else { None };
             bytes += fact.as_ref().map_or(0, |fact| fact.json.len());
-            Owed { lane, fact, ..Owed::default() }
+            Owed { lane, fact, is_notice: content.is_notice(), ..Owed::default() }
         };
         match fetched {
             Fetched::Listed(facts) => {

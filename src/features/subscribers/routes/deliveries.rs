@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
+    event::{Refusal, time},
     features::subscribers::{
         Subscribers,
         attempts::{Delivery, Outcome, Place},
@@ -71,7 +72,10 @@ struct OneFact {
 #[serde(deny_unknown_fields)]
 struct Seek {
     /// The seq to go on after; 0 for all that the log has.
-    after: u64,
+    after: Option<u64>,
+    /// In place of `after`: go on with the entries that arrived at this time or later.
+    #[schema(format = DateTime)]
+    since: Option<String>,
 }
 
 /// Send one fact again, ahead of the others
@@ -126,10 +130,23 @@ pub(super) async fn skip_fact(
 pub(super) async fn seek_subscriber(
     caller: Caller<scope::Admin>,
     name: Path<String>,
-    JsonBody(Seek { after }): JsonBody<Seek>,
+    JsonBody(Seek { after, since }): JsonBody<Seek>,
     subscribers: Data<Subscribers>,
 ) -> Answer {
-    subscribers.seek(&*subscribers.find(&name).await?, after).await?;
+    let subscriber = subscribers.find(&name).await?;
+    let after = match (after, since) {
+        (Some(after), None) => after,
+        (None, Some(text)) => {
+            let invalid = || Refusal::invalid("/since", time::parse_error(&text));
+            subscribers.seq_before(time::parse(&text).ok_or_else(invalid)?).await?
+        }
+        _ => {
+            return Err(
+                Refusal::invalid("/after", "or else since must be given, and not both").into()
+            );
+        }
+    };
+    subscribers.seek(&subscriber, after).await?;
     tracing::info!(key = caller.key_name(), subscriber = *name, after, "moved a cursor");
     Ok(HttpResponse::NoContent().finish())
 }

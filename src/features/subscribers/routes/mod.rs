@@ -3,6 +3,7 @@
 mod deliveries;
 mod manage;
 mod receipts;
+mod sample;
 mod view;
 mod workers;
 
@@ -19,7 +20,9 @@ impl Subscribers {
             .service(manage::list_subscribers)
             .service(manage::get_subscriber)
             .service(manage::put_subscriber)
+            .service(manage::patch_subscriber)
             .service(manage::delete_subscriber)
+            .service(sample::test_webhook)
             .service(deliveries::list_deliveries)
             .service(deliveries::resend_fact)
             .service(deliveries::skip_fact)

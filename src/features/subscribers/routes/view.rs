@@ -27,6 +27,9 @@ pub(super) struct View {
     orphaned: bool,
     handler: Option<HandlerName>,
     enabled: bool,
+    /// Why Throughline has disabled the webhook, if it has.
+    #[serde(rename = "disabledReason")]
+    disabled_reason: Option<String>,
     filter: Option<FilterSpec>,
     bindings: Option<Vec<String>>,
     ordered: DeliveryOrder,
@@ -36,6 +39,8 @@ pub(super) struct View {
     park_after: Option<String>,
     body: Option<String>,
     timeout: Option<String>,
+    rate: Option<String>,
+    disable_after: Option<String>,
     ack_timeout: Option<String>,
     /// Only in the answer that has made it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,6 +64,7 @@ impl View {
             orphaned: false,
             handler: given.handler,
             enabled: spec.is_enabled(),
+            disabled_reason: None,
             filter: given.filter.clone(),
             bindings: given.bindings.clone(),
             ordered: spec.order(),
@@ -68,6 +74,10 @@ impl View {
             park_after: given.park_after.as_ref().map(text),
             body: given.body.clone(),
             timeout: webhook.map(|webhook| text(&webhook.timeout)),
+            rate: given.rate.as_ref().map(ToString::to_string),
+            disable_after: given
+                .disable_after
+                .map(|limit| limit.as_ref().map_or("never".into(), text)),
             ack_timeout: ack_timeout.map(text),
             secret: None,
             status,
@@ -75,7 +85,11 @@ impl View {
     }
 
     pub fn new(subscriber: &Subscriber, status: Status) -> Self {
-        let view = Self::of_file(&subscriber.spec, status);
+        let view = Self {
+            enabled: subscriber.is_enabled(),
+            disabled_reason: subscriber.definition.disabled.clone().map(|(reason, _)| reason),
+            ..Self::of_file(&subscriber.spec, status)
+        };
         match subscriber.origin {
             Origin::File => view,
             Origin::Api => Self { read_only: false, ..view },

@@ -17,7 +17,8 @@ use tokio::{
 
 use super::{Tail, head::head_at_least};
 use crate::{
-    event::{Entry, Seq},
+    event::{Draft, Entry, Seq},
+    runtime::outage::TaskError,
     storage::{Clash, Inserted, Result, Store, StoreError, state},
 };
 pub use batch::{Batch, Outcome};
@@ -64,6 +65,25 @@ impl Appender {
 
     pub async fn lock(&self) -> AppendLock<'_> {
         AppendLock { store: &*self.store, tail: &self.tail, last_head: self.last_head.lock().await }
+    }
+
+    /// Appends events that Throughline has made itself, and returns how many were new. Their ids are
+    /// derived from their causes, so an id that is taken shows an earlier append of the same event.
+    pub async fn append_own(&self, drafts: Vec<Draft>) -> Result<u64, TaskError> {
+        let (mut batch, mut stored) = (Batch::new(drafts), 0);
+        self.append(&mut batch).await?;
+        for outcome in batch.into_outcomes() {
+            match outcome {
+                Outcome::Stored(_) => stored += 1,
+                Outcome::Duplicate(_) | Outcome::Conflict(_) | Outcome::OriginalDamaged => {}
+                Outcome::Refused(cause) | Outcome::Damaged(cause) => {
+                    return Err(TaskError::Blocked(format!(
+                        "the store refuses an event of Throughline's own: {cause}"
+                    )));
+                }
+            }
+        }
+        Ok(stored)
     }
 
     /// Gives every event in the batch its outcome. After an error, call it again.

@@ -31,29 +31,6 @@ import { counted } from '../widgets/format.js';
 export const ORDERS = { true: 'As in the log', subject: 'Within each subject', false: 'None' };
 
 /**
- * A PUT replaces every setting that can be read, so all of them are sent back.
- * @param {SubscriberView} subscriber
- * @returns {Settings}
- */
-function settingsOf(subscriber) {
-  const { handler, enabled, filter, bindings, ordered, concurrency, batch, retry } = subscriber;
-  const { body, timeout, ack_timeout } = subscriber;
-  return {
-    handler,
-    enabled,
-    filter,
-    bindings,
-    ordered,
-    concurrency,
-    batch,
-    retry,
-    body,
-    timeout,
-    ack_timeout,
-  };
-}
-
-/**
  * @param {Settings} [old]
  * @returns {FormField[]}
  */
@@ -179,7 +156,7 @@ export class SubscriberActions {
   }
 
   async edit() {
-    const old = settingsOf(await this.read());
+    const old = await this.read();
     const question = {
       title: `Edit ${this.#name}`,
       detail: 'It keeps its place in the log.',
@@ -187,7 +164,11 @@ export class SubscriberActions {
     };
     const save = async (/** @type {FormData} */ values) => {
       // Someone may have disabled or deleted it while the form was open.
-      const body = { ...settingsOf(await this.read()), ...enteredSettings(values) };
+      const current = await this.read();
+      const entered = enteredSettings(values);
+      const isSameHandler = values.get('handler') === current.handler;
+      const ofOtherHandler = { rate: null, disable_after: null, park_after: null };
+      const body = { ...current, ...(isSameHandler ? {} : ofOtherHandler), ...entered };
       return this.#api.json('PUT', this.path, { body });
     };
     return tellSaved(await ask(question, settingFields(old), save));
@@ -195,9 +176,7 @@ export class SubscriberActions {
 
   /** @param {boolean} enabled */
   async setEnabled(enabled) {
-    await this.#api.request('PUT', this.path, {
-      body: { ...settingsOf(await this.read()), enabled },
-    });
+    await this.#api.request('PATCH', this.path, { body: { enabled } });
     return enabled ? `Enabled ${this.#name}.` : `Disabled ${this.#name}. It keeps its place.`;
   }
 
