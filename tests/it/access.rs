@@ -53,6 +53,7 @@ const RULES: [(&str, &[&str]); 6] = [
             "POST /subscribers/{name}/pull",
             "POST /subscribers/{name}/ack",
             "POST /subscribers/{name}/nack",
+            "POST /subscribers/{name}/extend",
         ],
     ),
     (
@@ -61,7 +62,9 @@ const RULES: [(&str, &[&str]); 6] = [
             "GET /subscribers",
             "GET /subscribers/{name}",
             "PUT /subscribers/{name}",
+            "PATCH /subscribers/{name}",
             "DELETE /subscribers/{name}",
+            "POST /subscribers/{name}/test",
             "GET /subscribers/{name}/deliveries",
             "POST /subscribers/{name}/resend",
             "POST /subscribers/{name}/skip",

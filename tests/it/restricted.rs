@@ -104,6 +104,7 @@ async fn no_route_shows_a_restricted_key_the_data_of_another(mut site: Site) {
                 ],
                 "POST /subscribers/{name}/pull"
                 | "POST /subscribers/{name}/ack"
+                | "POST /subscribers/{name}/extend"
                 | "POST /subscribers/{name}/nack" => {
                     vec![(&named, receipt.clone(), 403, none.clone())]
                 }

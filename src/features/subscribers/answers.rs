@@ -1,14 +1,14 @@
 //! Applies what workers say about the facts that they have pulled, and ends the loans of workers that
 //! say nothing. The answers that arrive during one save of the progress share the next.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 use super::{
     attempts::Attempt,
-    progress::{Answer, Blame, Failure, LoanId, Refused},
+    progress::{Answer, Blame, FactId, Failure, LoanId, Refused},
     pull::{Change, Ended},
     subscriber::{PullState, Subscriber},
 };
@@ -33,6 +33,8 @@ pub(super) enum Verdict {
     Delayed(Duration, Option<String>),
 }
 
+/// The facts whose dead letters are stored. A try that has lost its save must not store them again.
+type Parked = BTreeSet<FactId>;
 type Reply = Result<(), Refused>;
 
 pub(super) struct WaitingAnswer {
@@ -66,10 +68,11 @@ impl Subscriber {
         waiting: &[WaitingAnswer],
         state: &mut Option<PullState>,
     ) -> Result<Vec<Reply>> {
+        let mut parked = Parked::new();
         loop {
             let (mut change, mut replies) = (self.begin(state.take()).await?, Vec::new());
             for WaitingAnswer { loan, request, .. } in waiting {
-                replies.push(change.apply(*loan, request).await?);
+                replies.push(change.apply(*loan, request, &mut parked).await?);
             }
             if change.commit(state).await? == SaveOutcome::Saved {
                 self.changed.notify_waiters();
@@ -87,20 +90,26 @@ impl Change<'_> {
         let late: Vec<_> = expiries.filter(|(_, at)| *at <= now).map(|(loan, _)| loan).collect();
         for loan in late {
             let failure = Failure::new(Blame::AckTimeout, "no ack came within ack_timeout");
-            self.end(loan, self.time_on_loan(loan), &Verdict::Failed(failure)).await?;
+            self.end(loan, self.time_on_loan(loan), &Verdict::Failed(failure), &mut Parked::new())
+                .await?;
             self.state.progress.note_answer(loan, false, now);
         }
         Ok(())
     }
 
-    async fn apply(&mut self, loan: LoanId, request: &Request) -> Result<Reply> {
+    async fn apply(
+        &mut self,
+        loan: LoanId,
+        request: &Request,
+        parked: &mut Parked,
+    ) -> Result<Reply> {
         let (progress, now) = (&mut self.state.progress, Timestamp::now());
         let Request::Settle { seqs, verdict } = request else {
             return Ok(progress.extend_loan(loan, now).inspect(|()| self.must_save = true));
         };
         let answer = if matches!(verdict, Verdict::Done) { Answer::Ack } else { Answer::Nack };
         match progress.split_off(loan, answer, seqs.as_deref()) {
-            Ok(Some(part)) => self.end(part, self.time_on_loan(loan), verdict).await?,
+            Ok(Some(part)) => self.end(part, self.time_on_loan(loan), verdict, parked).await?,
             // An open loan may have lost its last fact to a skip, and is then closed.
             Ok(None) if progress.pulled_at.contains_key(&loan) => self.must_save = true,
             unchanged => return Ok(unchanged.map(drop)),
@@ -114,26 +123,38 @@ impl Change<'_> {
         pulled_at.map_or(Duration::ZERO, |at| Timestamp::now().duration_since(*at).unsigned_abs())
     }
 
-    async fn end(&mut self, loan: LoanId, took: Duration, verdict: &Verdict) -> Result<()> {
+    async fn end(
+        &mut self,
+        loan: LoanId,
+        took: Duration,
+        verdict: &Verdict,
+        parked: &mut Parked,
+    ) -> Result<()> {
         let (subscriber, progress, now) =
             (self.subscriber, &mut self.state.progress, Timestamp::now());
         let (ids, seqs): (Vec<_>, Vec<_>) = progress.lent(loan).into_iter().unzip();
         let failure = if let Verdict::Failed(failure) = verdict { Some(failure) } else { None };
         let mut attempt = Attempt::new(seqs, took, None, failure);
+        if let Verdict::Delayed(_, quote) = verdict {
+            (attempt.is_delayed, attempt.quote) = (true, quote.clone());
+        }
+        // The worker may quote a fact that has been erased since the pull.
+        if attempt.quote.is_some() && !subscriber.source.are_unerased(&ids).await? {
+            attempt.quote = None;
+        }
         match verdict {
             Verdict::Done => {
                 subscriber.source.forget(ids).await?;
                 progress.finish(loan);
                 progress.trouble.note_success(now);
             }
-            Verdict::Delayed(delay, quote) => {
-                progress.delay(loan, now.checked_add(*delay).unwrap_or(now));
-                (attempt.is_delayed, attempt.quote) = (true, quote.clone());
+            Verdict::Delayed(delay, _) => {
+                progress.delay(loan, now.checked_add(*delay).unwrap_or(now))
             }
             Verdict::Failed(failure) => {
                 if let Some(parking) = progress.fail(loan, failure, subscriber.limits(), now) {
-                    for id in ids {
-                        subscriber.park(id, &parking, failure.quote.as_deref()).await?;
+                    for id in ids.into_iter().filter(|id| parked.insert(*id)) {
+                        subscriber.park(id, &parking, attempt.quote.as_deref()).await?;
                     }
                     progress.finish(loan);
                 }

@@ -3,7 +3,10 @@
 //! Holding retention back for a stuck subscriber would also keep all the entries that it does not
 //! want. So retention goes on, and leaves only the owed entries in place.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 use uuid::Uuid;
@@ -18,7 +21,7 @@ use crate::{
     event::{Entry, MAX_SEQ, Seq},
     storage::{
         Result, StoreError,
-        log::retention::{Claim, Claimants},
+        log::retention::{Claim, Claimants, Hold},
     },
 };
 
@@ -54,8 +57,7 @@ impl Claimants for Subscribers {
             };
             match (claim.seqs.first(), claim.seqs.last()) {
                 (Some(&from), Some(&to)) if subscriber.is_given_up() => {
-                    let miss = |progress: &mut DeliveryProgress| progress.miss(Missed { from, to });
-                    change_progress(self.context.store.clone(), claim.owner, miss).await?;
+                    self.note_missed(claim.owner, from, to).await?;
                 }
                 _ => claims.push(claim),
             }
@@ -64,14 +66,23 @@ impl Claimants for Subscribers {
     }
 
     async fn done_through(&self, owners: &[Uuid]) -> Result<Vec<Seq>> {
-        let mut stored = self.stored_progress(owners).await?;
-        for given_up in self.all().into_iter().filter(|subscriber| subscriber.is_given_up()) {
-            stored.remove(&given_up.id());
+        self.refresh().await?;
+        let (stored, mut cursors) = (self.stored_progress(owners).await?, Vec::new());
+        let given_up = self.all().into_iter().filter(|subscriber| subscriber.is_given_up());
+        let given_up: HashSet<Uuid> = given_up.map(|subscriber| subscriber.id()).collect();
+        for owner in owners {
+            let progress = stored.get(owner).filter(|progress| progress.exists);
+            let mut cursor = progress.map_or(MAX_SEQ, DeliveryProgress::cursor);
+            if given_up.contains(owner)
+                && let Some(hold) = Hold::load(&*self.context.store, *owner).await?
+                && hold.last > cursor
+            {
+                self.note_missed(*owner, hold.first.max(cursor + 1), hold.last).await?;
+                cursor = MAX_SEQ;
+            }
+            cursors.push(cursor);
         }
-        let cursor = |owner| {
-            stored.get(owner).filter(|progress| progress.exists).map(DeliveryProgress::cursor)
-        };
-        Ok(owners.iter().map(|owner| cursor(owner).unwrap_or(MAX_SEQ)).collect())
+        Ok(cursors)
     }
 }
 
@@ -95,6 +106,12 @@ impl Subscriber {
 }
 
 impl Subscribers {
+    /// Call this before retention is allowed to take the entries.
+    async fn note_missed(&self, owner: Uuid, from: Seq, to: Seq) -> Result<()> {
+        let miss = |progress: &mut DeliveryProgress| progress.miss(Missed { from, to });
+        change_progress(self.context.store.clone(), owner, miss).await
+    }
+
     /// Loads the progress of these subscribers. If any progress is damaged, the error names its
     /// subscriber.
     pub(super) async fn stored_progress(

@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::{
     DeliveryProgress, Subscribers,
     definition::{Definition, change_progress, load_each_progress},
-    progress::Notice,
+    progress::{Notice, Trouble},
     subscriber::{Origin, Subscriber},
 };
 use crate::{
@@ -52,6 +52,11 @@ struct Payload<'a> {
     count: Option<u64>,
 }
 
+/// Also returns whether any fact is failing.
+fn trouble_of(progress: &DeliveryProgress) -> (Trouble, bool) {
+    (progress.trouble.clone(), progress.is_failing())
+}
+
 impl Subscribers {
     pub async fn report_trouble(self: Arc<Self>) -> Result<(), TaskError> {
         let troubled = &self.context.troubled;
@@ -69,13 +74,15 @@ impl Subscribers {
     }
 
     async fn look_at(&self, names: &HashSet<String>) -> Result<(), TaskError> {
-        let (pushed_here, others): (Vec<_>, Vec<_>) =
+        let (pushed_here, mut others): (Vec<_>, Vec<_>) =
             names.iter().filter_map(|name| self.get(name)).partition(|one| one.is_pushing());
         for subscriber in pushed_here {
-            if let Some(reason) = subscriber.reason_to_disable() {
+            let (trouble, is_failing) = subscriber.follower.read(trouble_of);
+            if let Some(reason) = subscriber.reason_to_disable(&trouble, is_failing) {
                 self.disable(&subscriber, reason).await?;
+                others.extend(self.get(&subscriber.spec.name));
             } else {
-                subscriber.announce(&subscriber.follower.read(DeliveryProgress::clone)).await?;
+                subscriber.announce(trouble, is_failing).await?;
             }
         }
         // An active webhook is looked at by the node that pushes it.
@@ -87,8 +94,11 @@ impl Subscribers {
             stored => stored?,
         };
         for subscriber in others {
-            if let Some(Ok(progress)) = stored.get(&subscriber.id()) {
-                subscriber.announce(progress).await?;
+            if let Some(Ok(progress)) = stored.get(&subscriber.id())
+                && progress.exists
+            {
+                let (trouble, is_failing) = trouble_of(progress);
+                subscriber.announce(trouble, is_failing && subscriber.is_active()).await?;
             }
         }
         Ok(())
@@ -111,35 +121,30 @@ impl Subscribers {
             }
             definition.save(store, name, Some(version)).await.map(drop)
         };
-        self.registry.change(self, name, save).await?;
-        self.context.troubled.add(name);
-        Ok(())
+        self.registry.change(self, name, save).await
     }
 }
 
 impl Subscriber {
-    fn reason_to_disable(&self) -> Option<String> {
+    fn reason_to_disable(&self, trouble: &Trouble, is_failing: bool) -> Option<String> {
         let HandlerSpec::Webhook(webhook) = &self.spec.handler else { return None };
         if self.is_gone.load(Relaxed) {
             return Some("the receiver answered 410 Gone".into());
         }
-        let failed_for = self
-            .follower
-            .read(|progress| progress.trouble.failed_for(progress.is_failing(), Timestamp::now()));
+        let failed_for = trouble.failed_for(is_failing, Timestamp::now());
         let limit = webhook.disable_after.filter(|limit| failed_for >= *limit)?;
         Some(format!("it has failed for {} with no success", humantime::format_duration(limit)))
     }
 
     /// Appends the next notice that is due, and has the subscriber looked at again if need be.
-    async fn announce(&self, progress: &DeliveryProgress) -> Result<(), TaskError> {
-        let is_failing = self.is_active() && progress.is_failing();
+    async fn announce(&self, trouble: Trouble, is_failing: bool) -> Result<(), TaskError> {
         let (disabled_at, now) =
             (self.definition.disabled.as_ref().map(|(_, at)| *at), time::now());
-        let notice = progress.trouble.next_notice(is_failing, disabled_at, now);
-        if notice.is_some() || progress.trouble.needs_watching(|| is_failing) {
+        let notice = trouble.next_notice(is_failing, disabled_at, now);
+        if notice.is_some() || trouble.needs_watching(|| is_failing) {
             self.context.troubled.add(&self.spec.name);
         }
-        let Some(notice) = notice.filter(|_| progress.exists) else { return Ok(()) };
+        let Some(notice) = notice else { return Ok(()) };
         let drafts = Vec::from_iter(self.draft_of(notice, now).map_err(StoreError::from)?);
         self.context.metrics.stored.inc_by(self.context.appender.append_own(drafts).await?);
         let note = |progress: &mut DeliveryProgress| {

@@ -142,6 +142,7 @@ impl Subscriber {
             state.again_from = Some(0);
         }
         state.progress.set_order(self.spec.order());
+        state.progress.adopt_spacing(None, Timestamp::now());
         state.progress.retry_if_asked(self.definition.retry_asked_at, Timestamp::now());
         Ok(Change {
             subscriber: self,

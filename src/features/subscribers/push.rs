@@ -133,6 +133,8 @@ impl<'a> Pusher<'a> {
             progress.cancel_loans();
             progress.set_order(subscriber.spec.order());
             progress.retry_if_asked(subscriber.definition.retry_asked_at, Timestamp::now());
+            progress.adopt_spacing(webhook.spec.spacing, Timestamp::now());
+            progress.trouble.resume(Timestamp::now());
             subscriber.watch_if_troubled(progress);
         });
         let (requests, outage, outage_log) = Default::default();
@@ -172,8 +174,12 @@ impl<'a> Pusher<'a> {
                 .map(|(after, _)| timeout(CURSOR_INTERVAL, source.reader.wait_past(*after)));
             tokio::select! {
                 Some(sent) = self.requests.next() => {
+                    let has_failed = sent.reply.failure.is_some();
                     self.settle(sent).await?;
-                    follower.read(|progress| self.subscriber.watch_if_troubled(progress));
+                    // Any failure may be the one that gets the webhook disabled.
+                    if has_failed {
+                        context.troubled.add(&self.subscriber.spec.name);
+                    }
                 }
                 fetched = &mut self.reading, if !self.reading.is_terminated() => {
                     self.apply(fetched.map_err(|error| StoreError::Unavailable(error.to_string()))??);
@@ -324,6 +330,7 @@ impl<'a> Pusher<'a> {
             follower.update(|progress| {
                 progress.finish(loan);
                 progress.trouble.note_success(now);
+                subscriber.watch_if_troubled(progress);
             });
             return Ok(());
         };

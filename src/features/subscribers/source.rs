@@ -271,6 +271,21 @@ impl Source {
         Ok(entries.into_iter().map(|entry| self.if_wanted(Content::Entry(entry?))).collect())
     }
 
+    /// Whether all of these facts are still there, with their content.
+    pub async fn are_unerased(&self, mut ids: &[FactId]) -> Result<bool> {
+        let is_whole = |content: &Option<Content>| {
+            content.as_ref().is_some_and(|content| !content.entry().processed.erased)
+        };
+        while !ids.is_empty() {
+            let contents = self.contents(ids).await?;
+            if contents.is_empty() || !contents.iter().all(is_whole) {
+                return Ok(false);
+            }
+            ids = &ids[contents.len()..];
+        }
+        Ok(true)
+    }
+
     async fn contents_in_list(&self, positions: &[u64]) -> Result<Contents> {
         let Some((first, last)) = positions.first().zip(positions.last()) else {
             return Ok(Vec::new());

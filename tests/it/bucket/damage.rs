@@ -22,6 +22,7 @@ crate::on_backend!(embedded:
     damage_is_named_and_the_rest_can_be_restored,
     an_object_that_the_owner_replaces_during_a_restore_is_not_skipped,
     entries_that_only_commits_have_outlast_their_loss_in_the_store,
+    a_store_that_has_lost_entries_at_its_end_does_not_write_to_the_backup,
     commits_go_on_after_a_start_while_damage_to_the_store_prevents_a_checkpoint,
 );
 
@@ -145,4 +146,18 @@ async fn entries_that_only_commits_have_outlast_their_loss_in_the_store(mut site
     node.revive().await;
     node.stop().await;
     assert_eq!(warehouse(&folder.join("main")), log);
+}
+
+async fn a_store_that_has_lost_entries_at_its_end_does_not_write_to_the_backup(mut site: Site) {
+    to_folder(&mut site);
+    let mut node = site.node().await;
+    wait_for_backup(&node).await;
+    wait_for_backup(&node).await;
+    node.end(Signal::KILL).await;
+    site.delete_entries(2..=2).await;
+    // Nothing in the store itself shows that the log was longer.
+    site.sqlite().execute("DELETE FROM state WHERE key IN ('relayed', 'totals')", []).unwrap();
+    node.respawn();
+    assert_eq!(node.exit_code().await, Some(78));
+    assert!(node.output().contains("reaches to seq 2"), "{}", node.output());
 }

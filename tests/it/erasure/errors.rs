@@ -21,6 +21,8 @@ async fn fail_a_body(node: &Client, receiver: &Receiver) {
     node.store(event("t", json!({ "email": MARKER }))).await;
     let error = node.wait_for_letters(1).await[0]["error"].take();
     assert!(error.as_str().unwrap().contains("its body expression failed"), "{error}");
+    // The second entry tells of the parking.
+    node.wait_for_log(2).await;
     let failed = node.get("/subscribers/w/deliveries").await.expect(200);
     assert_eq!(column(items(&failed["data"]), "/error"), json!([error]));
 }
@@ -46,10 +48,10 @@ async fn errors_of_format_2_that_quote_a_value_are_cut(mut site: Site) {
     let mut node = old.node().await;
     fail_a_body(&node, &receiver).await;
     node.store(app("another")).await;
-    node.put("/subscribers/p", json!({ "handler": "pull", "filter": {}, "after": 1 }))
+    node.put("/subscribers/p", json!({ "handler": "pull", "filter": {}, "after": 2 }))
         .await
         .expect(201);
-    node.post("/subscribers/p/skip", json!({ "seq": 2 })).await.expect(204);
+    node.post("/subscribers/p/skip", json!({ "seq": 3 })).await.expect(204);
     node.stop().await;
     let quoting = format!("its body expression failed: {MARKER} (");
     let backup = (old.run(&["export"]).await.expect(0, &[]).stdout)
@@ -65,5 +67,5 @@ async fn errors_of_format_2_that_quote_a_value_are_cut(mut site: Site) {
     ];
     wait_until_planted(&site, &copies).await;
     assert_gone(&site, &node).await;
-    assert_eq!(column(&node.wait_for_letters(1).await, "/body/seq"), json!([2]));
+    assert_eq!(column(&node.wait_for_letters(1).await, "/body/seq"), json!([3]));
 }

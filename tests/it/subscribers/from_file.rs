@@ -35,6 +35,12 @@ crate::on_backend!(embedded:
 const DEFAULT_RETRY: &str = "retry = { max_retries = 3, initial_delay = '1s' }";
 const QUICK: &str = "retry = { max_retries = 3, initial_delay = '20ms' }";
 
+/// A subscriber that leaves out the events which tell of parked facts.
+fn without_notices(receiver: &Receiver, name: &str, more: &str) -> String {
+    let filter = "filter.type = ['app', 'sensor']";
+    Receiver::subscriber(receiver.port, name, &format!("{filter}\n{more}"))
+}
+
 fn seqs_of(calls: &[Call]) -> Value {
     column(calls.iter().map(|call| &call.json), "/seq")
 }
@@ -60,8 +66,7 @@ async fn a_cancellation_arrives_after_its_placement_also_when_that_is_retried(mu
 async fn three_retries_are_four_attempts_and_a_replay_reaches_no_other_subscriber(mut site: Site) {
     let receiver = Receiver::start();
     receiver.answer(|call| if call.path == "/picky" && call.json["seq"] == 1 { 400 } else { 200 });
-    let both =
-        ["picky", "easy"].map(|name| Receiver::subscriber(receiver.port, name, QUICK)).concat();
+    let both = ["picky", "easy"].map(|name| without_notices(&receiver, name, QUICK)).concat();
     let node = site.configure(&both).node().await;
     node.store(apps(2)).await;
 
@@ -91,20 +96,21 @@ async fn three_retries_are_four_attempts_and_a_replay_reaches_no_other_subscribe
     );
 
     receiver.answer(|_| 200);
+    assert_eq!(node.wait_for_log(3).await[2]["raw"]["payload"]["state"], "parked");
     assert_eq!(
         node.post("/dead-letters/replay?queue=subscriber.picky", "").await.expect(202)["replayed"],
         1
     );
     node.store(app("last")).await;
-    assert_eq!(receiver.wait_for_taken("picky", 3).await, json!([2, 1, 3]));
-    assert_eq!(seqs_of(&receiver.wait_for_calls("easy", 3).await), json!([1, 2, 3]));
+    assert_eq!(receiver.wait_for_taken("picky", 3).await, json!([2, 1, 4]));
+    assert_eq!(seqs_of(&receiver.wait_for_calls("easy", 3).await), json!([1, 2, 4]));
 }
 
 async fn without_order_a_retry_holds_nothing_up(mut site: Site) {
     let receiver = Receiver::start();
     receiver.answer(|call| if call.json["seq"] == 1 { 422 } else { 200 });
     let settings = "ordered = false\nretry = { max_retries = 2, initial_delay = '1s' }";
-    let node = site.configure(&Receiver::subscriber(receiver.port, "any", settings)).node().await;
+    let node = site.configure(&without_notices(&receiver, "any", settings)).node().await;
     node.store(apps(10)).await;
     assert_eq!(node.wait_for_letters(1).await[0]["attempts"], 3);
     let calls = receiver.calls("any");
@@ -149,7 +155,7 @@ async fn by_default_only_an_answer_that_blames_the_fact_parks_it(mut site: Site)
         }
     });
     let subscribers = [("ordered", DEFAULT_RETRY), ("any", "ordered = false"), ("picky", "")];
-    let config = subscribers.map(|(name, more)| Receiver::subscriber(receiver.port, name, more));
+    let config = subscribers.map(|(name, more)| without_notices(&receiver, name, more));
     let node = site.configure(&config.concat()).node().await;
     node.store(apps(3)).await;
 
@@ -181,7 +187,7 @@ async fn a_retry_count_outlasts_a_restart(mut site: Site) {
     let receiver = Receiver::start();
     receiver.answer(|_| 400);
     let retry = "retry = { max_retries = 2, initial_delay = '1s' }";
-    let mut node = site.configure(&Receiver::subscriber(receiver.port, "hook", retry)).node().await;
+    let mut node = site.configure(&without_notices(&receiver, "hook", retry)).node().await;
     node.store(app("a")).await;
     receiver.wait_for_calls("hook", 2).await;
     node.restart().await;
@@ -225,7 +231,7 @@ async fn a_webhook_is_signed_and_can_have_a_body_of_its_own(mut site: Site) {
         "{QUICK}\nsecret_env = 'SECRET'\nbody = '{{\"text\": fact.kind + \" \" + fact.payload.action}}'"
     );
     site.set("SECRET", format!("whsec_{}", BASE64_STANDARD.encode(key)));
-    let node = site.configure(&Receiver::subscriber(receiver.port, "chat", &settings)).node().await;
+    let node = site.configure(&without_notices(&receiver, "chat", &settings)).node().await;
     node.store(json!([app("said \"hi\""), critical()])).await;
 
     let calls = receiver.wait_for_calls("chat", 2).await;
@@ -260,11 +266,7 @@ async fn retry_after_is_honoured_a_timeout_is_an_outage_and_no_redirect_is_follo
     .into_iter();
     receiver.answer(move |_| answers.next().unwrap());
     let node = site
-        .configure(&Receiver::subscriber(
-            receiver.port,
-            "hook",
-            "timeout = '1s'\npark_after = '0s'",
-        ))
+        .configure(&without_notices(&receiver, "hook", "timeout = '1s'\npark_after = '0s'"))
         .node()
         .await;
     node.store(app("a")).await;

@@ -87,7 +87,7 @@ async fn the_list_is_narrowed_by_state_and_by_a_part_of_the_name(site: Site) {
     node.store(apps(1)).await;
     node.wait_for_stat("/subscriberStates/failing", 3).await;
     let names = async |query| {
-        column(&node.pages(&format!("/subscribers?limit=1&{query}&after"), "").await, "/name")
+        column(&node.pages(&format!("/subscribers?limit=1&{query}&after"), "-").await, "/name")
     };
     assert_eq!(names("state=failing&q=SHOP").await, json!(["Shop-1-down", "shop-3-down"]));
     assert_eq!(names("state=disabled").await, json!(["shop-4"]));

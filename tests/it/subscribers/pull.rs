@@ -91,7 +91,8 @@ async fn facts_come_again_after_a_nack_or_a_timeout_and_a_loan_outlasts_a_restar
 
 async fn a_fact_that_spends_its_retries_alone_is_parked_and_can_be_replayed(site: Site) {
     let (node, mut taken) = (site.node().await, Vec::new());
-    add(&node, json!({ "retry": { "max_retries": 1, "initial_delay": "10ms" } })).await;
+    let retry = json!({ "max_retries": 1, "initial_delay": "10ms" });
+    add(&node, json!({ "filter": { "type": "app" }, "retry": retry })).await;
     node.store(apps(8)).await;
     while taken.len() < 7 {
         let (seqs, receipt) = pull(&node, "wait=60s").await;

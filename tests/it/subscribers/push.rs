@@ -76,7 +76,13 @@ async fn a_batch_is_split_until_only_the_bad_fact_is_parked(site: Site) {
     receiver.answer(|call| if call.seqs().contains(&11) { 422 } else { 200 });
     node.store(apps(40)).await;
     let retry = json!({ "max_retries": 1, "initial_delay": "10ms" });
-    add_webhook(&node, &receiver, "a", json!({ "after": 0, "batch": 32, "retry": retry })).await;
+    add_webhook(
+        &node,
+        &receiver,
+        "a",
+        json!({ "filter": { "type": "app" }, "after": 0, "batch": 32, "retry": retry }),
+    )
+    .await;
     assert_eq!(
         receiver.wait_for_taken("a", 39).await,
         json!(Vec::from_iter((1..=40).filter(|seq| *seq != 11)))

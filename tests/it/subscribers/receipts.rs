@@ -94,22 +94,26 @@ async fn a_delay_uses_up_no_retry_and_holds_up_what_must_follow(site: Site) {
 async fn a_workers_error_is_in_the_delivery_log_and_the_letter_until_an_erasure(site: Site) {
     const ERROR: &str = "no mailbox for ann@example.com";
     let node = site.node().await;
-    add(&node, json!({})).await;
+    add(&node, json!({ "filter": { "type": "app" } })).await;
     node.store(about(["bob", "ann@example.com", "bob"])).await;
     let (_, receipt) = pull(&node, "").await;
     let park = json!({ "seqs": [2], "park": true, "error": ERROR });
     assert_eq!(answer(&node, "nack", &receipt, park).await, 204);
     assert_eq!(settle(&node, "ack", &receipt).await, 204);
+    node.store(about(["ann@example.com"])).await;
+    let (_, late) = pull(&node, "").await;
 
     let letter = node.wait_for_letters(1).await.remove(0);
     let told = ["reason", "error", "attempts"].map(|name| &letter[name]);
     assert_eq!(json!(told), json!(["rejected", ERROR, 1]));
     let logged = async || node.get("/subscribers/w/deliveries?seq=2").await.json["data"][0].take();
     assert_eq!(logged().await["error"], ERROR);
-    assert_eq!(erase(&node, json!({ "subject": "ann@example.com" })).await, 1);
+    assert_eq!(erase(&node, json!({ "subject": "ann@example.com" })).await, 2);
+    assert_eq!(answer(&node, "nack", &late, json!({ "park": true, "error": ERROR })).await, 204);
     assert_eq!(logged().await["error"], "a worker rejected it");
     let letters = node.get("/dead-letters").await.json.to_string();
-    for shown in [letters, node.stats().await.to_string(), node.output()] {
+    let deliveries = node.get("/subscribers/w/deliveries").await.json.to_string();
+    for shown in [letters, deliveries, node.stats().await.to_string(), node.output()] {
         assert!(!shown.contains("no mailbox"), "{shown}");
     }
 }

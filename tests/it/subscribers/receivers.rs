@@ -40,7 +40,7 @@ async fn answer_once_for_each_connection(headers: String, together: usize) -> St
     let (url, barrier) =
         (format!("http://{}/", listener.local_addr().unwrap()), Arc::new(Barrier::new(together)));
     tokio::spawn(async move {
-        for number in 0.. {
+        for number in 0..usize::MAX {
             let mut stream = BufReader::new(listener.accept().await.unwrap().0);
             let (answer, barrier) =
                 (format!("HTTP/1.1 200 OK\r\n{headers}content-length: 0\r\n\r\n"), barrier.clone());

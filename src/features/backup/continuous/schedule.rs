@@ -80,8 +80,9 @@ impl Schedule {
     }
 
     /// A snapshot that has met damage will most likely meet it again, so the next is not hurried.
-    pub fn is_retry_due(&self) -> bool {
-        Reading::is_due(self.snapshot, MAX_CHECKPOINT_INTERVAL, None)
+    pub fn is_retry_due(&self, is_erasure_waiting: bool) -> bool {
+        let pause = if is_erasure_waiting { CURSOR_INTERVAL } else { MAX_CHECKPOINT_INTERVAL };
+        Reading::is_due(self.snapshot, pause, None)
     }
 
     pub fn note_snapshot_start(&mut self, write_count: Option<u64>) {

@@ -53,15 +53,17 @@ impl Snapshot {
         give_up: CancellationToken,
     ) -> Result<Option<Self>> {
         let started = Instant::now();
-        // The notices are read before the retention mark. So if retention has taken a notice, the
-        // mark is past the entries that the notice lists, and the files lose those altogether.
-        let erased = erased_seqs(&source, basis.erased_through, basis.head).await?;
         let mut writer =
             Sections::new(&*source.store, PartWriter::new(journal.clone(), &basis.parts));
-        let write_all = Changes::write_all(&mut writer, source.queues.as_deref());
-        let Some(changes) = give_up.run_until_cancelled(write_all).await.transpose()? else {
-            return Ok(None);
-        };
+        // The notices are read before the retention mark. So if retention has taken a notice, the
+        // mark is past the entries that the notice lists, and the files lose those altogether.
+        let read = give_up.run_until_cancelled(async {
+            let erased = erased_seqs(&source, basis.erased_through, basis.head).await?;
+            Changes::write_all(&mut writer, source.queues.as_deref())
+                .await
+                .map(|changes| (erased, changes))
+        });
+        let Some((erased, changes)) = read.await.transpose()? else { return Ok(None) };
         if !writer.losses.is_empty() {
             let lacks = writer.losses.join(", ");
             tracing::error!(lacks, "the store is damaged, and a part of it cannot be backed up");

@@ -97,6 +97,17 @@ impl<'a> Uploader<'a> {
         match (manifest.header, manifest.damage.pop()) {
             (_, Some(damage)) => this.start_over_if_damage(damage).await?,
             (None, None) => this.start_over().await?,
+            // The store would use the seqs of its lost entries again, and the backup would miss that.
+            (Some(header), None)
+                if backup.source.readers.tail.fresh_head().await? < header.head =>
+            {
+                return Err(BucketError::NotOurs(format!(
+                    "the backup at {} reaches to seq {}, and this store has lost its newest \
+                     entries. To restore the backup, start with an empty store",
+                    this.journal.bucket.url(),
+                    header.head
+                )));
+            }
             (Some(header), None) => {
                 let frames = manifest.newest_entries.into_iter().flat_map(|(_, frames)| frames);
                 let file_bytes = backup.source.file_bytes;
@@ -203,7 +214,7 @@ impl<'a> Uploader<'a> {
         let (stamp, source) = (self.journal.stamp().await, &self.backup.source);
         Ok(match self.store_damage {
             _ if self.changes.is_none() => true,
-            Some(_) => self.schedule.is_retry_due() || self.is_erasure_waiting().await?,
+            Some(_) => self.schedule.is_retry_due(self.is_erasure_waiting().await?),
             None => {
                 self.backup.purges.is_waited_for()
                     || self.schedule.is_checkpoint_due(&stamp, source.store.write_count())
@@ -261,7 +272,7 @@ impl<'a> Uploader<'a> {
         let purge_ticket = self.snapshot.take().map_or(0, |running| running.purge_ticket);
         let snapshot = match taken {
             Ok(Some(snapshot)) => snapshot,
-            Ok(None) => return Ok(()),
+            Ok(None) => return self.delete_garbage().await,
             Err(BucketError::Store(error @ StoreError::Damaged(_))) if self.changes.is_some() => {
                 self.store_damage = Some(error.to_string());
                 self.backup.report_success(self.committed.head, self.store_damage.clone());

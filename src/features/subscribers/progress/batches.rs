@@ -49,6 +49,10 @@ impl DeliveryProgress {
         self.owed.values().filter(|owed| owed.loan.is_some()).filter_map(|owed| owed.lane).collect()
     }
 
+    fn closed_until(&self) -> Option<Timestamp> {
+        self.paused_until.max(self.next_slot)
+    }
+
     /// The first fact of each lane that is not on loan, and the facts without a lane.
     fn heads(&self) -> impl Iterator<Item = &Owed> {
         let mut seen = self.lanes_on_loan();
@@ -61,7 +65,7 @@ impl DeliveryProgress {
     pub fn next_batch(&self, limit: usize, choice: Choice, now: Timestamp) -> Vec<FactId> {
         let mut due = self.heads().filter(|head| head.is_due(now));
         let chosen = match choice {
-            _ if self.paused_until.is_some_and(|until| until > now) => None,
+            _ if self.closed_until() > Some(now) => None,
             Choice::Oldest => due.next(),
             Choice::TakingTurns => due.min_by_key(|head| head.not_before()),
         };
@@ -85,7 +89,7 @@ impl DeliveryProgress {
     /// Returns the earliest time at which a waiting fact may go, which may be in the past. Returns
     /// `None` if no fact waits, or if an untried fact may go and no pause is set.
     pub fn next_attempt_at(&self) -> Option<Timestamp> {
-        self.heads().map(Owed::not_before).min()?.max(self.paused_until)
+        self.heads().map(Owed::not_before).min()?.max(self.closed_until())
     }
 
     pub fn is_in_memory(&self, id: FactId) -> bool {
@@ -115,9 +119,14 @@ impl DeliveryProgress {
     /// A request that is only a little late leaves the next one its place, so that timers do not
     /// lower the rate.
     pub fn keep_spacing(&mut self, spacing: Duration, now: Timestamp) {
-        let slot = self.paused_until.filter(|slot| now.duration_since(*slot) < MAX_LATENESS);
-        self.paused_until =
-            Some(slot.unwrap_or(now).checked_add(spacing).unwrap_or(Timestamp::MAX));
+        let slot = self.next_slot.filter(|slot| now.duration_since(*slot) < MAX_LATENESS);
+        self.next_slot = Some(slot.unwrap_or(now).checked_add(spacing).unwrap_or(Timestamp::MAX));
+    }
+
+    /// Brings the next request forward if the `rate` has been raised or removed.
+    pub fn adopt_spacing(&mut self, spacing: Option<Duration>, now: Timestamp) {
+        let latest = spacing.map(|spacing| now.checked_add(spacing).unwrap_or(Timestamp::MAX));
+        self.next_slot = self.next_slot.min(latest);
     }
 
     /// The facts of a loan, each with its seq.

@@ -173,7 +173,8 @@ impl DeliveryProgress {
         let lent: Vec<_> = self.owed.values().filter(|owed| owed.loan == Some(loan)).collect();
         let mut failures = lent.first()?.failures.clone().unwrap_or_default();
         let counted = lent.iter().filter(|owed| !owed.is_notice).count();
-        self.trouble.note_failure(counted > 0, now);
+        let was_failing = self.is_failing();
+        self.trouble.note_failure(was_failing, counted > 0, now);
         let pause = match failures.count(failure, lent.len(), limits, now) {
             Ok(pause) => pause,
             Err(parking) => {
@@ -228,7 +229,7 @@ impl DeliveryProgress {
     }
 
     pub fn is_failing(&self) -> bool {
-        self.owed.values().any(|owed| owed.failed().is_some())
+        self.owed.values().filter_map(Owed::failed).any(|failures| !failures.is_delayed)
     }
 
     /// Ends every pause, once for each new value of the definition's `retry_asked_at`. The failure

@@ -81,6 +81,9 @@ pub(super) struct DeliveryProgress {
     receipts: BTreeMap<LoanId, Receipt>,
     /// No fact is lent before this time.
     pub(super) paused_until: Option<Timestamp>,
+    /// A webhook's `rate` allows no request before this time. Nothing that ends a pause moves it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    next_slot: Option<Timestamp>,
     pub(super) last_error: Option<(Timestamp, String)>,
     /// The definition's `retry_asked_at` when `retry_if_asked` last ended all pauses.
     #[serde(default, skip_serializing_if = "Option::is_none")]

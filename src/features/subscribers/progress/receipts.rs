@@ -3,7 +3,10 @@
 //! The facts that an answer names are split off into a loan of their own, which then ends as any
 //! other loan does. The worker's loan stays open until it has no fact left.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -85,11 +88,14 @@ impl DeliveryProgress {
         answer: Answer,
         seqs: Option<&[Seq]>,
     ) -> Result<Option<LoanId>, Refused> {
-        let wanted: Option<HashSet<Seq>> = seqs.map(|seqs| seqs.iter().copied().collect());
+        // A loan has a seq twice if that fact was also resent. Each mention then picks one of the two.
+        let mut mentions = HashMap::<Seq, usize>::new();
+        seqs.into_iter().flatten().for_each(|seq| *mentions.entry(*seq).or_default() += 1);
         let (mut picked, mut lanes_passed) = (Vec::new(), HashSet::new());
         for (id, owed) in self.owed.iter().filter(|(_, owed)| owed.loan == Some(loan)) {
             let seq = seq_of(id, owed);
-            if wanted.as_ref().is_some_and(|wanted| !wanted.contains(&seq)) {
+            let mention = mentions.get_mut(&seq).filter(|left| **left > 0).map(|left| *left -= 1);
+            if seqs.is_some() && mention.is_none() {
                 lanes_passed.extend(owed.lane);
             } else if answer == Answer::Ack
                 && owed.lane.is_some_and(|lane| lanes_passed.contains(&lane))
@@ -99,7 +105,7 @@ impl DeliveryProgress {
                 picked.push((*id, seq));
             }
         }
-        self.check_rest(loan, answer, wanted, &picked)?;
+        self.check_rest(loan, answer, seqs, &picked)?;
         if picked.is_empty() {
             return Ok(None);
         }
@@ -118,7 +124,7 @@ impl DeliveryProgress {
         &self,
         loan: LoanId,
         answer: Answer,
-        wanted: Option<HashSet<Seq>>,
+        seqs: Option<&[Seq]>,
         picked: &[(FactId, Seq)],
     ) -> Result<(), Refused> {
         let (is_open, none) = (self.pulled_at.contains_key(&loan), Receipt::default());
@@ -126,13 +132,14 @@ impl DeliveryProgress {
             return Err(Refused::Expired);
         }
         let receipt = self.receipts.get(&loan).unwrap_or(&none);
-        let Some(mut rest) = wanted else {
+        let Some(seqs) = seqs else {
             return match (answer, receipt.held_up.first()) {
                 (Answer::Ack, Some(seq)) => Err(Refused::Overtakes(*seq)),
                 (Answer::Nack, None) if !is_open => Err(Refused::Expired),
                 _ => Ok(()),
             };
         };
+        let mut rest: HashSet<Seq> = seqs.iter().copied().collect();
         picked.iter().for_each(|(_, seq)| _ = rest.remove(seq));
         rest.into_iter().try_for_each(|seq| match receipt.check_repeat(answer, seq) {
             // A loan that has ended no longer lists its acked facts.

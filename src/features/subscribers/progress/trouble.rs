@@ -10,9 +10,6 @@ use serde::{Deserialize, Serialize};
 
 const FAILING_AFTER: Duration = Duration::from_mins(1);
 const PARKED_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
-/// No pause between attempts is this long. So a longer time between two failures is one in which
-/// nothing was tried, and does not count as failing.
-const MAX_GAP: SignedDuration = SignedDuration::from_hours(2);
 
 /// The serialised form is part of the stored format.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -20,8 +17,7 @@ const MAX_GAP: SignedDuration = SignedDuration::from_hours(2);
 pub struct Trouble {
     /// The failures since the last success.
     streak: Option<Streak>,
-    /// The start of the trouble that was last announced, until its end has been announced too.
-    announced: Option<Timestamp>,
+    announced: Announced,
     recovered_at: Option<Timestamp>,
     /// The time of the last disabling that has been dealt with.
     disabled_at: Option<Timestamp>,
@@ -31,6 +27,16 @@ pub struct Trouble {
     /// When the first fact was parked that has not been announced.
     parked_since: Option<Timestamp>,
     parked_announced_at: Option<Timestamp>,
+}
+
+/// The state that the log's latest notice gives.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Announced {
+    #[default]
+    Healthy,
+    Failing,
+    Disabled,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -66,9 +72,10 @@ pub enum Notice {
 }
 
 impl Streak {
-    fn length_at(&self, now: Timestamp) -> Duration {
-        let gap = Some(now.duration_since(self.last_at)).filter(|gap| *gap < MAX_GAP);
-        self.length + gap.and_then(|gap| Duration::try_from(gap).ok()).unwrap_or_default()
+    /// The time since the last failure counts only if a fact has been failing throughout.
+    fn length_at(&self, is_failing: bool, now: Timestamp) -> Duration {
+        let gap = Duration::try_from(now.duration_since(self.last_at)).unwrap_or_default();
+        if is_failing { self.length + gap } else { self.length }
     }
 }
 
@@ -77,10 +84,16 @@ impl Trouble {
         *self == Self::default()
     }
 
-    pub(super) fn note_failure(&mut self, is_announceable: bool, now: Timestamp) {
+    /// `was_failing` says whether any fact was failing before this failure.
+    pub(super) fn note_failure(
+        &mut self,
+        was_failing: bool,
+        is_announceable: bool,
+        now: Timestamp,
+    ) {
         let first = Streak { since: now, last_at: now, length: Duration::ZERO, is_announceable };
         let streak = self.streak.get_or_insert(first);
-        (streak.length, streak.last_at) = (streak.length_at(now), now);
+        (streak.length, streak.last_at) = (streak.length_at(was_failing, now), now);
         streak.is_announceable |= is_announceable;
     }
 
@@ -91,20 +104,29 @@ impl Trouble {
 
     pub fn note_success(&mut self, now: Timestamp) {
         self.streak = None;
-        self.recovered_at = self.recovered_at.or(self.announced.map(|_| now));
+        self.recovered_at =
+            self.recovered_at.or((self.announced != Announced::Healthy).then_some(now));
     }
 
-    /// Whether a notice is due, or may become due with no further attempt.
+    /// Keeps the time in which no pusher has run from counting as failing.
+    pub fn resume(&mut self, now: Timestamp) {
+        self.streak.iter_mut().for_each(|streak| streak.last_at = now);
+    }
+
+    /// Returns the streak that a `failing` notice could be about.
+    fn unannounced_streak(&self) -> Option<Streak> {
+        self.streak.filter(|streak| streak.is_announceable && self.announced != Announced::Failing)
+    }
+
+    /// Whether a notice is due, or will be within a minute with no further attempt.
     pub fn needs_watching(&self, is_failing: impl FnOnce() -> bool) -> bool {
-        (self.streak.is_some() && is_failing()) || self.recovered_at.or(self.parked_since).is_some()
+        self.recovered_at.or(self.parked_since).is_some()
+            || (self.unannounced_streak().is_some() && is_failing())
     }
 
-    /// Returns for how long the subscriber has failed with no success. The time since the last
-    /// failure counts only while a fact is still failing.
+    /// Returns for how long the subscriber has failed with no success.
     pub fn failed_for(&self, is_failing: bool, now: Timestamp) -> Duration {
-        let length =
-            |streak: Streak| if is_failing { streak.length_at(now) } else { streak.length };
-        self.streak.map(length).unwrap_or_default()
+        self.streak.map(|streak| streak.length_at(is_failing, now)).unwrap_or_default()
     }
 
     /// Returns the next notice that is due. `disabled_at` is from the subscriber's definition.
@@ -114,16 +136,18 @@ impl Trouble {
         disabled_at: Option<Timestamp>,
         now: Timestamp,
     ) -> Option<Notice> {
-        let streak = self.streak.filter(|streak| streak.is_announceable);
         let has_failed_long = self.failed_for(is_failing, now) >= FAILING_AFTER;
         let may_count_parked =
             self.parked_announced_at.is_none_or(|at| now.duration_since(at) >= PARKED_INTERVAL);
         if let Some(since) = self.recovered_at {
             Some(Notice::Recovered { since })
         } else if let Some(since) = disabled_at.filter(|at| Some(*at) != self.disabled_at) {
-            Some(Notice::Disabled { since, is_announced: streak.is_some() })
+            Some(Notice::Disabled {
+                since,
+                is_announced: self.streak.is_none_or(|streak| streak.is_announceable),
+            })
         } else if let Some(Streak { since, .. }) =
-            streak.filter(|_| has_failed_long && self.announced.is_none())
+            self.unannounced_streak().filter(|_| has_failed_long)
         {
             Some(Notice::Failing { since })
         } else {
@@ -137,19 +161,21 @@ impl Trouble {
     pub fn note_announced(&mut self, notice: Notice, now: Timestamp) {
         match notice {
             Notice::Failing { since } => {
-                self.announced = Some(since);
+                self.announced = Announced::Failing;
                 // A success may have come while the event was being appended.
                 if self.streak.is_none_or(|streak| streak.since != since) {
                     self.recovered_at.get_or_insert(now);
                 }
             }
             Notice::Recovered { since } if self.recovered_at == Some(since) => {
-                (self.announced, self.recovered_at) = (None, None);
+                (self.announced, self.recovered_at) = (Announced::Healthy, None);
             }
             // A webhook that is enabled again gets all of its `disable_after` anew.
             Notice::Disabled { since, is_announced } => {
                 (self.disabled_at, self.streak) = (Some(since), None);
-                self.announced = self.announced.or(is_announced.then_some(since));
+                if is_announced {
+                    self.announced = Announced::Disabled;
+                }
             }
             Notice::Parked { earlier, count, .. } if self.parked_announced == earlier => {
                 (self.parked_announced, self.parked_announced_at) = (earlier + count, Some(now));
@@ -181,12 +207,12 @@ mod tests {
     #[test]
     fn a_minute_with_no_success_is_announced_once_and_so_is_its_end() {
         let mut trouble = Trouble::default();
-        trouble.note_failure(true, at(0));
+        trouble.note_failure(false, true, at(0));
         trouble.note_success(at(50));
-        trouble.note_failure(true, at(55));
+        trouble.note_failure(false, true, at(55));
         assert_eq!(announce(&mut trouble, 114), []);
         assert_eq!(announce(&mut trouble, 115), [Notice::Failing { since: at(55) }]);
-        assert_eq!(announce(&mut trouble, 500), []);
+        assert!(announce(&mut trouble, 500).is_empty() && !trouble.needs_watching(|| true));
         trouble.note_success(at(600));
         trouble.note_success(at(601));
         assert_eq!(announce(&mut trouble, 602), [Notice::Recovered { since: at(600) }]);
@@ -196,12 +222,14 @@ mod tests {
     #[test]
     fn failures_of_notices_and_times_without_attempts_announce_nothing() {
         let mut trouble = Trouble::default();
-        trouble.note_failure(false, at(0));
+        trouble.note_failure(false, false, at(0));
         assert_eq!(announce(&mut trouble, 100), []);
-        let week = 7 * 24 * 3600;
-        trouble.note_failure(true, at(week));
-        assert_eq!(trouble.failed_for(true, at(week + 5)), Duration::from_secs(5));
-        assert_eq!(trouble.failed_for(false, at(week + 100)), Duration::ZERO);
+        trouble.note_failure(false, true, at(600));
+        assert_eq!(trouble.failed_for(true, at(605)), Duration::from_secs(5));
+        assert_eq!(trouble.failed_for(false, at(700)), Duration::ZERO);
+        trouble.note_failure(true, true, at(610));
+        trouble.resume(at(5000));
+        assert_eq!(trouble.failed_for(true, at(5001)), Duration::from_secs(11));
     }
 
     #[test]

@@ -14,7 +14,11 @@ use uuid::Uuid;
 
 use crate::{
     config::HandlerSpec,
-    event::{Draft, Fact, time},
+    event::{
+        Draft, Fact,
+        json::{self, Json},
+        time,
+    },
     features::subscribers::{
         Subscribers,
         actions::conflict,
@@ -49,10 +53,9 @@ struct SampleResult {
 }
 
 /// A sample has the seq 0 in a log of its own, so no receiver takes it for a repeat.
-fn sample_fact(payload: Option<Box<RawValue>>) -> serde_json::Result<Outgoing> {
-    let (log, payload) =
-        (Uuid::new_v4(), payload.map_or_else(|| RawValue::from_string("{}".into()), Ok)?);
-    let entry = Draft::own(Uuid::now_v7(), time::now(), SAMPLE_TYPE, &payload)?.entry;
+fn sample_fact(payload: &Json) -> serde_json::Result<Outgoing> {
+    let log = Uuid::new_v4();
+    let entry = Draft::own(Uuid::now_v7(), time::now(), SAMPLE_TYPE, payload)?.entry;
     let json = Fact::new(log, &entry).to_json();
     Ok(Outgoing { log, seq: 0, subject: None, traceparent: None, json, memory: None })
 }
@@ -76,8 +79,10 @@ pub(super) async fn test_webhook(
     let HandlerSpec::Webhook(spec) = &subscriber.spec.handler else {
         return Err(conflict("this subscriber's handler is not webhook"));
     };
-    let fact =
-        sample_fact(sample.and_then(|sample| sample.payload)).map_err(Problem::bad_request)?;
+    let given = sample.and_then(|sample| sample.payload);
+    let payload = given.as_ref().map_or("{}", |payload| payload.get());
+    let payload = subscribers.catalog.compact(json::read(payload.as_bytes())?)?;
+    let fact = sample_fact(&payload.view().to_owned()).map_err(Problem::bad_request)?;
     let started = Instant::now();
     let sent = subscriber.webhook(spec).send(&[Arc::new(fact)], Connection::New).await;
     let duration_ms = started.elapsed().as_millis() as u64;
