@@ -52,7 +52,7 @@ impl NodeMemory {
         if number != *obeyed {
             self.tail.forget_erased(through);
             self.index.reload().await;
-            self.subscribers.drop_facts().await?;
+            self.subscribers.drop_facts().await;
             self.alerts.sync_with_store().await?;
             *obeyed = number;
         }

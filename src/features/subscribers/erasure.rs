@@ -40,7 +40,7 @@ impl Subscribers {
 
     /// Drops the facts in this node's memory. They are read again when they are needed.
     /// The attempts in memory are written, so that the erasure finds their quotes.
-    pub async fn drop_facts(&self) -> Result<()> {
+    pub async fn drop_facts(&self) {
         for subscriber in self.all() {
             *subscriber.pulling.lock().await = None;
             subscriber.follower.touch_cache(DeliveryProgress::drop_facts_from_memory);
@@ -53,7 +53,8 @@ impl Subscribers {
                 subscriber.follower.update(|_| {});
             }
         }
-        self.context.attempts.flush().await
+        // A flush that fails, as on a full disk, drops the attempts, and must not hold the erasure up.
+        let _ = self.context.attempts.flush().await;
     }
 
     /// Cuts the quotes out of the stored last errors and delivery logs.

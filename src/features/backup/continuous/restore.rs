@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{
     Bucket, Identity, Manifest,
     error::{BucketError, Result},
-    format::Change,
+    format::{Change, Copied},
     journal::{CommitKind, Journal, OutagePolicy},
     ownership::{REVISIONS, Revisions},
     pieces::{Content, read_pieces},
@@ -84,12 +84,14 @@ impl Restore<'_> {
             Journal::claim(self.bucket, self.manifest.tip.clone(), identity, Arc::new(AlwaysRetry))
                 .await?;
         let (store, erased_through) = (&**target.store, self.manifest.erased_through);
+        // A restore keeps the audit's seqs, but numbers the queued messages anew.
+        let copied = Copied { messages: 0, ..self.manifest.copied.1 };
         let restore = async {
             let restored = self.run(target).await?;
             let change = Change {
                 header: restored.header.clone(),
                 erased_through,
-                copied: Default::default(),
+                copied,
                 files: Vec::new(),
                 entries: Bytes::new(),
                 snapshot: None,
