@@ -29,7 +29,7 @@ mod write_gate;
 
 pub use answer::{Answer, json, ok};
 pub use caller::{Caller, scope};
-pub use client::build_client;
+pub use client::{build_client, build_clients};
 pub use connections::raise_file_limit;
 pub use credentials::WEBSOCKET_PROTOCOL;
 pub use departure::Departure;

@@ -18,7 +18,7 @@ use reqwest::{
 use tokio::net::lookup_host;
 use url::{Host, Url};
 
-use crate::{config::Config, http::build_client};
+use crate::{config::Config, http::build_clients};
 
 const fn v4([a, b, c, d]: [u8; 4], bits: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), bits)
@@ -129,8 +129,10 @@ pub(super) struct ClientPair {
 
 impl ClientPair {
     fn build(builder: impl Fn() -> ClientBuilder) -> reqwest::Result<Self> {
-        let fresh = build_client(|| builder().pool_max_idle_per_host(0))?;
-        Ok(Self { pooled: build_client(builder)?, fresh })
+        build_clients(builder, |builder| {
+            let fresh = builder().pool_max_idle_per_host(0).build()?;
+            Ok(Self { pooled: builder().build()?, fresh })
+        })
     }
 }
 

@@ -48,10 +48,12 @@ impl Backup {
     pub async fn status(&self) -> BackupStatus {
         let BackupProgress { through, failure, warning } = self.progress.lock().clone();
         let (failing_since, error) = failure.unzip();
+        // The time is taken first, so that a backup which lacks nothing has a lag of exactly 0.
+        let now = Timestamp::now();
         let lacking_since = timeout(READ_TIMEOUT, self.time_of_entry_after(through)).await;
         let lacking_since = lacking_since.ok().and_then(Result::ok).flatten();
         let since = lacking_since.into_iter().chain(failing_since).min();
-        let lag = |since| Timestamp::now().duration_since(since).as_millis().max(0) as f64 / 1000.0;
+        let lag = |since| now.duration_since(since).as_millis().max(0) as f64 / 1000.0;
         BackupStatus { through, lag_seconds: since.map(lag), error: error.or(warning) }
     }
 
