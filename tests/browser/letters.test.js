@@ -52,7 +52,7 @@ test('a letter of a failed body has its own advice, and a replay says why it lea
   await server.put('/subscribers/hook', {
     handler: 'webhook',
     url: hook.url,
-    filter: {},
+    filter: { type: 'app' },
     body: 'fact.payload.absent',
   });
   const { id } = await server.post(appEvent('a'));
