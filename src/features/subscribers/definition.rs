@@ -59,6 +59,10 @@ pub(super) fn progress_key(id: Uuid) -> String {
     format!("{PROGRESS_PREFIX}{id}")
 }
 
+pub(super) fn is_webhook(settings: &Map<String, Value>) -> bool {
+    settings.get("handler").is_some_and(|handler| handler == "webhook")
+}
+
 impl Definition {
     pub(super) fn new(settings: Map<String, Value>) -> Self {
         Self {
@@ -114,9 +118,8 @@ impl Definition {
         };
         let changed_at =
             if self.settings == old.settings { old.changed_at } else { store.head().await? };
-        let is_webhook = self.settings.get("handler").is_some_and(|handler| handler == "webhook");
         let stays_off = self.is_from_file || self.settings.get("enabled") == Some(&false.into());
-        let disabled = old.disabled.clone().filter(|_| is_webhook && stays_off);
+        let disabled = old.disabled.clone().filter(|_| is_webhook(&self.settings) && stays_off);
         Ok(Self { id: old.id, previous_secret, retry_asked_at, changed_at, disabled, ..self })
     }
 

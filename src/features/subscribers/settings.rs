@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::{
     DeliveryProgress, Subscribers,
     actions::{check_after, conflict, in_file, no_subscriber},
-    definition::Definition,
+    definition::{Definition, is_webhook},
     subscriber::Subscriber,
 };
 use crate::{
@@ -167,10 +167,6 @@ impl Subscribers {
             head,
         )?))
     }
-}
-
-fn is_webhook(settings: &Settings) -> bool {
-    settings.get("handler").is_some_and(|handler| handler == "webhook")
 }
 
 /// Fills in the `HIDDEN_SETTINGS` that a webhook's update omits.

@@ -151,7 +151,7 @@ impl Subscriber {
     }
 
     pub fn is_enabled(&self) -> bool {
-        self.spec.is_enabled() && self.definition.disabled.is_none()
+        self.spec.is_enabled() && !self.is_given_up()
     }
 
     pub fn is_active(&self) -> bool {

@@ -28,6 +28,12 @@ pub enum Choice {
 }
 
 impl Owed {
+    /// Returns the entry's seq, given this fact's id. A resent fact stores its seq, and the id of any
+    /// other fact is its seq.
+    pub(super) fn seq_of(&self, id: FactId) -> Seq {
+        self.seq.or(id.seq()).unwrap_or_default()
+    }
+
     /// Returns the earliest time of the next attempt, or `None` for an untried fact.
     fn not_before(&self) -> Option<Timestamp> {
         self.failures.as_ref().map(|failures| failures.not_before)
@@ -132,7 +138,7 @@ impl DeliveryProgress {
     /// The facts of a loan, each with its seq.
     pub fn lent(&self, loan: LoanId) -> Vec<(FactId, Seq)> {
         let lent = self.owed.iter().filter(|(_, owed)| owed.loan == Some(loan));
-        lent.filter_map(|(id, owed)| Some((*id, owed.seq.or(id.seq())?))).collect()
+        lent.map(|(id, owed)| (*id, owed.seq_of(*id))).collect()
     }
 
     /// Ends a loan whose facts are done, which means delivered or parked.

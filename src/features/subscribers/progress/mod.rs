@@ -183,7 +183,7 @@ impl DeliveryProgress {
 
     /// Finds the listed fact that has this seq. A resent fact is found before the log's fact.
     pub(super) fn find(&self, seq: Seq) -> Option<FactId> {
-        self.owed.iter().find(|(id, owed)| owed.seq.or(id.seq()) == Some(seq)).map(|(id, _)| *id)
+        self.owed.iter().find(|(id, owed)| owed.seq_of(**id) == seq).map(|(id, _)| *id)
     }
 
     /// Returns the stored subjects of the lanes that are behind.

@@ -11,7 +11,7 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{DeliveryProgress, FactId, LoanId, Owed};
+use super::{DeliveryProgress, FactId, LoanId};
 use crate::event::Seq;
 
 const REMEMBERED_ACKS: usize = 64;
@@ -59,10 +59,6 @@ impl Receipt {
     }
 }
 
-fn seq_of(id: &FactId, owed: &Owed) -> Seq {
-    owed.seq.or(id.seq()).unwrap_or_default()
-}
-
 impl DeliveryProgress {
     /// Starts the ack timeout of a loan again.
     pub fn extend_loan(&mut self, loan: LoanId, now: Timestamp) -> Result<(), Refused> {
@@ -93,7 +89,7 @@ impl DeliveryProgress {
         seqs.into_iter().flatten().for_each(|seq| *mentions.entry(*seq).or_default() += 1);
         let (mut picked, mut lanes_passed) = (Vec::new(), HashSet::new());
         for (id, owed) in self.owed.iter().filter(|(_, owed)| owed.loan == Some(loan)) {
-            let seq = seq_of(id, owed);
+            let seq = owed.seq_of(*id);
             let mention = mentions.get_mut(&seq).filter(|left| **left > 0).map(|left| *left -= 1);
             if seqs.is_some() && mention.is_none() {
                 lanes_passed.extend(owed.lane);
@@ -164,10 +160,10 @@ impl DeliveryProgress {
         let nacked = self.receipts.get(&loan).map_or(&[][..], |receipt| &receipt.nacked);
         for (id, owed) in &self.owed {
             if owed.loan != Some(loan) {
-                let is_nacked = owed.failures.is_some() && nacked.contains(&seq_of(id, owed));
+                let is_nacked = owed.failures.is_some() && nacked.contains(&owed.seq_of(*id));
                 waiting_lanes.extend(owed.lane.filter(|_| is_nacked));
             } else if owed.lane.is_some_and(|lane| waiting_lanes.contains(&lane)) {
-                held_up.push((*id, seq_of(id, owed)));
+                held_up.push((*id, owed.seq_of(*id)));
             } else {
                 is_open = true;
             }

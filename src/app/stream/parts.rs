@@ -1,41 +1,31 @@
-//! One log and everything that belongs to it: its store and broker, its planes, their tasks and
-//! routes. Nothing in it knows that there are other streams.
+//! Builds each part of a stream, and starts that part's tasks.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use actix_web::{dev::Extensions, web::Data};
-
-use super::Backend;
+use super::{Handlers, StreamContext};
 use crate::{
+    app::Backend,
     broker::{
         roll_call::{BeforeAnswer, RollCall},
         topology::subscriber_queue,
     },
-    config::{Config, HandlerSpec, Settings},
+    config::{HandlerSpec, Settings},
     features::{
         alerts::{self, Alerts, Uptime},
         backup::{Backup, continuous},
         dead_letters::{DeadLetters, LetterRetention},
         erasure::{Erasures, NodeMemory},
         outbox::{
-            Handler, LogHandler, QueueContext, QueueSubscriber, Relay,
+            LogHandler, QueueContext, QueueSubscriber, Relay,
             audit::{Audit, AuditRetention},
         },
         records::{Deletions, RecordWriter, Records},
-        subscribers::{self, AttemptLog, Clients, Subscribers},
+        subscribers::{self, AttemptLog, Subscribers},
     },
-    http::{RequestBudget, ResponseBudget, Routes, WriteGate},
     ingestion::{Ingestion, Packer},
     observation::{Observation, Shared},
     processing::Worker,
-    runtime::{
-        health::Health,
-        memory::MemoryBudget,
-        metrics::Metrics,
-        neighbours::{Neighbour, Neighbours},
-        read_scheduler::{ReadScheduler, ReadThreads},
-        supervisor::{Phase, Spawner},
-    },
+    runtime::{neighbours::Neighbour, read_scheduler::ReadScheduler, supervisor::Phase},
     storage::{
         log::{
             Appender, Lease, Readers, Retention, RetentionPolicy, Tail, Watchdog, Watches,
@@ -45,123 +35,9 @@ use crate::{
     },
 };
 
-/// Handlers that replace those of `log` and `audit` subscribers, by subscriber name.
-pub type Handlers = HashMap<String, Arc<dyn Handler>>;
-
-/// What a stream is built from.
-pub(super) struct StreamContext<'a> {
-    pub config: &'a Config,
-    pub backend: Backend,
-    pub prefetch: u16,
-    pub tasks: Spawner,
-    pub health: Arc<Health>,
-    pub metrics: Arc<Metrics>,
-    pub shared: &'a NodeParts,
-}
-
-/// What all streams of a node share.
-pub(super) struct NodeParts {
-    pub requests: Arc<RequestBudget>,
-    pub responses: Arc<ResponseBudget>,
-    pub memory: Arc<MemoryBudget>,
-    pub read_threads: Arc<ReadThreads>,
-    pub clients: Arc<Clients>,
-    pub neighbours: Arc<Neighbours>,
-}
-
-pub(super) struct Stream {
-    backend: Backend,
-    ingestion: Arc<Ingestion>,
-    records: Arc<Records>,
-    observation: Arc<Observation>,
-    subscribers: Arc<Subscribers>,
-    alerts: Arc<Alerts>,
-    dead_letters: Arc<DeadLetters>,
-    erasures: Arc<Erasures>,
-    audit: Arc<Audit>,
-    backup: Option<Arc<Backup>>,
-}
-
-impl Stream {
-    pub async fn start(context: &StreamContext<'_>, handlers: Handlers) -> Self {
-        let Backend { store, tail, .. } = &context.backend;
-        let appender = Arc::new(Appender::new(store.clone(), tail.clone()));
-        let audit = Arc::new(Audit { store: store.clone(), lineage: tail.lineage().clone() });
-        let readers = context.start_log(appender.clone());
-        let index = readers.index.clone();
-        let backup = context.start_backup(readers.clone());
-        context.start_relay();
-        context.start_queue_subscribers(handlers, &audit);
-        let subscribers = context.start_subscribers(readers.clone(), appender.clone()).await;
-        context.start_retention(subscribers.clone());
-        let alerts = context.start_alerts(readers.clone(), appender.clone());
-        let memory = NodeMemory::new(
-            store.clone(),
-            tail.clone(),
-            index.clone(),
-            subscribers.clone(),
-            alerts.clone(),
-        );
-        let erasures =
-            context.start_erasures(index.clone(), appender.clone(), memory, backup.clone());
-        let neighbour = Arc::new(Neighbour::among(context.shared.neighbours.clone()));
-        context.start_worker(appender.clone(), neighbour.clone());
-        Self {
-            backend: context.backend.clone(),
-            ingestion: context.start_ingestion(neighbour),
-            records: context.start_records(&readers, appender),
-            observation: context.start_observation(readers, subscribers.clone(), backup.clone()),
-            dead_letters: context.start_dead_letters(subscribers.clone(), erasures.memory.clone()),
-            subscribers,
-            alerts,
-            erasures,
-            audit,
-            backup,
-        }
-    }
-
-    /// All streams share these. The busiest come first, since the router tries them in order.
-    pub fn add_routes(routes: &mut Routes<'_>) {
-        Ingestion::add_routes(routes);
-        Records::add_routes(routes);
-        Observation::add_routes(routes);
-        Subscribers::add_routes(routes);
-        Alerts::add_routes(routes);
-        DeadLetters::add_routes(routes);
-        Audit::add_routes(routes);
-        Erasures::add_routes(routes);
-    }
-
-    /// What those routes are given in a request to this stream.
-    pub fn data(&self) -> Extensions {
-        let mut data = Extensions::new();
-        data.insert(Data::from(self.ingestion.clone()));
-        data.insert(Data::from(self.records.clone()));
-        data.insert(Data::from(self.observation.clone()));
-        data.insert(Data::from(self.subscribers.clone()));
-        data.insert(Data::from(self.alerts.clone()));
-        data.insert(Data::from(self.dead_letters.clone()));
-        data.insert(Data::from(self.audit.clone()));
-        data.insert(Data::from(self.erasures.clone()));
-        if let Some(backup) = self.backup.clone().filter(|backup| backup.is_synchronous()) {
-            data.insert(Data::<dyn WriteGate>::from(backup as Arc<dyn WriteGate>));
-        }
-        data
-    }
-
-    pub fn observation(&self) -> &Observation {
-        &self.observation
-    }
-
-    /// Call it once its tasks have stopped.
-    pub async fn close(&self) {
-        self.backend.close().await;
-    }
-}
-
 impl StreamContext<'_> {
     /// Starts the log's background tasks, which run on every node.
-    fn start_log(&self, appender: Arc<Appender>) -> Readers {
+    pub(super) fn start_log(&self, appender: Arc<Appender>) -> Readers {
         let Backend { store, tail, .. } = self.backend.clone();
         self.tasks.spawn(Phase::Log, "change stream", tail.clone(), Tail::listen);
         self.tasks.spawn(Phase::Log, "tail", tail.clone(), Tail::follow);
@@ -181,7 +57,7 @@ impl StreamContext<'_> {
         Readers { tail, index, watches, scheduler }
     }
 
-    fn start_retention(&self, subscribers: Arc<Subscribers>) {
+    pub(super) fn start_retention(&self, subscribers: Arc<Subscribers>) {
         let Backend { store, tail, .. } = self.backend.clone();
         let removal = Arc::new(Removal { store: store.clone(), claimants: subscribers });
         self.tasks.spawn(Phase::Intake, "holds", removal.clone(), Removal::release_holds);
@@ -212,7 +88,7 @@ impl StreamContext<'_> {
         RollCall { store, tail, broker }
     }
 
-    fn start_backup(&self, readers: Readers) -> Option<Arc<Backup>> {
+    pub(super) fn start_backup(&self, readers: Readers) -> Option<Arc<Backup>> {
         let Backend { store, queues, backup, .. } = self.backend.clone();
         let (stream, is_shared) = (self.config.stream.clone(), store.is_shared());
         let file_bytes = self.shared.memory.backup_file_bytes() as u64;
@@ -230,14 +106,14 @@ impl StreamContext<'_> {
         Some(backup)
     }
 
-    fn start_relay(&self) {
+    pub(super) fn start_relay(&self) {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let poll = Duration::from_millis(self.config.settings.outbox.poll_ms);
         let relay = Relay::new(store, tail, broker, self.metrics.clone(), poll);
         self.tasks.spawn_draining(Phase::Followers, "relay", Arc::new(relay), Relay::run);
     }
 
-    fn start_worker(&self, appender: Arc<Appender>, neighbour: Arc<Neighbour>) {
+    pub(super) fn start_worker(&self, appender: Arc<Appender>, neighbour: Arc<Neighbour>) {
         let worker = Worker {
             broker: self.backend.broker.clone(),
             store: self.backend.store.clone(),
@@ -257,7 +133,7 @@ impl StreamContext<'_> {
         self.tasks.spawn_draining(Phase::Consumers, "worker", Arc::new(worker), Worker::run);
     }
 
-    fn start_queue_subscribers(&self, mut handlers: Handlers, audit: &Arc<Audit>) {
+    pub(super) fn start_queue_subscribers(&self, mut handlers: Handlers, audit: &Arc<Audit>) {
         let context = QueueContext {
             broker: self.backend.broker.clone(),
             store: self.backend.store.clone(),
@@ -276,7 +152,7 @@ impl StreamContext<'_> {
         }
     }
 
-    async fn start_subscribers(
+    pub(super) async fn start_subscribers(
         &self,
         readers: Readers,
         appender: Arc<Appender>,
@@ -317,7 +193,7 @@ impl StreamContext<'_> {
         subscribers
     }
 
-    fn start_alerts(&self, readers: Readers, appender: Arc<Appender>) -> Arc<Alerts> {
+    pub(super) fn start_alerts(&self, readers: Readers, appender: Arc<Appender>) -> Arc<Alerts> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let uptime = Arc::new(Uptime::new(store.clone(), self.health.clone()));
         self.tasks.spawn(Phase::Consumers, "uptime", uptime.clone(), Uptime::run);
@@ -329,7 +205,7 @@ impl StreamContext<'_> {
         alerts
     }
 
-    fn start_erasures(
+    pub(super) fn start_erasures(
         &self,
         index: Arc<Index>,
         appender: Arc<Appender>,
@@ -358,7 +234,7 @@ impl StreamContext<'_> {
         erasures
     }
 
-    fn start_ingestion(&self, neighbour: Arc<Neighbour>) -> Arc<Ingestion> {
+    pub(super) fn start_ingestion(&self, neighbour: Arc<Neighbour>) -> Arc<Ingestion> {
         let Backend { store, tail, broker, .. } = self.backend.clone();
         let Settings { limits, worker, .. } = *self.config.settings;
         let packer = Arc::new(Packer::new(
@@ -388,7 +264,7 @@ impl StreamContext<'_> {
         })
     }
 
-    fn start_records(&self, readers: &Readers, appender: Arc<Appender>) -> Arc<Records> {
+    pub(super) fn start_records(&self, readers: &Readers, appender: Arc<Appender>) -> Arc<Records> {
         let Backend { store, tail, .. } = self.backend.clone();
         let writer = Arc::new(RecordWriter::new(store.clone(), appender));
         self.tasks.spawn(Phase::Consumers, "record writer", writer.clone(), RecordWriter::run);
@@ -404,7 +280,7 @@ impl StreamContext<'_> {
         })
     }
 
-    fn start_observation(
+    pub(super) fn start_observation(
         &self,
         readers: Readers,
         subscribers: Arc<Subscribers>,
@@ -429,7 +305,7 @@ impl StreamContext<'_> {
         observation
     }
 
-    fn start_dead_letters(
+    pub(super) fn start_dead_letters(
         &self,
         subscribers: Arc<Subscribers>,
         before_answer: Arc<dyn BeforeAnswer>,
